@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxops VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES CXX)
+
+set(JAXOPS_CUDA AUTO CACHE STRING "CUDA kernels: ON, OFF, or AUTO to build them if nvcc is found")
+option(JAXOPS_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${JAXOPS_WERROR})
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+include(cmake/Jaxlib.cmake)
+include(cmake/Cuda.cmake)
+
+# Drivers put an op's steps in order, and are compiled once for each platform.
+set(drivers
+    cuda/ops/distances/pairwise.cc
+    cuda/ops/knn/knn.cc
+    cuda/ops/top_k/top_k.cc
+    cuda/ops/umap/components.cc
+    cuda/ops/umap/layout.cc
+    cuda/ops/umap/memberships.cc
+    cuda/ops/umap/smooth.cc)
+set(cpu_sources
+    cuda/common/simd.cc
+    cuda/common/threads.cc
+    cuda/ops/distances/distances_cpu.cc
+    cuda/ops/knn/filter_cpu.cc
+    cuda/ops/knn/rows_cpu.cc)
+set(gpu_sources
+    cuda/ops/distances/distances.cu
+    cuda/ops/knn/filter.cu
+    cuda/ops/knn/rows.cu)
+
+nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+                    cuda/ffi/module.cc ${drivers} ${cpu_sources})
+target_include_directories(_jaxops_core PRIVATE cuda)
+target_include_directories(_jaxops_core SYSTEM PRIVATE ${JAXLIB_INCLUDE_DIR})
+target_compile_definitions(_jaxops_core PRIVATE
+    JAXOPS_VERSION="${PROJECT_VERSION}" JAXOPS_JAXLIB_VERSION="${JAXLIB_VERSION}")
+# Without contraction, a sum has the same bits under every instruction set.
+target_compile_options(_jaxops_core PRIVATE
+    -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
+set_source_files_properties(cuda/ops/knn/filter_cpu.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+if(JAXOPS_HAS_CUDA)
+  jaxops_add_gpu_code(_jaxops_core SOURCES ${gpu_sources} DRIVERS ${drivers})
+endif()
+
+install(TARGETS _jaxops_core LIBRARY DESTINATION .)

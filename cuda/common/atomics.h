@@ -1,0 +1,47 @@
+// Relaxed integer atomics for both platforms. Floating ones are left out: their sums depend on the
+// order of arrival, and every op must repeat bit for bit.
+#pragma once
+
+#include <atomic>
+
+#include "common/portable.h"
+
+#ifdef __CUDACC__
+#include <cuda/atomic>
+#endif
+
+namespace jaxops {
+
+#ifdef __CUDA_ARCH__
+template <class T>
+using AtomicRef = cuda::atomic_ref<T, cuda::thread_scope_device>;
+inline constexpr auto kRelaxed = cuda::memory_order_relaxed;
+#else
+template <class T>
+using AtomicRef = std::atomic_ref<T>;
+inline constexpr auto kRelaxed = std::memory_order_relaxed;
+#endif
+
+template <class T>
+JAXOPS_HD T AtomicLoad(T& target) {
+  return AtomicRef<T>(target).load(kRelaxed);
+}
+
+template <class T>
+JAXOPS_HD void AtomicStore(T& target, T value) {
+  AtomicRef<T>(target).store(value, kRelaxed);
+}
+
+// Returns the value before the addition.
+template <class T>
+JAXOPS_HD T AtomicAdd(T& target, std::type_identity_t<T> value) {
+  return AtomicRef<T>(target).fetch_add(value, kRelaxed);
+}
+
+// Returns whether `target` still held `expected`, and so was replaced.
+template <class T>
+JAXOPS_HD bool AtomicReplace(T& target, T expected, T value) {
+  return AtomicRef<T>(target).compare_exchange_strong(expected, value, kRelaxed);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,25 @@
+// The two places an op can run. Steps are overloaded on these types, so one driver serves both.
+#pragma once
+
+#include <functional>
+
+#include "common/portable.h"
+
+struct CUstream_st;
+
+namespace jaxops {
+
+enum class Platform { kCpu, kGpu };
+
+struct Cpu {
+  static constexpr Platform kPlatform = Platform::kCpu;
+  int64_t threads;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+struct Gpu {
+  static constexpr Platform kPlatform = Platform::kGpu;
+  CUstream_st* stream;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,19 @@
+// For drivers: the files that put an op's steps in order. Each is compiled twice, by the host
+// compiler with Device = Cpu and by nvcc with Device = Gpu, so the CPU tests run their arithmetic.
+#pragma once
+
+#ifdef __CUDACC__
+#include "common/launch.cuh"
+#else
+#include "common/threads.h"
+#endif
+
+namespace jaxops {
+
+#ifdef __CUDACC__
+using Device = Gpu;
+#else
+using Device = Cpu;
+#endif
+
+}  // namespace jaxops

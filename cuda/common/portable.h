@@ -1,0 +1,72 @@
+// Helpers for code that compiles for both the CPU and the GPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define JAXOPS_HD __host__ __device__
+#else
+#define JAXOPS_HD
+#endif
+
+#ifdef __CUDA_ARCH__
+#define JAXOPS_PRAGMA(text) _Pragma(#text)
+#define JAXOPS_UNROLL JAXOPS_PRAGMA(unroll)
+#define JAXOPS_UNROLL_BY(count) JAXOPS_PRAGMA(unroll count)
+#else
+#define JAXOPS_UNROLL
+#define JAXOPS_UNROLL_BY(count)
+#endif
+
+namespace jaxops {
+
+template <class T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+template <class T>
+inline constexpr T kLargest = std::numeric_limits<T>::max();
+
+JAXOPS_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+JAXOPS_HD constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+template <class T>
+JAXOPS_HD constexpr T Min(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXOPS_HD constexpr T Max(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+JAXOPS_HD constexpr T Clamp(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
+  return Min(Max(value, low), high);
+}
+
+template <class T>
+JAXOPS_HD bool IsFinite(T value) {
+  return std::abs(value) < kInfinity<T>;
+}
+
+template <class To, class From>
+JAXOPS_HD To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// A cheap bijection whose every output bit depends on every input bit: MurmurHash3's finaliser.
+JAXOPS_HD constexpr uint32_t Scramble(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+}  // namespace jaxops

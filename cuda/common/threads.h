@@ -1,0 +1,25 @@
+// Parallel loops on the caller's thread pool.
+#pragma once
+
+#include "common/device.h"
+
+namespace jaxops {
+
+// Calls body(begin, end) on pieces of [0, count), each of at most `grain` items. The body runs with
+// IEEE subnormals, which XLA's threads otherwise flush to zero. Its first exception is rethrown.
+void ParallelFor(const Cpu& cpu, int64_t count, int64_t grain,
+                 const std::function<void(int64_t, int64_t)>& body);
+
+// The grain that makes a piece worth a thread's while, for items of about `cost` operations.
+constexpr int64_t GrainFor(int64_t cost) { return CeilDiv(1 << 16, Max<int64_t>(cost, 1)); }
+
+// Calls body(i) for every i in [0, count), in any order. common/launch.cuh has its twin.
+template <class Body>
+void ForEach(const Cpu& cpu, int64_t count, Body body) {
+  const int64_t grain = Max<int64_t>(512, count / (8 * Max<int64_t>(cpu.threads, 1)));
+  ParallelFor(cpu, count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,107 @@
+// One binding for each op: its target's name, and where its arguments stand in a call.
+#pragma once
+
+#include <tuple>
+
+#include "ffi/call.h"
+#include "ops/distances/pairwise.h"
+#include "ops/knn/knn.h"
+#include "ops/top_k/top_k.h"
+#include "ops/umap/components.h"
+#include "ops/umap/layout.h"
+#include "ops/umap/memberships.h"
+#include "ops/umap/smooth.h"
+
+namespace jaxops {
+
+struct TopKBinding {
+  static constexpr auto kName = "jaxops_top_k";
+  static TopK Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .largest = call.integer("largest") != 0,
+            .values = call.result(0),
+            .indices = call.result(1)};
+  }
+};
+
+struct PairwiseDistancesBinding {
+  static constexpr auto kName = "jaxops_pairwise_distances";
+  static PairwiseDistances Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .y = call.operand(1),
+            .metric = static_cast<Metric>(call.integer("metric")),
+            .distances = call.result(0)};
+  }
+};
+
+struct KnnBinding {
+  static constexpr auto kName = "jaxops_knn";
+  static Knn Bind(const Call& call) {
+    return {.data = call.operand(0),
+            .queries = call.operand(1),
+            .where = call.operand(2),
+            .metric = static_cast<Metric>(call.integer("metric")),
+            .self = static_cast<Self>(call.integer("self_rule")),
+            .distances = call.result(0),
+            .indices = call.result(1),
+            .candidates = call.result(2)};
+  }
+};
+
+struct MembershipsBinding {
+  static constexpr auto kName = "jaxops_memberships";
+  static Memberships Bind(const Call& call) {
+    return {.distances = call.operand(0),
+            .indices = call.operand(1),
+            .n_neighbors = call.integer("n_neighbors"),
+            .tails = call.result(0),
+            .weights = call.result(1),
+            .mutual = call.result(2)};
+  }
+};
+
+inline GraphArrays LeadingGraph(const Call& call) {
+  return {.offsets = call.operand(0), .tails = call.operand(1), .weights = call.operand(2)};
+}
+
+struct ComponentsBinding {
+  static constexpr auto kName = "jaxops_components";
+  static Components Bind(const Call& call) {
+    return {.graph = LeadingGraph(call), .labels = call.result(0)};
+  }
+};
+
+struct SmoothBinding {
+  static constexpr auto kName = "jaxops_smooth";
+  static Smooth Bind(const Call& call) {
+    return {.graph = LeadingGraph(call),
+            .labels = call.operand(3),
+            .block = call.operand(4),
+            .gap = call.real("gap"),
+            .degree = call.integer("degree"),
+            .smoothed = call.result(0)};
+  }
+};
+
+struct LayoutBinding {
+  static constexpr auto kName = "jaxops_layout";
+  static Layout Bind(const Call& call) {
+    return {.graph = LeadingGraph(call),
+            .start = call.operand(3),
+            .members = call.operand(4),
+            .member_count = call.operand(5),
+            .seed = call.operand(6),
+            .epochs = call.integer("epochs"),
+            .negative_samples = call.integer("negative_samples"),
+            .a = call.real("a"),
+            .b = call.real("b"),
+            .learning_rate = call.real("learning_rate"),
+            .repulsion = call.real("repulsion"),
+            .embedding = call.result(0)};
+  }
+};
+
+using Bindings = std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
+                            ComponentsBinding, SmoothBinding, LayoutBinding>;
+
+}  // namespace jaxops

@@ -1,0 +1,101 @@
+// Turns an op into XLA FFI handlers. jaxops/_lowering.py is the other side of this convention:
+// arrays lead with `batch_rank` batch dimensions, bit i of `present` says whether operand i is
+// passed, and the last result is scratch.
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "common/arena.h"
+#include "common/device.h"
+#include "ffi/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxops {
+
+namespace ffi = xla::ffi;
+
+template <class T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw std::invalid_argument(value.error().message());
+  return *value;
+}
+
+inline DType ToDType(ffi::DataType type) {
+  using enum ffi::DataType;
+  const int bytes = ffi::ByteWidth(type);
+  if (type == PRED) return {Kind::kBool, bytes};
+  if (type == S8 || type == S16 || type == S32 || type == S64) return {Kind::kSigned, bytes};
+  if (type == U8 || type == U16 || type == U32 || type == U64) return {Kind::kUnsigned, bytes};
+  if (type == F16 || type == F32 || type == F64) return {Kind::kFloat, bytes};
+  if (type == BF16) return {Kind::kBFloat, bytes};
+  throw std::invalid_argument("no kernel takes XLA type " + std::to_string(static_cast<int>(type)));
+}
+
+inline Call ReadCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                     const ffi::Dictionary& attrs) {
+  Call call;
+  call.integer = [&attrs](std::string_view name) { return Unwrap(attrs.get<int64_t>(name)); };
+  call.real = [&attrs](std::string_view name) { return Unwrap(attrs.get<double>(name)); };
+  const auto view = [rank = call.integer("batch_rank")](ffi::AnyBuffer buffer) {
+    return MakeArray(buffer.untyped_data(), ToDType(buffer.element_type()), buffer.dimensions(),
+                     rank);
+  };
+  size_t next = 0;
+  call.operands.resize(call.integer("operand_count"));
+  for (size_t i = 0, present = call.integer("present"); i < call.operands.size(); ++i) {
+    if (present >> i & 1) call.operands[i] = view(Unwrap(args.get<ffi::AnyBuffer>(next++)));
+  }
+  for (size_t i = 0; i < rets.size(); ++i) {
+    call.results.push_back(view(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
+  }
+  return call;
+}
+
+// With nothing to write there is nothing to do, which spares every op its empty cases.
+inline bool HasOutput(const Call& call) { return call.result(0).batch * call.result(0).size() > 0; }
+
+// `Binding` has a `kName`, and a `Bind` that makes the op from a Call.
+template <class Binding, class Device>
+ffi::Error Execute(const Device& device, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                   const ffi::Dictionary& attrs) {
+  try {
+    const Call call = ReadCall(args, rets, attrs);
+    const Array& scratch = call.result(call.results.size() - 1);
+    if (HasOutput(call)) Binding::Bind(call).Run(device, Arena(scratch.data, scratch.size()));
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string(Binding::kName) + ": " + error.what());
+  }
+}
+
+template <class Context>
+auto BindWith() {
+  return ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().Attrs();
+}
+
+template <class Binding>
+XLA_FFI_Error* CpuHandler(XLA_FFI_CallFrame* frame) {
+  const auto run = [](ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                      ffi::Dictionary attrs) {
+    const Cpu cpu{pool.num_threads(),
+                  [&](std::function<void()> f) { pool.Schedule(std::move(f)); }};
+    return Execute<Binding>(cpu, args, rets, attrs);
+  };
+  static const auto* handler = BindWith<ffi::ThreadPool>().To(run).release();
+  return handler->Call(frame);
+}
+
+template <class Binding>
+XLA_FFI_Error* GpuHandler(XLA_FFI_CallFrame* frame) {
+  const auto run = [](CUstream_st* stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                      ffi::Dictionary attrs) {
+    return Execute<Binding>(Gpu{stream}, args, rets, attrs);
+  };
+  static const auto* handler = BindWith<ffi::PlatformStream<CUstream_st*>>()
+                                   .To(run, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,23 @@
+// Exact nearest neighbours: arguments, the choice between filter and scan, and scratch.
+#pragma once
+
+#include "ops/knn/search.h"
+
+namespace jaxops {
+
+struct Knn {
+  Array data;     // (rows, dims), or (queries, rows) if precomputed
+  Array queries;  // (queries, dims), or absent: the rows search each other
+  Array where;    // (rows), or absent
+  Metric metric;
+  Self self;
+  Array distances, indices;  // (queries, k)
+  Array candidates;          // (queries)
+
+  int64_t ScratchBytes(const Cpu&) const;
+  int64_t ScratchBytes(const Gpu&) const;
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,145 @@
+// Products of float16 tiles on tensor cores, by mma.sync: (128, depth) x (128, depth)^T.
+//
+// A block of four warps multiplies one query tile by a series of data tiles. A warp owns a 64 x 64
+// quarter in registers. The tiles stream through a ring of shared memory, 32 dimensions to a stage,
+// and the ring keeps running from one data tile into the next. Nothing here knows what the
+// products are for.
+#pragma once
+
+#include "common/launch.cuh"
+#include "ops/knn/filter.h"
+
+namespace jaxops {
+
+// One thread's products. It has kQueries x kRows of them, at the places that query() and row()
+// give.
+struct Products {
+  static constexpr int kQueries = 8, kRows = 16;
+
+  float fragments[kQueries / 2][kRows / 2][4];
+
+  __device__ float at(int i, int r) const { return fragments[i / 2][r / 2][i % 2 * 2 + r % 2]; }
+
+  __device__ static int first_query() { return threadIdx.x / kWarp / 2 * 64; }
+  __device__ static int first_row() { return threadIdx.x / kWarp % 2 * 64; }
+  __device__ static int query(int i) { return first_query() + i * 8 + Lane() / 4; }
+  __device__ static int row(int r) { return first_row() + r / 2 * 8 + Lane() % 4 * 2 + r % 2; }
+};
+
+class TileProduct {
+ public:
+  using Element = Format<Platform::kGpu>::Element;
+
+  static constexpr int kThreads = 4 * kWarp;
+  static constexpr int kStages = 4;
+  static constexpr int kStageDims = Format<Platform::kGpu>::kDepthStep;
+  static constexpr int kSlabBytes = kTileRows * kStageDims * sizeof(Element);
+  static constexpr int kStageBytes = 2 * kSlabBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+
+  // Calls visit(t, products) for t in [0, tiles), with the data tile that data_tile(t) points to.
+  template <class DataTile, class Visit>
+  __device__ static void Run(void* shared, const Element* query_tile, DataTile data_tile, int tiles,
+                             int depth, Visit visit) {
+    const uint32_t ring = __cvta_generic_to_shared(shared);
+    const int steps = depth / kStageDims;
+
+    int fetch_tile = 0, fetch_step = 0, fetch_stage = 0;
+    const Element* fetch_data = data_tile(0);
+    const auto fetch = [&] {
+      if (fetch_tile < tiles) {
+        const uint32_t stage = ring + fetch_stage * kStageBytes;
+        CopySlab(stage, query_tile, fetch_step);
+        CopySlab(stage + kSlabBytes, fetch_data, fetch_step);
+        if (++fetch_step == steps) fetch_step = 0, fetch_data = data_tile(++fetch_tile);
+      }
+      asm volatile("cp.async.commit_group;");
+      fetch_stage = (fetch_stage + 1) % kStages;
+    };
+
+    for (int i = 0; i < kStages - 1; ++i) fetch();
+    AwaitStage();
+    int stage = 0;
+    Operands first, second;
+    first.Load(ring, 0);
+    for (int tile = 0; tile < tiles; ++tile) {
+      Products products = {};
+      for (int step = 0; step < steps; ++step) {
+        // Each half of a stage is loaded while the half before it is multiplied.
+        second.Load(ring + stage * kStageBytes, 1);
+        fetch();
+        first.MultiplyInto(products);
+        AwaitStage();
+        stage = (stage + 1) % kStages;
+        first.Load(ring + stage * kStageBytes, 0);
+        second.MultiplyInto(products);
+      }
+      visit(tile, products);
+    }
+  }
+
+ private:
+  static constexpr int kRowBytes = 16, kGroupBytes = kTileRows * kRowBytes;
+
+  // A warp's 64 queries and 64 rows, for 16 dimensions.
+  struct Operands {
+    uint32_t queries[4][4], rows[4][4];
+
+    __device__ void Load(uint32_t stage, int half) {
+      // The four 8 x 8 matrices of a load: queries go down first, and rows go along first.
+      const int lane = Lane();
+      const uint32_t groups = stage + 2 * half * kGroupBytes;
+      const uint32_t q =
+          lane / 16 * kGroupBytes + (Products::first_query() + lane % 16) * kRowBytes;
+      const uint32_t x = kSlabBytes + lane / 8 % 2 * kGroupBytes +
+                         (Products::first_row() + lane / 16 * 8 + lane % 8) * kRowBytes;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        LoadMatrices(queries[i], groups + q + i * 16 * kRowBytes);
+        LoadMatrices(rows[i], groups + x + i * 16 * kRowBytes);
+      }
+    }
+
+    __device__ void MultiplyInto(Products& products) const {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int r = 0; r < 8; ++r) {
+          float (&sum)[4] = products.fragments[i][r];
+          const uint32_t (&q)[4] = queries[i];
+          const uint32_t* x = &rows[r / 2][r % 2 * 2];
+          asm volatile(
+              "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+              "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+              : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+              : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(x[0]), "r"(x[1]));
+        }
+      }
+    }
+  };
+
+  __device__ static void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
+  }
+
+  // A slab lies in global memory just as it does in shared memory.
+  __device__ static void CopySlab(uint32_t to, const Element* tile, int step) {
+    const char* from = reinterpret_cast<const char*>(tile) + int64_t{step} * kSlabBytes;
+#pragma unroll
+    for (int i = 0; i < kSlabBytes / (kThreads * 16); ++i) {
+      const int offset = threadIdx.x * 16 + i * kThreads * 16;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + offset),
+                   "l"(from + offset));
+    }
+  }
+
+  // Waits for the oldest stage in flight. All warps have then also left the stage before it.
+  __device__ static void AwaitStage() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    __syncthreads();
+  }
+};
+
+}  // namespace jaxops

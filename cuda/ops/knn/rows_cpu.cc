@@ -1,0 +1,86 @@
+// The filter's steps that go row by row, on the CPU: rounding, tightening and re-ranking.
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+#include "common/simd.h"
+#include "common/threads.h"
+#include "ops/distances/pair_cpu.h"
+#include "ops/knn/bounds.h"
+#include "ops/knn/rerank.h"
+
+namespace jaxops {
+
+template <class T>
+void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
+  ParallelFor(cpu, rounding.out.positions, kTileRows, [&](int64_t begin, int64_t end) {
+    for (int64_t position = begin; position < end; ++position) {
+      const auto source = rounding.source(position);
+      RowSums sums;
+      for (int64_t j = 0; j < rounding.out.depth; ++j) {
+        *rounding.out.at(position, j) =
+            rounding.Element(source, j, sums, [](double x) { return static_cast<float>(x); });
+      }
+      rounding.Finish(position, source, sums);
+    }
+  });
+}
+
+void Tighten(const Cpu& cpu, const CpuFilter& filter) {
+  ParallelFor(cpu, filter.queries.positions, kTileRows, [&](int64_t begin, int64_t end) {
+    std::vector<float> highs(filter.capacity);
+    for (int64_t query = begin; query < end; ++query) {
+      const int count = filter.counts[query];
+      if (count > filter.capacity) filter.GiveUp(query);
+      if (count > filter.capacity || count < filter.k) continue;
+      Candidate* list = filter.list(query);
+      for (int i = 0; i < count; ++i) highs[i] = filter.High(list[i]);
+      std::nth_element(highs.begin(), highs.begin() + filter.k - 1, highs.begin() + count);
+      const float threshold = filter.Threshold(query, highs[filter.k - 1]);
+      const auto too_far = [&](Candidate candidate) { return candidate.low > threshold; };
+      filter.counts[query] = std::remove_if(list, list + count, too_far) - list;
+      filter.queries.gates[query].threshold = threshold;
+    }
+  });
+}
+
+template <class T>
+void Rerank(const Cpu& cpu, const Reranking<T, Platform::kCpu>& reranking) {
+  const auto& [filter, search] = reranking;
+  ParallelFor(cpu, filter.queries.positions, kTileRows / 4, [&](int64_t begin, int64_t end) {
+    std::vector<std::tuple<bool, T, int32_t>> ranked;
+    for (int64_t position = begin; position < end; ++position) {
+      const int32_t query = filter.queries.origins[position];
+      if (query < 0) continue;
+      bool sound = filter.counts[position] <= filter.capacity;
+      const int count = reranking.count(position);
+      ranked.resize(count);
+      WithSimd([&](auto) {
+        for (int i = 0; sound && i < count; ++i) {
+          const int32_t row = reranking.row(position, i);
+          const T distance = PairDistance(search.metric, search.queries[query], search.data[row],
+                                          search.data.dims);
+          sound = !reranking.voids_bounds(distance);
+          ranked[i] = {!reranking.comes_first(query, row), distance, row};
+        }
+      });
+      if (!sound) {
+        reranking.LeaveToScan(query);
+        continue;
+      }
+      std::sort(ranked.begin(), ranked.end());
+      ranked.resize(search.k, {true, kInfinity<T>, -1});
+      for (int64_t place = 0; place < search.k; ++place) {
+        search.write(query, place, std::get<T>(ranked[place]), std::get<int32_t>(ranked[place]));
+      }
+      reranking.Record(query, count);
+    }
+  });
+}
+
+template void RoundRows(const Cpu&, const Rounding<float, Platform::kCpu>&);
+template void RoundRows(const Cpu&, const Rounding<double, Platform::kCpu>&);
+template void Rerank(const Cpu&, const Reranking<float, Platform::kCpu>&);
+template void Rerank(const Cpu&, const Reranking<double, Platform::kCpu>&);
+
+}  // namespace jaxops

@@ -1,0 +1,59 @@
+// One exact search: what the filter and the scan are both given.
+#pragma once
+
+#include "ops/distances/distances.h"
+
+namespace jaxops {
+
+// What a query does with the data row of its own index. In the order of Self in jaxops/_knn.py.
+enum class Self { kCompetes, kLeftOut, kFirst };
+
+// Stands in `candidates` for a query that was compared with every row.
+inline constexpr int32_t kScanned = -1;
+
+// Which rows take part. A byte of a mask may hold any nonzero value for true.
+struct Mask {
+  Batched<const uint8_t> bytes;
+
+  JAXOPS_HD bool operator[](int64_t row) const { return !bytes.data || bytes.data[row] != 0; }
+  JAXOPS_HD Mask from(int64_t element) const { return {{bytes[element], bytes.stride}}; }
+};
+
+template <class T>
+struct Search {
+  Metric metric;
+  Self self;
+  int64_t batch, k;
+  Points<T> queries, data;
+  Mask searching, searchable;
+  int64_t first_output;  // The row of the outputs at which this search starts.
+  T* distances;          // (batch, queries.count, k)
+  Indices indices;       // The same.
+  int32_t* candidates;   // (batch, queries.count): how many rows the filter left.
+
+  // The search of `count` elements of the batch.
+  JAXOPS_HD Search slice(int64_t element, int64_t count) const {
+    Search part = *this;
+    part.batch = count;
+    part.queries = queries.from(element);
+    part.data = data.from(element);
+    part.searching = searching.from(element);
+    part.searchable = searchable.from(element);
+    part.first_output += element * queries.count;
+    return part;
+  }
+
+  // NaN and +inf make an empty place.
+  JAXOPS_HD void write(int64_t query, int64_t place, T distance, int64_t index) const {
+    const bool found = distance < kInfinity<T>;
+    const int64_t at = (first_output + query) * k + place;
+    distances[at] = found ? distance : kInfinity<T>;
+    indices.set(at, found ? index : -1);
+  }
+
+  JAXOPS_HD void write_empty(int64_t query, int64_t place) const {
+    write(query, place, kInfinity<T>, -1);
+  }
+};
+
+}  // namespace jaxops

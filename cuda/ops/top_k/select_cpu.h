@@ -1,0 +1,58 @@
+// Selection on the CPU. A thread owns a row and reads it once. SIMD skips the stretches that cannot
+// beat the k-th best so far; the rest goes to a buffer that is cut back to k when it is full.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "common/simd.h"
+#include "common/threads.h"
+#include "ops/top_k/select_plan.h"
+
+namespace jaxops {
+
+// Leaves the k best (key, column) pairs in `best`, sorted.
+template <class Row, class Key>
+void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int64_t>>& best) {
+  constexpr int64_t kStretch = 64;
+  Key threshold = 0;
+  const auto cut = [&] {
+    std::nth_element(best.begin(), best.begin() + shape.k - 1, best.end());
+    best.resize(shape.k);
+    threshold = best.back().first;
+  };
+  best.clear();
+  for (int64_t column = 0; column < shape.k; ++column) {
+    best.emplace_back(row.key(column), column);
+    threshold = Max(threshold, best.back().first);
+  }
+  for (int64_t first = shape.k; first < shape.length; first += kStretch) {
+    const int64_t count = Min(kStretch, shape.length - first);
+    Key keys[kStretch], least = kLargest<Key>;
+    for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i] = row.key(first + i));
+    // Columns come in order, so a tie with the threshold loses.
+    if (least >= threshold) continue;
+    for (int64_t i = 0; i < count; ++i) {
+      if (keys[i] < threshold) best.emplace_back(keys[i], first + i);
+    }
+    if (std::ssize(best) >= 2 * shape.k) cut();
+  }
+  cut();
+  std::sort(best.begin(), best.end());
+}
+
+template <class Rows>
+void Select(const Cpu& cpu, const Rows& rows, Arena) {
+  if (rows.shape.k == 0) return;
+  ParallelFor(cpu, rows.live(), GrainFor(rows.shape.length), [&](int64_t begin, int64_t end) {
+    std::vector<std::pair<typename Rows::Key, int64_t>> best;
+    for (int64_t r = begin; r < end; ++r) {
+      const auto row = rows.row(r);
+      WithSimd([&](auto) { SelectRow(row, rows.shape, best); });
+      for (int64_t place = 0; place < rows.shape.k; ++place) row.emit(place, best[place].second);
+    }
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,20 @@
+// Connected components: each vertex gets the lowest vertex that edges of positive weight reach.
+#pragma once
+
+#include "common/arena.h"
+#include "common/device.h"
+#include "ops/umap/graph.h"
+
+namespace jaxops {
+
+struct Components {
+  GraphArrays graph;
+  Array labels;  // (vertices)
+
+  int64_t ScratchBytes(const auto&) const { return labels.size() * sizeof(int32_t); }
+
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops

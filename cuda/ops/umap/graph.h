@@ -1,0 +1,29 @@
+// A symmetric weighted graph in compressed rows, as jaxops.FuzzyGraph holds it.
+#pragma once
+
+#include "common/array.h"
+
+namespace jaxops {
+
+template <class T>
+struct Graph {
+  int64_t vertices;
+  const int32_t* offsets;
+  const int32_t* tails;
+  const T* weights;
+};
+
+struct GraphArrays {
+  Array offsets;         // (vertices + 1)
+  Array tails, weights;  // (capacity)
+
+  int64_t vertices() const { return offsets.dim(0) - 1; }
+
+  template <class T>
+  Graph<T> view(int64_t element) const {
+    return {vertices(), offsets.batched<const int32_t>()[element],
+            tails.batched<const int32_t>()[element], weights.batched<const T>()[element]};
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,88 @@
+// A thread owns a row and solves for its bandwidth. Then a thread owns an edge, and looks for the
+// edge that leads back.
+#include "ops/umap/memberships.h"
+
+#include "common/driver.h"
+
+namespace jaxops {
+namespace {
+
+JAXOPS_HD int64_t Find(const int32_t* values, int64_t count, int64_t wanted) {
+  int64_t i = 0;
+  while (i < count && values[i] != wanted) ++i;
+  return i;
+}
+
+// Turns distances into strengths exp(-(distance - nearest) / sigma) that add up to `target`.
+template <class T>
+JAXOPS_HD void ToStrengths(T* values, int64_t count, T target) {
+  T nearest = kInfinity<T>, mean = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (values[i] > 0) nearest = Min(nearest, values[i]);
+    mean += std::abs(values[i]) / (count + 1);  // The row itself counts, at distance 0.
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = values[i] > nearest ? (values[i] - nearest) / mean : 0;
+  }
+  // Sigma is in units of the mean, so no scale of the data is special. UMAP's floor is a
+  // thousandth.
+  T low = 1e-3, high = 1e7;
+  for (int step = 0; step < 8 * static_cast<int>(sizeof(T)); ++step) {
+    const T sigma = std::sqrt(low * high);
+    T sum = 0;
+    for (int64_t i = 0; i < count; ++i) sum += std::exp(-values[i] / sigma);
+    (sum > target ? high : low) = sigma;
+  }
+  for (int64_t i = 0; i < count; ++i) values[i] = std::exp(-values[i] / high);
+}
+
+template <class T>
+void ComputeMemberships(const Device& device, const Memberships& op, int64_t element,
+                        T* strengths) {
+  const int64_t rows = op.indices.dim(0), columns = op.indices.dim(1), width = op.tails.dim(1);
+  const int64_t n_neighbors = op.n_neighbors;
+  const T* distances = op.distances.batched<const T>()[element];
+  const int32_t* indices = op.indices.batched<const int32_t>()[element];
+  int32_t* tails = op.tails.batched<int32_t>()[element];
+  T* weights = op.weights.batched<T>()[element];
+  uint8_t* mutual = op.mutual.batched<uint8_t>()[element];
+
+  ForEach(device, rows, [=] JAXOPS_HD(int64_t row) {
+    int32_t* own_tails = tails + row * width;
+    int64_t count = 0;
+    for (int64_t at = row * columns; at < (row + 1) * columns && count < width; ++at) {
+      const int32_t tail = indices[at];
+      const bool usable = tail >= 0 && tail < rows && tail != row && IsFinite(distances[at]);
+      if (!usable || Find(own_tails, count, tail) < count) continue;
+      strengths[row * width + count] = distances[at];
+      own_tails[count++] = tail;
+    }
+    for (int64_t i = count; i < width; ++i) own_tails[i] = -1;
+    const bool lacks_self = Find(indices + row * columns, columns, row) == columns;
+    const T size = n_neighbors > 0 ? n_neighbors : columns + lacks_self;
+    ToStrengths(strengths + row * width, count, std::log2(size));
+  });
+
+  ForEach(device, rows * width, [=] JAXOPS_HD(int64_t edge) {
+    const int64_t tail = tails[edge];
+    const int64_t back = tail < 0 ? width : Find(tails + tail * width, width, edge / width);
+    const T a = tail < 0 ? 0 : strengths[edge],
+            b = back < width ? strengths[tail * width + back] : 0;
+    // a + b - ab, in an order that gives both directions the same bits.
+    weights[edge] = Max(a, b) + Min(a, b) * (1 - Max(a, b));
+    mutual[edge] = back < width;
+  });
+}
+
+}  // namespace
+
+void Memberships::Run(const Device& device, Arena scratch) const {
+  WithReal(distances.dtype, [&]<class T>(T) {
+    T* strengths = scratch.take<T>(weights.size());
+    for (int64_t element = 0; element < weights.batch; ++element) {
+      ComputeMemberships(device, *this, element, strengths);
+    }
+  });
+}
+
+}  // namespace jaxops

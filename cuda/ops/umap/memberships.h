@@ -1,0 +1,23 @@
+// UMAP's edge weights, from each row's neighbours.
+#pragma once
+
+#include "common/arena.h"
+#include "common/array.h"
+#include "common/device.h"
+
+namespace jaxops {
+
+struct Memberships {
+  Array distances, indices;  // (rows, columns)
+  int64_t n_neighbors;       // Counts the row itself. 0: as many as the columns hold.
+  Array tails;               // (rows, width): the neighbours in use, then -1
+  Array weights;             // (rows, width): the fuzzy union of both directions
+  Array mutual;              // (rows, width): whether the tail lists this row too
+
+  int64_t ScratchBytes(const auto&) const { return weights.size() * weights.dtype.bytes; }
+
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,5 @@
+"""``python -m jaxops`` shows the build and the devices."""
+
+from jaxops import info
+
+print(info())

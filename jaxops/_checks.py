@@ -1,0 +1,137 @@
+"""Checks of arguments, with messages that name the op, the argument, its value and the remedy."""
+
+import math
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._primitive import whole
+
+INT32_MAX = np.iinfo(np.int32).max
+
+
+class Checks:
+    """The checks of one public function. Each returns its argument in canonical form."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+
+    def value_error(self, message: str) -> ValueError:
+        return ValueError(f"jaxops.{self._op}: {message}.")
+
+    def type_error(self, message: str) -> TypeError:
+        return TypeError(f"jaxops.{self._op}: {message}.")
+
+    def array(self, name: str, value: Any) -> Array:
+        try:
+            return jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            got = getattr(value, "dtype", "")
+            raise self.type_error(
+                f"{name} must be a dense numeric array, got {type(value).__name__} {got}".strip()
+                + "; convert it to a JAX or NumPy array of numbers"
+            ) from error
+
+    def numbers(self, name: str, value: Any) -> Array:
+        """An array of floats or integers of at least a byte each."""
+        x = self.array(name, value)
+        real = jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)
+        if not real or jax.dtypes.itemsize_bits(x.dtype) < 8:
+            raise self.type_error(
+                f"{name} must hold floats or integers of at least 8 bits, got {x.dtype}; "
+                "convert it with astype"
+            )
+        return x
+
+    def matrix(self, name: str, value: Any) -> Array:
+        """Two dimensions, as float64 if they are, and otherwise as float32."""
+        x = self.numbers(name, value)
+        if x.ndim != 2:
+            raise self.value_error(
+                f"{name} must have two dimensions, got shape {x.shape}; "
+                "reshape it to one row for each point, or use jax.vmap for a batch"
+            )
+        return whole(x).astype(x.dtype if x.dtype == jnp.float64 else jnp.float32)
+
+    def alike(self, names: tuple[str, str], x: Array, y: Array) -> tuple[Array, Array]:
+        """Two matrices with the same columns, in their common dtype."""
+        if x.shape[1] != y.shape[1]:
+            raise self.value_error(
+                f"{names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}; "
+                "give them the same number of columns"
+            )
+        dtype = jnp.float64 if jnp.float64 in (x.dtype, y.dtype) else jnp.float32
+        return x.astype(dtype), y.astype(dtype)
+
+    def where(self, value: Any, rows: int) -> Array | None:
+        if value is None:
+            return None
+        mask = self.array("where", value)
+        if mask.dtype != jnp.bool_:
+            raise self.type_error(f"where must be bool, got {mask.dtype}; pass a comparison")
+        if mask.shape != (rows,):
+            raise self.value_error(
+                f"where must have shape {(rows,)}, got {mask.shape}; give one flag for each row"
+            )
+        return whole(mask)
+
+    def integer(self, name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
+        self._static(name, value)
+        try:
+            number = None if isinstance(value, bool) else operator.index(value)
+        except TypeError:
+            number = None
+        if number is None:
+            raise self.type_error(f"{name} must be an integer, got {value!r}; pass an int")
+        if not least <= number <= most:
+            bound = f"at least {least}" if number < least else f"at most {most}"
+            raise self.value_error(f"{name} must be {bound}, got {number}")
+        return number
+
+    def real(self, name: str, value: Any, *, positive: bool = False) -> float:
+        """A finite number that is not negative."""
+        self._static(name, value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise self.type_error(f"{name} must be a number, got {value!r}; pass a float")
+        if not math.isfinite(value) or value < 0 or (positive and value == 0):
+            bound = "above 0" if positive else "at least 0"
+            raise self.value_error(f"{name} must be finite and {bound}, got {value}")
+        return float(value)
+
+    def flag(self, name: str, value: Any) -> bool:
+        self._static(name, value)
+        if not isinstance(value, bool | np.bool_):
+            raise self.type_error(f"{name} must be True or False, got {value!r}")
+        return bool(value)
+
+    def choice(self, name: str, value: Any, choices: Collection[str | None]) -> None:
+        if not isinstance(value, str | None) or value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise self.value_error(f"{name} must be one of {listed}, got {value!r}")
+
+    def implementation(self, value: Any) -> None:
+        self.choice("implementation", value, ("native", "xla", None))
+
+    def indexable(self, name: str, count: int) -> None:
+        if index_dtype(count) == np.int64 and not jax.config.read("jax_enable_x64"):
+            raise self.value_error(
+                f"{name} has {count} entries, too many for int32 indices; set jax_enable_x64"
+            )
+
+    def _static(self, name: str, value: Any) -> None:
+        if isinstance(value, jax.core.Tracer):
+            raise self.type_error(
+                f"{name} must be static, got a traced value; "
+                "list it in static_argnames or bind it with functools.partial"
+            )
+
+
+def index_dtype(count: int) -> np.dtype[Any]:
+    """The narrowest type that can index ``count`` entries."""
+    return np.dtype(np.int32 if count - 1 <= INT32_MAX else np.int64)

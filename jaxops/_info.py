@@ -1,0 +1,59 @@
+"""What was built, and what runs on each device."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxops import _native
+
+
+class Device(NamedTuple):
+    """A device that JAX has, and the path that ops take on it by default."""
+
+    name: str
+    kind: str
+    implementation: str | None
+    """``"native"``, ``"xla"``, or None where ops raise because the build lacks the kernels."""
+
+
+class Info(NamedTuple):
+    """The build and the devices. Print it for a summary."""
+
+    version: str
+    jax_version: str
+    cpu_instruction_set: str
+    cuda_version: str | None
+    """The nvcc that built the CUDA kernels, or None if the build has none."""
+    cuda_architectures: tuple[str, ...]
+    devices: tuple[Device, ...]
+
+    def __str__(self) -> str:
+        cuda = f"nvcc {self.cuda_version}, for {', '.join(self.cuda_architectures)}"
+        lines = [
+            f"jaxops {self.version} on jax {self.jax_version}",
+            f"CPU kernels: {self.cpu_instruction_set}",
+            f"CUDA kernels: {cuda if self.cuda_version else 'not built'}",
+        ]
+        for name, kind, implementation in self.devices:
+            lines.append(f"{name} ({kind}): {implementation or _native.NO_CUDA_KERNELS}")
+        return "\n".join(lines)
+
+
+def _describe(device: jax.Device) -> Device:
+    name = str(device)
+    implementation: str | None = "native" if device.platform == "cpu" else "xla"
+    if name.startswith("cuda"):
+        implementation = "native" if _native.CUDA_VERSION else None
+    return Device(name, device.device_kind, implementation)
+
+
+def info() -> Info:
+    """Describes this build of jaxops, and what it runs on each of JAX's default devices."""
+    return Info(
+        _native.VERSION,
+        jax.__version__,
+        _native.INSTRUCTION_SET,
+        _native.CUDA_VERSION,
+        _native.CUDA_ARCHITECTURES,
+        tuple(_describe(device) for device in jax.local_devices()),
+    )

@@ -1,0 +1,76 @@
+"""Emits the custom call of an op. cuda/ffi/handler.h is the other side of its convention."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
+
+from jaxops import _native
+
+
+def custom_call(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    *,
+    name: str,
+    platform: str,
+    present: Sequence[bool],
+    batch_rank: int,
+    static: Mapping[str, int | float],
+) -> Sequence[Any]:
+    """Calls the op's kernel, with scratch as one more result that is then dropped."""
+    target = _native.TARGETS[name, platform]
+    attributes = {
+        **static,
+        "batch_rank": batch_rank,
+        "operand_count": len(present),
+        "present": sum(given << place for place, given in enumerate(present)),
+    }
+    attributes = {key: x if isinstance(x, float) else int(x) for key, x in attributes.items()}
+    described = map(_describe, ctx.avals_in)
+    scratch_bytes = target.scratch_bytes(
+        [next(described) if given else None for given in present],
+        [_describe(aval) for aval in ctx.avals_out],
+        attributes,
+    )
+    scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
+    rule = jax.ffi.ffi_lowering(name, extra_attributes=_partitioning(ctx, batch_rank))
+    typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
+    return rule(ctx, *operands, **typed)[:-1]
+
+
+def _describe(aval: Any) -> tuple[str, int, tuple[int, ...]]:
+    return aval.dtype.kind, aval.dtype.itemsize, aval.shape
+
+
+def _partitioning(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, ir.Attribute]:
+    """Tells XLA that the batch dimensions may be split among devices, and no others."""
+    operands: Sequence[Any] = ctx.avals_in
+    results: Sequence[Any] = ctx.avals_out
+    batch = results[0].shape[:batch_rank]
+    sizes = list(batch)
+
+    def factor(axis: int, size: int) -> int:
+        if axis < batch_rank and size == batch[axis]:
+            return axis
+        sizes.append(size)
+        return len(sizes) - 1
+
+    def mapping(aval: Any) -> ir.Attribute:
+        factors = [factor(axis, size) for axis, size in enumerate(aval.shape)]
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([f]) for f in factors])
+
+    mappings = [mapping(aval) for aval in operands], [mapping(aval) for aval in results]
+    rule = sdy.OpShardingRuleAttr.get(
+        sizes,
+        *mappings,
+        need_replication_factors=list(range(batch_rank, len(sizes))),
+        is_custom=True,
+    )
+    batch_dims = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
+    return {"mhlo.frontend_attributes": ir.DictAttr.get(batch_dims), "sdy.sharding_rule": rule}

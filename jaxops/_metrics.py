@@ -1,0 +1,78 @@
+"""The metrics in plain JAX, for the references and the derivatives."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._checks import Checks
+
+# How many numbers one step of a map over rows may hold.
+_STEP_ELEMENTS = 1 << 24
+
+
+class Metric(enum.IntEnum):
+    """In the order of Metric in cuda/ops/distances/metric.h."""
+
+    EUCLIDEAN = 0
+    SQEUCLIDEAN = 1
+    COSINE = 2
+    MANHATTAN = 3
+    DOT = 4
+    PRECOMPUTED = 5
+
+
+def parse_metric(check: Checks, name: str, *, refuse: Metric | None = None) -> Metric:
+    check.choice("metric", name, [metric.name.lower() for metric in Metric if metric != refuse])
+    return Metric[name.upper()]
+
+
+def distance(metric: Metric, q: Array, x: Array) -> Array:
+    """Distances along the last axis. Where one is zero, so is its gradient."""
+    if metric == Metric.DOT:
+        product = jnp.sum(q * x, axis=-1)
+        finite = jnp.isfinite(q).all(axis=-1) & jnp.isfinite(x).all(axis=-1)
+        return jnp.where(finite, 0 - product, jnp.nan)
+    if metric == Metric.COSINE:
+        half_chord = jnp.sum(jnp.square(_unit(q) - _unit(x)), axis=-1) / 2
+        one_is_zero = (q == 0).all(axis=-1) != (x == 0).all(axis=-1)
+        return jnp.where(one_is_zero & jnp.isfinite(half_chord), 1, half_chord)
+    difference = q - x
+    if metric == Metric.MANHATTAN:
+        return jnp.sum(difference * lax.stop_gradient(jnp.sign(difference)), axis=-1)
+    if metric == Metric.SQEUCLIDEAN:
+        return jnp.sum(jnp.square(difference), axis=-1)
+    scaled, scale = _normalise_range(difference)
+    return _safe_norm(scaled) * scale[..., 0]
+
+
+def map_rows(function: Callable[..., Any], *arrays: Any, row_elements: int) -> Any:
+    """``vmap`` in steps, so that memory stays bounded, in derivatives too."""
+    rows = len(jax.tree.leaves(arrays)[0])
+    step = max(_STEP_ELEMENTS // max(row_elements, 1), 1)
+    if rows <= step:
+        return jax.vmap(function)(*arrays)
+    return lax.map(jax.checkpoint(lambda row: function(*row)), arrays, batch_size=step)
+
+
+def _normalise_range(x: Array) -> tuple[Array, Array]:
+    """Splits off a power of two, so that squares neither overflow nor vanish."""
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=-1, keepdims=True, initial=0)
+    limit = jnp.finfo(x.dtype).maxexp - 2
+    exponent = jnp.clip(jnp.frexp(largest)[1], -limit, limit)
+    one = jnp.ones_like(largest)
+    return x * jnp.ldexp(one, -exponent), jnp.ldexp(one, exponent)
+
+
+def _safe_norm(x: Array) -> Array:
+    squares = jnp.sum(jnp.square(x), axis=-1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def _unit(x: Array) -> Array:
+    scaled, _ = _normalise_range(x)
+    norm = _safe_norm(scaled)[..., None]
+    return jnp.where(norm == 0, 0, scaled / jnp.where(norm == 0, 1, norm))

@@ -1,0 +1,75 @@
+"""The k largest or smallest entries along an axis."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._checks import Checks, index_dtype
+from jaxops._primitive import Implementation, Op
+
+
+class TopK(NamedTuple):
+    """The chosen entries, best first, and their places along the axis."""
+
+    values: Array
+    indices: Array
+
+
+def top_k(
+    x: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    largest: bool = True,
+    implementation: Implementation = None,
+) -> TopK:
+    """Finds the ``k`` largest entries along ``axis``, or the smallest, sorted.
+
+    Ties go to the lower index. As in ``jnp.sort``, NaN is greatest and the two zeros are equal.
+    The values are differentiable.
+
+    Args:
+        x: floats or integers.
+        k: from 0 up to the length of the axis.
+    """
+    check = Checks("top_k")
+    check.implementation(implementation)
+    x = check.numbers("x", x)
+    if x.ndim == 0:
+        raise check.value_error("x must have an axis, got shape (); reshape it to (1,)")
+    axis = check.integer("axis", axis, -x.ndim, x.ndim - 1)
+    length = x.shape[axis]
+    k = check.integer(f"k, for an axis of length {length},", k, 0, length)
+    check.indexable("the axis", length)
+    rows = jnp.moveaxis(x, axis, -1)
+    if x.dtype.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
+        # Each 8-bit float spells NaN its own way, and float32 holds them all.
+        rows = rows.astype(jnp.float32)
+    values, indices = _top_k(
+        rows,
+        k=k,
+        largest=check.flag("largest", largest),
+        batch_rank=x.ndim - 1,
+        implementation=implementation,
+    )
+    return TopK(jnp.moveaxis(values.astype(x.dtype), -1, axis), jnp.moveaxis(indices, -1, axis))
+
+
+def _results(x: jax.ShapeDtypeStruct, *, k: int, largest: bool) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((k,), dtype) for dtype in (x.dtype, index_dtype(x.shape[0]))]
+
+
+def _reference(x: Array, *, k: int, largest: bool) -> list[Array]:
+    order = jnp.argsort(x, stable=True, descending=largest, dtype=index_dtype(len(x)))[:k]
+    return [x[order], order]
+
+
+def _recompute(results: Sequence[Array], x: Array, **_: int) -> list[Array]:
+    return [x.at[results[1]].get(unique_indices=True, mode="promise_in_bounds")]
+
+
+_top_k = Op("top_k", results=_results, reference=_reference, recompute=_recompute)

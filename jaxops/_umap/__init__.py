@@ -1,0 +1,1 @@
+"""UMAP in three stages: the graph, the start and the layout."""

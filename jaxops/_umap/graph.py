@@ -1,0 +1,174 @@
+"""UMAP's graph: symmetric membership weights from each row's neighbours."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from jaxops._checks import INT32_MAX, Checks
+from jaxops._knn import Neighbors
+from jaxops._primitive import Implementation, Op, whole
+
+
+class FuzzyGraph(NamedTuple):
+    """A symmetric graph in compressed rows, padded to a size that is known while tracing.
+
+    Row ``i`` has the edges ``indptr[i]`` up to ``indptr[i + 1]``, in no promised order. After the
+    last edge, ``indices`` holds -1 and ``weights`` 0.
+    """
+
+    indptr: Array
+    indices: Array
+    weights: Array
+
+    def to_scipy(self) -> scipy.sparse.csr_matrix:
+        """Copies the graph to the host, with sorted indices and without zero weights."""
+        indptr, indices, weights = map(np.array, self)
+        if indptr.ndim != 1:
+            raise Checks("FuzzyGraph.to_scipy").value_error(
+                f"this is a batch of graphs, of shape {indptr.shape[:-1]}; "
+                "take one with jax.tree.map(lambda x: x[i], graph)"
+            )
+        rows, edges = len(indptr) - 1, indptr[-1]
+        matrix = scipy.sparse.csr_matrix((weights[:edges], indices[:edges], indptr), (rows, rows))
+        matrix.eliminate_zeros()
+        matrix.sort_indices()
+        return matrix
+
+
+def fuzzy_graph(
+    neighbors: Neighbors,
+    *,
+    n_neighbors: int | None = None,
+    implementation: Implementation = None,
+) -> FuzzyGraph:
+    """Builds the graph that UMAP lays out, with the weights that umap-learn gives it.
+
+    Args:
+        neighbors: of rows that searched each other, with or without themselves. Entries that are
+            empty, out of range, repeated or not at a finite distance are skipped.
+        n_neighbors: counts the row itself, so each row's first ``n_neighbors - 1`` other entries
+            are used. By default all are.
+    """
+    check = Checks("fuzzy_graph")
+    check.implementation(implementation)
+    if n_neighbors is not None:
+        n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
+    return build_graph(check_neighbors(check, neighbors, n_neighbors), n_neighbors, implementation)
+
+
+def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
+    if not isinstance(neighbors, tuple) or len(neighbors) != 2:
+        raise check.type_error(
+            f"neighbors must be a Neighbors, got {type(neighbors).__name__}; "
+            "pass the result of knn, or Neighbors(distances, indices)"
+        )
+    distances = check.matrix("neighbors.distances", neighbors[0])
+    indices = whole(check.numbers("neighbors.indices", neighbors[1]))
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise check.type_error(
+            f"neighbors.indices must be integers, got {indices.dtype}; "
+            "the order is Neighbors(distances, indices)"
+        )
+    if indices.shape != distances.shape:
+        raise check.value_error(
+            f"neighbors has distances of shape {distances.shape} and indices of shape "
+            f"{indices.shape}; give them the same shape"
+        )
+    rows, columns = indices.shape
+    if n_neighbors is not None and columns < n_neighbors - 1:
+        raise check.value_error(
+            f"n_neighbors={n_neighbors} needs {n_neighbors - 1} other neighbours for each row, and "
+            f"neighbors has {columns} columns; search with a larger k, or lower n_neighbors"
+        )
+    check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
+    if indices.dtype.itemsize == 8:
+        indices = jnp.where((indices >= 0) & (indices < rows), indices.astype(jnp.int64), -1)
+    return Neighbors(distances, indices.astype(jnp.int32))
+
+
+def check_edges(check: Checks, rows: int, others: int) -> None:
+    if 2 * rows * max(others, 1) > INT32_MAX:
+        raise check.value_error(
+            f"{rows} rows with {others} neighbours each can make more than {INT32_MAX} edges; "
+            "use fewer rows, or lower n_neighbors"
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def build_graph(
+    neighbors: Neighbors, n_neighbors: int | None, implementation: Implementation
+) -> FuzzyGraph:
+    """Gives each edge that is not mutual its reverse, and groups the edges by row."""
+    tails, weights, mutual = _memberships(
+        *neighbors, n_neighbors=n_neighbors or 0, implementation=implementation
+    )
+    rows = len(tails)
+    heads = lax.broadcasted_iota(jnp.int32, tails.shape, 0)
+
+    def both(forward: Array, reverse: Array) -> Array:
+        return jnp.concatenate([forward.ravel(), reverse.ravel()])
+
+    # Unused edges go to a row after the last.
+    owners = both(jnp.where(tails < 0, rows, heads), jnp.where((tails < 0) | mutual, rows, tails))
+    owners, order = lax.sort_key_val(owners, jnp.arange(len(owners), dtype=jnp.int32))
+    used = owners < rows
+    return FuzzyGraph(
+        jnp.searchsorted(owners, jnp.arange(rows + 1, dtype=jnp.int32)).astype(jnp.int32),
+        jnp.where(used, both(tails, heads)[order], -1),
+        jnp.where(used, both(weights, weights)[order], 0),
+    )
+
+
+def _results(distances: Any, indices: Any, *, n_neighbors: int) -> list[jax.ShapeDtypeStruct]:
+    rows, columns = indices.shape
+    shape = (rows, n_neighbors - 1 if n_neighbors else columns)
+    return [jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, distances.dtype, jnp.bool_)]
+
+
+def _strengths(distances: Array, used: Array, target: Array) -> Array:
+    """One row's exp(-(distance - nearest) / sigma), with the sigma that makes their sum target."""
+    nearest = jnp.min(distances, where=used & (distances > 0), initial=jnp.inf)
+    mean = jnp.sum(jnp.abs(distances) / (used.sum() + 1).astype(distances.dtype), where=used)
+    gaps = jnp.where(distances > nearest, (distances - nearest) / mean, 0)
+
+    def strengths(sigma: Array) -> Array:
+        return jnp.where(used, jnp.exp(-gaps / sigma), 0)
+
+    def bisect(_: Array, bounds: Array) -> Array:
+        sigma = jnp.sqrt(bounds[0] * bounds[1])
+        too_wide = strengths(sigma).sum() > target
+        return jnp.where(jnp.stack([~too_wide, too_wide]), sigma, bounds)
+
+    bounds = jnp.zeros_like(mean) + jnp.array([1e-3, 1e7], distances.dtype)
+    return strengths(lax.fori_loop(0, jnp.finfo(distances.dtype).bits, bisect, bounds)[1])
+
+
+def _reference(distances: Array, indices: Array, *, n_neighbors: int) -> list[Array]:
+    rows, columns = indices.shape
+    width = n_neighbors - 1 if n_neighbors else columns
+    if rows * width == 0:
+        results = _results(distances, indices, n_neighbors=n_neighbors)
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
+    own = jnp.arange(rows, dtype=jnp.int32)[:, None]
+    usable = (indices >= 0) & (indices < rows) & (indices != own) & jnp.isfinite(distances)
+    repeats = jnp.tril((indices[:, :, None] == indices[:, None, :]) & usable[:, None, :], -1)
+    usable &= ~repeats.any(axis=2)
+    first = jnp.argsort(~usable, axis=1, stable=True)[:, :width]
+    used, tails, distances = (
+        jnp.take_along_axis(x, first, axis=1) for x in (usable, indices, distances)
+    )
+    tails = jnp.where(used, tails, -1)
+    size = jnp.full(rows, n_neighbors) if n_neighbors else columns + (indices != own).all(axis=1)
+    forward = jax.vmap(_strengths)(distances, used, jnp.log2(size.astype(distances.dtype)))
+    leads_back = used[:, :, None] & (tails[tails] == own[:, :, None])
+    back = jnp.sum(forward[tails], axis=2, where=leads_back)
+    stronger, weaker = jnp.maximum(forward, back), jnp.minimum(forward, back)
+    return [tails, stronger + weaker * (1 - stronger), leads_back.any(axis=2)]
+
+
+_memberships = Op("memberships", results=_results, reference=_reference)

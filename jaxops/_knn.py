@@ -65,7 +65,7 @@ def knn(
             distances, or ``(m, n)`` with ``include_self``.
         include_self: without ``queries``, whether a row stands in its own column 0 or is left out.
             Under ``"precomputed"`` the diagonal just competes.
-        where: ``(n,)`` bool. Only these rows are returned, and without ``queries`` only they search.
+        where: ``(n,)`` bool. Only these rows are found, and without ``queries`` only they search.
     """
     return search(data, k, queries, metric, include_self, where, implementation)[0]
 

@@ -1,12 +1,13 @@
 """Emits the custom call of an op. cuda/ffi/handler.h is the other side of its convention."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jaxops import _native
@@ -24,11 +25,14 @@ def custom_call(
 ) -> Sequence[Any]:
     """Calls the op's kernel, with scratch as one more result that is then dropped."""
     target = _native.TARGETS[name, platform]
+    batch = _shape(ctx.avals_out[0])[:batch_rank]
+    shared = [_shape(aval)[:batch_rank] != batch for aval in ctx.avals_in]
     attributes = {
         **static,
         "batch_rank": batch_rank,
         "operand_count": len(present),
-        "present": sum(given << place for place, given in enumerate(present)),
+        "present": _bits(present),
+        "shared": _bits(shared),
     }
     attributes = {key: x if isinstance(x, float) else int(x) for key, x in attributes.items()}
     described = map(_describe, ctx.avals_in)
@@ -38,10 +42,49 @@ def custom_call(
         attributes,
     )
     scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
+    if any(shared):
+        ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
     rule = jax.ffi.ffi_lowering(name, extra_attributes=_partitioning(ctx, batch_rank))
     typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
     return rule(ctx, *operands, **typed)[:-1]
+
+
+def _bits(flags: Sequence[bool]) -> int:
+    return sum(flag << place for place, flag in enumerate(flags))
+
+
+def _shape(aval: Any) -> tuple[int, ...]:
+    return aval.shape
+
+
+def _copy_for_each_device(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    shared: Sequence[bool],
+    batch: tuple[int, ...],
+) -> tuple[mlir.LoweringRuleContext, list[ir.Value]]:
+    """Repeats each shared operand, so that any split of the batch leaves every device a copy.
+
+    XLA splits a dimension of size 1 like any other, and fills all but the first part with zeros.
+    """
+    axes: Any = ctx.module_context.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        devices = axes.num_devices
+    else:
+        devices = math.prod(
+            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
+        )
+    copies = tuple(min(size, devices) for size in batch)
+    avals: list[Any] = list(ctx.avals_in)
+    values = list(operands)
+    for i in np.flatnonzero(shared):
+        avals[i] = avals[i].update(shape=copies + avals[i].shape[len(batch) :])
+        repeated = ir.RankedTensorType.get(
+            avals[i].shape, ir.ShapedType(values[i].type).element_type
+        )
+        values[i] = stablehlo.broadcast_in_dim(repeated, values[i], list(range(avals[i].ndim)))
+    return ctx.replace(avals_in=avals), values
 
 
 def _describe(aval: Any) -> tuple[str, int, tuple[int, ...]]:

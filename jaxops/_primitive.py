@@ -196,12 +196,25 @@ def _with_params(
 
 
 def _over_batch(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
-    """Maps a function of one problem over the batch dimensions."""
+    """Maps a function of one problem over the batch dimensions, split as they are."""
 
-    def mapped(*arrays: Array) -> Any:
+    def mapped(depth: int, *arrays: Array) -> Any:
+        if depth == 0:
+            return function(*arrays)
         (size,) = _batch_shape(arrays, 1)
         axes = [0 if len(x) == size else None for x in arrays]
         inputs = [x if axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
-        return jax.vmap(_over_batch(function, rank - 1), axes)(*inputs)
+        return jax.vmap(functools.partial(mapped, depth - 1), axes)(*inputs)
 
-    return mapped if rank else function
+    def call(*arrays: Array) -> Any:
+        shardings = (_batch_sharding(jax.typeof(x), rank, 0) for x in arrays)
+        split = next((sharding for sharding in shardings if any(sharding.spec)), None)
+        if split is None:
+            return mapped(rank, *arrays)
+        # Explicit axes would ask each gather in a reference to spell out its sharding.
+        run = functools.partial(mapped, rank)
+        return jax.sharding.auto_axes(run, axes=split.mesh.explicit_axes, out_sharding=split)(
+            *arrays
+        )
+
+    return call

@@ -1,6 +1,7 @@
 // Turns an op into XLA FFI handlers. jaxops/_lowering.py is the other side of this convention:
-// arrays lead with `batch_rank` batch dimensions, bit i of `present` says whether operand i is
-// passed, and the last result is scratch.
+// arrays lead with `batch_rank` batch dimensions, and the last result is scratch. Bit i of
+// `present` says whether the op's operand i is passed, and bit i of `shared` whether the i-th of
+// those is the same throughout the batch.
 #pragma once
 
 #include <exception>
@@ -41,10 +42,12 @@ inline Call ReadCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
     return MakeArray(buffer.untyped_data(), ToDType(buffer.element_type()), buffer.dimensions(),
                      rank);
   };
-  size_t next = 0;
+  const int64_t present = call.integer("present"), shared = call.integer("shared");
   call.operands.resize(call.integer("operand_count"));
-  for (size_t i = 0, present = call.integer("present"); i < call.operands.size(); ++i) {
-    if (present >> i & 1) call.operands[i] = view(Unwrap(args.get<ffi::AnyBuffer>(next++)));
+  for (size_t i = 0, passed = 0; i < call.operands.size(); ++i) {
+    if (!(present >> i & 1)) continue;
+    call.operands[i] = view(Unwrap(args.get<ffi::AnyBuffer>(passed)));
+    if (shared >> passed++ & 1) call.operands[i].batch = 1;
   }
   for (size_t i = 0; i < rets.size(); ++i) {
     call.results.push_back(view(*Unwrap(rets.get<ffi::AnyBuffer>(i))));

@@ -63,6 +63,13 @@ def _scramble(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
+def _high_product(a: Array, b: Array) -> Array:
+    """The upper half of a 64-bit product. ``lax.mulhi`` fails to compile for several devices."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
+
+
 def _reference(
     indptr: Array,
     tails: Array,
@@ -104,7 +111,7 @@ def _reference(
             stream = _scramble(_scramble(edges.astype(jnp.uint32) ^ seed[1]) + epoch_key)
             draws = np.arange(negative_samples, dtype=np.uint32) * np.uint32(0x9E3779B9)
             bits = _scramble(stream[:, None] + draws[None, :])
-            others = members[lax.mulhi(bits, member_count.astype(jnp.uint32))]
+            others = members[_high_product(bits, member_count.astype(jnp.uint32))]
             neighbors = before[tails[edges]]
             moved = own + rate * attraction(own - neighbors)
             for first in range(0, negative_samples, _REPELLED_TOGETHER):

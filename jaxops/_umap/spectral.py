@@ -10,9 +10,9 @@ from jax import Array, lax
 from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
-# Each step damps the eigenvalues below 1 - gap about a thousandfold. The narrow gaps separate the
+# Each step damps the eigenvalues below 1 - gap a thousandfold or more. The narrow gaps separate the
 # slow modes of large graphs. The wide ones come last for small graphs, which have no such modes.
-_GAPS_AND_DEGREES = ((0.01, 56),) * 4 + ((0.05, 24), (0.2, 12), (0.6, 6), (0.6, 6))
+_GAPS_AND_DEGREES = ((0.01, 56),) * 4 + ((0.05, 24), (0.2, 14)) + ((0.6, 8),) * 3
 # The layout hardly ever uses a weaker edge, and an eigenvector would be spent on each such bridge.
 _WEAKEST_EDGE = 1 / 500
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))

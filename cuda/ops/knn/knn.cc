@@ -61,20 +61,21 @@ struct FilterScratch {
 
 int64_t Allowance(const Knn& op, Sizes sizes) {
   const int64_t rows = sizes.rows + (op.queries.present ? sizes.queries : 0);
-  return ScratchAllowance(rows * sizes.dims * op.data.dtype.bytes, sizes.queries, sizes.k);
+  const int64_t input_bytes = rows * sizes.dims * op.data.dtype.bytes;
+  return ScratchAllowance(input_bytes, sizes.queries, sizes.k);
 }
 
 // The scratch up to the end of the filter's, or 0 if this search is better scanned.
 int64_t FilterBytes(const Knn& op, Sizes sizes) {
   if (op.metric == Metric::kManhattan || sizes.dims == 0) return 0;
   if (!FilterPolicy::Pays(sizes.queries, sizes.rows, sizes.k)) return 0;
-  // Padding to whole tiles, and a dimension to whole steps, can outgrow rows of few dimensions.
-  constexpr int64_t kNeverTooMuch = 16 << 20;
+  // Padded to whole steps, the copy can outgrow rows of few dimensions. Whole tiles get some slack.
+  constexpr int64_t kSlack = 8 << 20;
   Arena counter;
   const Lasting lasting(counter, op, sizes);
   const int64_t start = counter.used();
   FilterScratch(counter, op, sizes, lasting);
-  return counter.used() - start <= Max(Allowance(op, sizes), kNeverTooMuch) ? counter.used() : 0;
+  return counter.used() - start <= Allowance(op, sizes) + kSlack ? counter.used() : 0;
 }
 
 // `unit_queries` are the queries with their inverse norms, which the filter needs under dot.

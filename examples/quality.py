@@ -1,0 +1,52 @@
+"""How faithful an embedding is. scikit-learn measures it, independently of jaxops."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.manifold import trustworthiness
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
+
+NEIGHBORS = 15
+SAMPLE = 5000
+FEWEST_ROWS = 2 * NEIGHBORS + 1
+
+
+class Quality(NamedTuple):
+    trustworthiness: float
+    """Whether rows that lie together in the embedding do so in the data, among sampled rows."""
+    recall: float
+    """The share of a sampled row's 15 neighbours, among all rows, that the embedding keeps."""
+    accuracy: float | None
+    """Of a 10-neighbour vote on the labels in the embedding, over 5 shuffled folds."""
+    farthest: float
+    """The greatest distance from the mean, over the median one."""
+
+    def __str__(self) -> str:
+        accuracy = "" if self.accuracy is None else f"10-NN accuracy {self.accuracy:.3f}, "
+        return (
+            f"trustworthiness {self.trustworthiness:.4f}, 15-NN recall {self.recall:.3f}, "
+            f"{accuracy}farthest point at {self.farthest:.1f}x the median"
+        )
+
+
+def measure(x: Any, embedding: Any, labels: Any, metric: str = "euclidean") -> Quality:
+    x, embedding = np.asarray(x, np.float64), np.asarray(embedding, np.float64)
+    sample = np.random.default_rng(0).permutation(len(x))[:SAMPLE]
+
+    def neighbors(points: Any, metric: str) -> Any:
+        index = NearestNeighbors(n_neighbors=NEIGHBORS + 1, metric=metric).fit(points)
+        return index.kneighbors(points[sample], return_distance=False)[:, 1:]
+
+    kept = neighbors(x, metric)[:, :, None] == neighbors(embedding, "euclidean")[:, None, :]
+    accuracy = None
+    if labels is not None:
+        folds = KFold(5, shuffle=True, random_state=0)
+        accuracy = cross_val_score(KNeighborsClassifier(10), embedding, labels, cv=folds).mean()
+    radii = np.linalg.norm(embedding - embedding.mean(axis=0), axis=1)
+    return Quality(
+        trustworthiness(x[sample], embedding[sample], n_neighbors=NEIGHBORS, metric=metric),
+        kept.any(axis=2).mean(),
+        accuracy,
+        radii.max() / np.median(radii),
+    )

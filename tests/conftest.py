@@ -1,0 +1,39 @@
+import jax
+import pytest
+
+# Sharding is tested on simulated devices, wherever the other tests run.
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def gpus():
+    return [device for device in jax.devices() if device.platform == "gpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if JAX finds no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not gpus():
+        raise pytest.UsageError(f"--require-gpu was given, but JAX has only {jax.devices()}")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """Runs a test on each kind of device that is present."""
+    if request.param == "gpu" and not gpus():
+        pytest.skip("JAX finds no GPU")
+    chosen = jax.devices(request.param)[0]
+    with jax.default_device(chosen):
+        yield chosen
+
+
+@pytest.fixture(params=["native", "xla"])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

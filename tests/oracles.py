@@ -1,0 +1,72 @@
+"""Independent answers, in NumPy and SciPy with float64."""
+
+import numpy as np
+import scipy.optimize
+from scipy.spatial.distance import cdist
+
+METRICS = ("euclidean", "sqeuclidean", "cosine", "manhattan", "dot")
+
+
+def top_k(x, k, axis=-1, largest=True):
+    x = np.asarray(x)
+    comparable = x if x.dtype.kind in "iu" else x.astype(np.float64)
+    ranks = np.unique(comparable, return_inverse=True)[1].reshape(x.shape)
+    order = np.argsort(-ranks if largest else ranks, axis=axis, kind="stable")
+    indices = np.take(order, np.arange(k), axis=axis)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def distances(x, y, metric):
+    x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+    with np.errstate(all="ignore"):
+        if metric == "dot":
+            return -np.einsum("id,jd->ij", x, y)
+        if metric != "cosine":
+            return cdist(x, y, "cityblock" if metric == "manhattan" else metric)
+        # Half the squared chord, since 1 - cos loses nearly parallel rows even in float64.
+        norms = [np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, y)]
+        units = [rows / np.where(n == 0, 1, n) for rows, n in zip((x, y), norms, strict=True)]
+        return np.where((norms[0] == 0) != (norms[1] == 0).T, 1, cdist(*units, "sqeuclidean") / 2)
+
+
+def knn(data, k, queries=None, metric="euclidean", include_self=False, where=None):
+    data = np.asarray(data)
+    result_type = np.float64 if data.dtype == np.float64 else np.float32
+    data = data.astype(result_type)
+    searchers = data if queries is None else np.asarray(queries)
+    precomputed = metric == "precomputed"
+    with np.errstate(over="ignore"):
+        matrix = (data if precomputed else distances(searchers, data, metric)).astype(result_type)
+    if not precomputed:
+        matrix[:, ~np.isfinite(data).all(axis=1)] = np.inf
+        matrix[~np.isfinite(searchers).all(axis=1)] = np.inf
+    if where is not None:
+        matrix[:, ~np.asarray(where)] = np.inf
+        if queries is None and len(matrix) == len(where):
+            matrix[~np.asarray(where)] = np.inf
+    matrix[np.isnan(matrix)] = np.inf
+    if queries is None and not include_self:
+        np.fill_diagonal(matrix, np.inf)
+    matrix = np.pad(matrix, ((0, 0), (0, max(k - matrix.shape[1], 0))), constant_values=np.inf)
+    later = np.ones(matrix.shape, bool)
+    if include_self and not precomputed:
+        np.fill_diagonal(later, matrix.diagonal() == np.inf)
+    indices = np.lexsort((matrix, later), axis=1)[:, :k]
+    nearest = np.take_along_axis(matrix, indices, axis=1)
+    return nearest, np.where(nearest == np.inf, -1, indices)
+
+
+def fuzzy_graph(distances, indices):
+    """The dense graph, for neighbours without self or empty places."""
+    rows, k = indices.shape
+    strengths = np.zeros((rows, rows))
+    for row, own in enumerate(np.asarray(distances, np.float64)):
+        gaps = np.maximum(own - own[own > 0].min(), 0)
+
+        def excess(sigma, gaps=gaps):
+            return np.exp(-gaps / sigma).sum() - np.log2(k + 1)
+
+        floor = 1e-3 * own.sum() / (k + 1)
+        sigma = floor if excess(floor) > 0 else scipy.optimize.brentq(excess, floor, 1e9 * floor)
+        strengths[row, indices[row]] = np.exp(-gaps / sigma)
+    return strengths + strengths.T - strengths * strengths.T

@@ -1,0 +1,162 @@
+"""The native search against brute force in float64, on inputs that are large enough to filter."""
+
+import jax
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import jaxops as jo
+from jaxops._knn import SCANNED, search
+from tests import hard_data, oracles
+from tests.compare import assert_close, assert_exact
+
+
+def make(kind, rows, dims, dtype=np.float32):
+    return kind(np.random.default_rng([rows, dims]), rows, dims).astype(dtype)
+
+
+def check(data, k, **options):
+    """Returns the share of the queries that the filter settled."""
+    neighbors, candidates = search(data, k, **options)
+    assert_exact(neighbors, oracles.knn(data, k, **options))
+    return np.mean(np.asarray(candidates) != SCANNED)
+
+
+@pytest.mark.parametrize("kind", hard_data.ALL)
+@pytest.mark.parametrize("metric", oracles.METRICS)
+def test_hard_data(device, kind, metric):
+    filtered = check(make(kind, 2000, 32), 15, metric=metric)
+    if kind in hard_data.FILTERABLE and metric in ("euclidean", "cosine"):
+        assert filtered > 0.97
+    if kind is hard_data.normal and metric != "manhattan":
+        assert filtered == 1
+
+
+@pytest.mark.parametrize("kind", [hard_data.shifted, hard_data.near_tied, hard_data.duplicated])
+@pytest.mark.parametrize("metric", ["euclidean", "dot"])
+def test_float64(device, x64, kind, metric):
+    data = make(kind, 1200, 20, np.float64)
+    # Rows this far apart are ordered alike by any way of summing.
+    assert check(data * 1e100, 10, metric=metric) > 0.5
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3, 31, 33, 130, 785])
+def test_any_number_of_dimensions(device, dims):
+    assert check(make(hard_data.normal, 1100, dims), 7) == 1
+
+
+def test_tens_of_thousands_of_dimensions(device):
+    data = make(hard_data.normal, 700, 8) @ make(hard_data.normal, 8, 20_001)
+    assert check(data[20:], 3, queries=data[:20]) == 1
+
+
+@pytest.mark.parametrize("rows", [1023, 1024, 1025, 1152, 1281, 2560])
+def test_odd_and_even_numbers_of_tiles(device, rows):
+    assert check(make(hard_data.normal, rows, 6), 5) == 1
+
+
+@pytest.mark.parametrize(("k", "filtered"), [(1, 1), (48, 1), (200, 1), (3000, 0), (5003, 0)])
+def test_any_k(device, k, filtered):
+    assert check(make(hard_data.clustered, 5000, 8), k) == filtered
+
+
+def test_the_largest_k_that_is_filtered(device):
+    data = make(hard_data.normal, 22_000, 8)
+    assert check(data, 1024, queries=data[:40] + 0.5) == 1
+
+
+@pytest.mark.parametrize("queries", [1, 4, 5, 9, 129, 3000])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
+def test_any_number_of_queries(device, queries, metric):
+    data = make(hard_data.clustered, 1500 + queries, 19)
+    check(data[queries:], 15, queries=data[:queries], metric=metric)
+
+
+def test_queries_near_the_centre_of_a_sphere(device):
+    data = make(hard_data.normal, 5000, 32)
+    data /= np.linalg.norm(data, axis=1, keepdims=True)
+    check(data, 15, queries=data[:200] * np.geomspace(1e-9, 1e-1, 200, dtype="f4")[:, None])
+
+
+def test_queries_far_from_the_data_or_not_finite(device):
+    queries = make(hard_data.unequal_rows, 200, 16)
+    queries[:3, 0], queries[3] = [np.nan, np.inf, 3e38], 0
+    for metric in oracles.METRICS:
+        check(make(hard_data.normal, 2000, 16), 15, queries=queries, metric=metric)
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.05, 0.5])
+def test_where(device, share):
+    data = make(hard_data.shifted, 3000, 12)
+    where = np.random.default_rng(0).random(3000) < share
+    data[~where] = 0
+    assert check(data, 15, where=where) == 1
+    assert check(data, 15, where=where, queries=make(hard_data.shifted, 50, 12)) == 1
+
+
+@pytest.mark.parametrize("metric", oracles.METRICS)
+@pytest.mark.parametrize("k", [1, 6])
+def test_self_comes_first_even_among_twins(device, metric, k):
+    data = make(hard_data.with_bad_rows, 1000, 5)
+    data[500:] = data[:500]
+    check(data, k, metric=metric, include_self=True)
+
+
+def test_digits(device):
+    assert check(load_digits().data.astype(np.uint8), 15) == 1
+
+
+def test_a_batch_of_filtered_searches(device):
+    data = np.stack([make(kind, 1000, 9) for kind in (hard_data.duplicated, hard_data.shifted)])
+    batched = jax.vmap(lambda x: jo.knn(x, 4, metric="cosine"))(data)
+    for i, x in enumerate(data):
+        assert_exact(jax.tree.map(lambda y, i=i: y[i], batched), oracles.knn(x, 4, metric="cosine"))
+
+
+def test_vmap_over_single_queries_is_one_filtered_search(device):
+    data, queries = make(hard_data.normal, 2000, 9), make(hard_data.normal, 300, 9)
+    neighbors, candidates = jax.vmap(lambda q: search(data, 4, q[None], "dot"))(queries)
+    assert_exact(jax.tree.map(lambda y: y[:, 0], neighbors), oracles.knn(data, 4, queries, "dot"))
+    assert (candidates != SCANNED).all()
+
+
+def test_queries_left_to_the_scan_repeat_bit_for_bit(device, x64):
+    data = make(hard_data.tightly_clustered, 3000, 40, np.float64)
+    data[::2] = data[0] + 1e-9 * data[::2]
+    first, second = search(data, 5), search(data, 5)
+    assert (first[1] == SCANNED).sum() > 1000
+    assert_close(first, second)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_searches(device, seed):
+    rng = np.random.default_rng(seed)
+    rows, dims = 40 * rng.integers(2, 60), int(rng.integers(2, 70))
+    data = make(rng.choice(hard_data.ALL), rows, dims)
+    options = {"metric": str(rng.choice(oracles.METRICS))}
+    if rng.random() < 0.4:
+        options["queries"] = make(hard_data.normal, int(rng.integers(1, 300)), dims) * data[5]
+    else:
+        options["include_self"] = bool(rng.integers(2))
+    if rng.random() < 0.4:
+        options["where"] = rng.random(rows) < rng.random()
+    check(data, int(rng.integers(1, 40)), **options)
+
+
+def test_a_million_rows_on_a_sample_of_them(device):
+    if device.platform != "gpu":
+        pytest.skip("too large for a CPU test")
+    data = make(hard_data.clustered, 1_000_003, 24)
+    neighbors, candidates = search(data, 15, include_self=True)
+    sample = np.arange(0, len(data), 50_000)
+    assert_exact(jax.tree.map(lambda y: y[sample], neighbors), oracles.knn(data, 15, data[sample]))
+    assert np.mean(candidates == SCANNED) < 1e-3
+
+
+def test_outputs_beyond_32_bits_of_offset(device):
+    if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < 50e9:
+        pytest.skip("needs a GPU with 50 GB")
+    data = make(hard_data.normal, 120, 3)
+    queries = jax.random.normal(jax.random.key(0), (22_000_000, 3))
+    last = jax.tree.map(lambda y: y[-100:], jo.knn(data, 101, queries=queries))
+    assert_exact(last, oracles.knn(data, 101, queries[-100:]))

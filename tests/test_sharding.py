@@ -1,0 +1,90 @@
+"""Each row of the table on four simulated devices."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.cases import CASES
+from tests.compare import assert_close
+from tests.test_ops import over
+
+both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def make_mesh(axis_type):
+    return jax.make_mesh((4,), ("devices",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def split(x, mesh):
+    spec = P("devices") if len(x) % 4 == 0 else P()
+    return jax.device_put(x, NamedSharding(mesh, spec))
+
+
+def with_last_batched(case):
+    """The op mapped over its last operand alone, the operands, and their specs."""
+    operands = (*case.operands()[:-1], case.batch(8)[-1])
+    axes = (*[None] * (len(operands) - 1), 0)
+    specs = tuple(P() if axis is None else P("devices") for axis in axes)
+    return jax.vmap(case.bound(None), axes), operands, specs
+
+
+@over(CASES)
+@both_axis_types
+def test_a_split_batch_stays_split(case, axis_type, implementation):
+    function, batch = jax.jit(jax.vmap(case.bound(implementation))), case.batch(8)
+    expected = function(*batch)
+    with jax.set_mesh(mesh := make_mesh(axis_type)):
+        operands = [split(x, mesh) for x in batch]
+        compiled = function.lower(*operands).compile()
+        result = compiled(*operands)
+    assert_close(result, expected, case.tolerance)
+    if implementation == "native":
+        assert "all-gather" not in compiled.as_text()
+        assert all(len(x.addressable_shards[0].data) == 2 for x in jax.tree.leaves(result))
+
+
+@over([case for case in CASES if len(case.operands()) > 1])
+@both_axis_types
+def test_a_shared_operand_reaches_every_device(case, axis_type):
+    function, operands, specs = with_last_batched(case)
+    expected = jax.jit(function)(*operands)
+    with jax.set_mesh(make_mesh(axis_type)):
+        result = jax.jit(function)(*jax.device_put(operands, specs))
+    assert_close(result, expected, case.tolerance)
+
+
+@over(CASES)
+@both_axis_types
+def test_one_problem_split_by_rows(case, axis_type, implementation):
+    function = jax.jit(case.bound(implementation))
+    expected = function(*case.operands())
+    with jax.set_mesh(mesh := make_mesh(axis_type)):
+        result = function(*(split(x, mesh) for x in case.operands()))
+    assert_close(result, expected, case.tolerance)
+
+
+@over(CASES)
+def test_shard_map(case):
+    function, operands, specs = with_last_batched(case)
+    mapped = jax.shard_map(
+        function, mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P("devices")
+    )
+    assert_close(jax.jit(mapped)(*operands), jax.jit(function)(*operands), case.tolerance)
+
+
+@over([case for case in CASES if case.differentiable])
+@pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
+def test_gradients_on_a_mesh(case, how):
+    function, operands, specs = with_last_batched(case)
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda *xs: jax.tree.leaves(f(*xs))[0].sum()))
+
+    expected = np.asarray(gradient(function)(*operands))
+    with jax.set_mesh(make_mesh(AxisType.Explicit if how == "explicit" else AxisType.Auto)):
+        if how == "shard_map":
+            function = jax.shard_map(function, in_specs=specs, out_specs=P("devices"))
+        result = gradient(function)(*jax.device_put(operands, specs))
+    assert_close(result, expected, 1e-4)

@@ -1,0 +1,154 @@
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits, make_blobs, make_moons
+
+import jaxops as jo
+from examples import quality
+from jaxops._umap.layout import fit_curve
+from jaxops._umap.spectral import eigenvectors
+from tests import oracles
+from tests.compare import assert_close
+
+KEY = np.uint32([0, 7])
+DIGITS, LABELS = load_digits(return_X_y=True)
+FEW = DIGITS[:300].astype(np.float32)
+
+
+def test_digits_come_out_as_well_as_from_umap_learn(device):
+    scores = quality.measure(DIGITS, jax.jit(jo.umap)(DIGITS, KEY), LABELS)
+    # umap-learn 0.6.1 reaches 0.987, 0.988 and 0.53.
+    assert scores.trustworthiness >= 0.984
+    assert scores.accuracy >= 0.978
+    assert scores.recall >= 0.52
+    assert scores.farthest <= 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_components": 1},
+        {"n_components": 3, "metric": "cosine"},
+        {"n_components": 7, "metric": "manhattan"},
+        {"init": "random", "negative_sample_rate": 7},
+        {"n_neighbors": 40, "min_dist": 0.5, "spread": 2.0},
+        {"implementation": "xla", "n_epochs": 100},
+    ],
+    ids=str,
+)
+def test_other_settings_keep_neighbours_together(device, options):
+    embedding = jo.umap(FEW, KEY, **options)
+    assert embedding.shape == (300, options.get("n_components", 2))
+    assert quality.measure(FEW, embedding, LABELS[:300]).trustworthiness > 0.94
+
+
+@pytest.mark.parametrize(("n_components", "negatives"), [(1, 0), (2, 5), (3, 2), (5, 12)])
+def test_the_kernel_takes_the_steps_of_the_reference(device, x64, n_components, negatives):
+    options = {"n_components": n_components, "negative_sample_rate": negatives, "init": "random"}
+    x, where = np.random.default_rng(0).normal(size=(100, 4)), np.arange(100) % 7 > 0
+    native, xla = (
+        jo.umap(x, KEY, n_epochs=3, where=where, implementation=name, **options)
+        for name in ("native", "xla")
+    )
+    assert native.dtype == np.float64
+    assert_close(native, xla, 1e-6)
+
+
+def test_the_key_decides_the_bits(device):
+    first = jo.umap(FEW, KEY)
+    assert_close(jo.umap(FEW, jax.random.key(7)), first)
+    assert not np.array_equal(jo.umap(FEW, jax.random.key(8)), first)
+
+
+def test_given_neighbours_and_distances_change_nothing(device):
+    expected = jo.umap(FEW, KEY, n_epochs=20)
+    for neighbors in (jo.knn(FEW, 14), jo.knn(FEW, 30, include_self=True)):
+        assert_close(jo.umap(FEW, KEY, n_epochs=20, neighbors=neighbors), expected)
+    matrix = jo.pairwise_distances(FEW)
+    assert_close(jo.umap(matrix, KEY, n_epochs=20, metric="precomputed"), expected)
+
+
+def test_a_given_start_is_rescaled(device):
+    start = np.random.default_rng(0).normal(size=(300, 2))
+    expected = 10 * (start - start.min(axis=0)) / np.ptp(start, axis=0)
+    assert_close(jo.umap(FEW, KEY, init=start, n_epochs=0), expected, 1e-5)
+
+
+@pytest.mark.parametrize("give_neighbors", [False, True])
+def test_excluded_rows_are_nan_and_affect_no_other(device, give_neighbors):
+    where = np.arange(300) % 3 > 0
+    options = {"neighbors": jo.knn(FEW, 40)} if give_neighbors else {}
+    embedding = np.asarray(jo.umap(FEW, KEY, where=where, **options))
+    assert np.isnan(embedding[~where]).all()
+    assert quality.measure(FEW[where], embedding[where], None).trustworthiness > 0.95
+    for value, mask in [(1e9, where), (np.nan, None), (-np.inf, None)]:
+        changed = np.where(where[:, None], FEW, np.float32(value))
+        assert_close(jo.umap(changed, KEY, where=mask, **options), embedding)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 10])
+def test_fewer_rows_than_neighbours(device, rows):
+    embedding = np.asarray(jo.umap(FEW[:rows], KEY))
+    assert np.isfinite(embedding).all()
+    assert np.unique(embedding, axis=0).shape == (rows, 2)
+
+
+def test_zero_and_equal_rows_stay_finite(device):
+    x = FEW.copy()
+    x[0], x[100:200] = 0, x[100]
+    assert np.isfinite(jo.umap(x, KEY, metric="cosine")).all()
+    assert np.isfinite(jo.umap(np.ones((50, 3)), KEY)).all()
+
+
+@pytest.mark.parametrize("n_epochs", [0, None])
+def test_far_blobs_stay_each_by_itself(device, n_epochs):
+    x, labels = make_blobs(1600, 10, centers=8, center_box=(-1e3, 1e3), random_state=0)
+    embedding = np.asarray(jo.umap(x, KEY, n_epochs=n_epochs))
+    np.testing.assert_array_equal(labels[oracles.knn(embedding, 1)[1][:, 0]], labels)
+
+
+def test_half_moons_have_no_strays(device):
+    x, labels = make_moons(50_000, noise=0.05, random_state=0)
+    scores = quality.measure(x, jo.umap(x, KEY), labels)
+    assert scores.farthest <= 3
+    assert scores.accuracy > 0.99
+
+
+def test_each_component_gets_its_own_eigenvectors(device, implementation):
+    rng = np.random.default_rng(0)
+    sheets = [rng.random((n, 2)) * [1.5, 1] + 9 * i for i, n in enumerate([900, 150, 40])]
+    graph = jo.fuzzy_graph(jo.knn(rng.permutation(np.vstack(sheets)), 10))
+    noise = rng.uniform(-1, 1, (1090, 2)).astype(np.float32)
+    labels, block = map(
+        np.asarray, jax.jit(eigenvectors, static_argnums=2)(graph, noise, implementation)
+    )
+    weights = graph.to_scipy().toarray()
+    count, expected = connected_components(weights)
+    assert count == 3
+    for members in (expected == component for component in range(count)):
+        assert set(labels[members]) == {np.argmax(members)}
+        own = weights[members][:, members]
+        degrees = own.sum(axis=1)
+        values = scipy.linalg.eigvalsh(own, np.diag(degrees))
+        found = block[members] / np.sqrt(degrees.sum())
+        assert_close(found.T * degrees @ found, np.eye(2), 1e-3)
+        # No two such vectors can be smoother than the eigenvectors, and these are nearly as smooth.
+        assert 2 - np.trace(found.T @ own @ found) < 1.25 * (2 - values[-3:-1].sum())
+
+
+@pytest.mark.parametrize(("min_dist", "spread"), [(0.1, 1), (0, 1), (0.5, 2), (1, 1)])
+def test_the_curve_is_umap_learns(min_dist, spread):
+    umap_learn = pytest.importorskip("umap.umap_")
+    expected = umap_learn.find_ab_params(spread, min_dist)
+    np.testing.assert_allclose(fit_curve(min_dist, spread), expected, rtol=1e-4)
+
+
+def test_min_dist_loosens_the_packing(device):
+    def spacing(min_dist):
+        embedding = jo.umap(FEW, KEY, min_dist=min_dist)
+        return np.median(np.sort(cdist(embedding, embedding))[:, 1])
+
+    assert spacing(0.8) > 2 * spacing(0.01)

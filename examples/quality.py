@@ -42,7 +42,8 @@ def measure(x: Any, embedding: Any, labels: Any, metric: str = "euclidean") -> Q
     accuracy = None
     if labels is not None:
         folds = KFold(5, shuffle=True, random_state=0)
-        accuracy = cross_val_score(KNeighborsClassifier(10), embedding, labels, cv=folds).mean()
+        classes = np.unique(labels, return_inverse=True)[1]
+        accuracy = cross_val_score(KNeighborsClassifier(10), embedding, classes, cv=folds).mean()
     radii = np.linalg.norm(embedding - embedding.mean(axis=0), axis=1)
     return Quality(
         trustworthiness(x[sample], embedding[sample], n_neighbors=NEIGHBORS, metric=metric),

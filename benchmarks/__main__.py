@@ -1,0 +1,95 @@
+"""Verifies jaxops on each workload, then times it beside each installed peer and the floor."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+# PyTorch needs some of the GPU's memory too. JAX reads this when it first uses a device.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax.numpy as jnp
+
+import jaxops as jo
+from benchmarks import data, embedding, harness, neighbors, selection
+from benchmarks.data import normal
+from benchmarks.harness import Workload
+from examples.datasets import DataError
+
+MILLION = 1_000_000
+Table = dict[str, Callable[[], Workload]]
+
+
+def embed_dataset(
+    source: str, rows: int | None, umap_learn: tuple[float, float, float]
+) -> Workload:
+    _, points, labels = data.load(source)
+    assert labels is not None
+    return embedding.workload(jnp.asarray(points[:rows]), labels[:rows], umap_learn)
+
+
+def gpu_workloads(fashion: str) -> Table:
+    def pixels() -> jnp.ndarray:
+        return jnp.asarray(data.load(fashion).points)
+
+    search, select = neighbors.workload, selection.workload
+    return {
+        "top_k 20,000x20,000 k=15": lambda: select(normal(20_000, 20_000), 15),
+        "top_k 20,000x20,000 k=100": lambda: select(normal(20_000, 20_000), 100),
+        "top_k 19,997x20,011 k=33": lambda: select(normal(19_997, 20_011), 33),
+        "top_k 20,000x20,000 k=100 sorted": lambda: select(normal(20_000, 20_000).sort(), 100),
+        "top_k 64x1,000,003 k=50": lambda: select(normal(64, MILLION + 3), 50),
+        "top_k 1,000x20,000 k=2,000": lambda: select(normal(1000, 20_000), 2000),
+        "top_k 20,000x20,000 k=15 as knn": lambda: select(normal(20_000, 20_000), 15, True),
+        "knn Fashion-MNIST": lambda: search(pixels()),
+        "knn Fashion-MNIST, one outlier": lambda: search(pixels().at[-1].mul(1e6)),
+        "knn 69,997x787 normal": lambda: search(normal(69_997, 787)),
+        "knn 200,000x50 clusters": lambda: search(data.clusters(200_000, 50)[0]),
+        "knn 200,000x50 clusters, sorted": lambda: search(data.sorted_clusters(200_000, 50)),
+        "knn 1Mx128 normal": lambda: search(normal(MILLION, 128)),
+        "knn 1Mx50 normal": lambda: search(normal(MILLION, 50)),
+        "knn 1Mx3 normal": lambda: search(normal(MILLION, 3)),
+        "knn 1 query in 1Mx128": lambda: search(normal(MILLION, 128), normal(1, 128)),
+        "knn 100 queries in 1Mx128": lambda: search(normal(MILLION, 128), normal(100, 128)),
+        "umap Fashion-MNIST": lambda: embed_dataset(fashion, None, (0.975, 0.13, 0.78)),
+        "umap 1Mx50 clusters": lambda: embedding.workload(*data.clusters(MILLION, 50), None),
+    }
+
+
+def cpu_workloads(fashion: str) -> Table:
+    def pixels() -> jnp.ndarray:
+        return jnp.asarray(data.load(fashion).points[:10_000])
+
+    return {
+        "top_k 2,000x20,000 k=15": lambda: selection.workload(normal(2000, 20_000), 15),
+        "knn Fashion-MNIST 10,000": lambda: neighbors.workload(pixels()),
+        "knn 100,000x50 normal": lambda: neighbors.workload(normal(100_000, 50)),
+        "umap digits": lambda: embed_dataset("digits", None, (0.987, 0.53, 0.988)),
+        "umap Fashion-MNIST 10,000": lambda: embed_dataset(fashion, 10_000, (0.977, 0.28, 0.75)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help="run the workloads whose names hold one of these")
+    parser.add_argument("--skip", nargs="+", default=[], type=str.lower, help="peers to leave out")
+    parser.add_argument("--fashion", default="fashion-mnist", help="a folder of Fashion-MNIST")
+    options = parser.parse_args()
+    table = (gpu_workloads if harness.on_gpu() else cpu_workloads)(options.fashion)
+    chosen = [name for name in table if any(word in name for word in options.only or [""])]
+    if not chosen:
+        parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))
+    print(jo.info())
+    print(
+        f"XLA moves {harness.bytes_per_second() / 1e9:,.0f} GB/s and multiplies at "
+        f"{harness.flops_per_second() / 1e12:.3g} TFLOP/s. Ratios are to the time of jaxops."
+    )
+    try:
+        wrong = [name for name in chosen if not harness.report(name, table[name](), options.skip)]
+    except DataError as error:
+        sys.exit(f"error: {error}")
+    if wrong:
+        sys.exit(f"jaxops was wrong on: {'; '.join(wrong)}")
+
+
+main()

@@ -1,0 +1,26 @@
+"""The benchmarks' inputs, made on the device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from examples import datasets
+
+load = functools.cache(datasets.load)
+
+
+def normal(*shape: int) -> Array:
+    return jax.random.normal(jax.random.key(shape[0]), shape)
+
+
+def clusters(rows: int, dims: int) -> tuple[Array, Array]:
+    """Unit noise around 100 centres that are drawn three times as wide, and each row's centre."""
+    labels = jax.random.randint(jax.random.key(1), (rows,), 0, 100)
+    return 3 * normal(100, dims)[labels] + normal(rows, dims), labels
+
+
+def sorted_clusters(rows: int, dims: int) -> Array:
+    x, labels = clusters(rows, dims)
+    return x[jnp.argsort(labels)]

@@ -1,0 +1,44 @@
+"""UMAP with umap-learn's defaults, from data in device memory to the embedding."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+import jaxops as jo
+from benchmarks import harness
+from benchmarks.harness import Contender, Workload
+from examples import quality
+
+# Trustworthiness, recall and accuracy: how far each may fall below umap-learn's.
+ALLOWED_LOSS = (0.003, 0.01, 0.01)
+FARTHEST = 3
+
+
+def _contenders(x: Array) -> Iterator[Contender]:
+    yield Contender("jaxops", partial(jax.jit(jo.umap), x, jax.random.key(0)))
+    torch = harness.gpu_torch()
+    if torch and harness.installed("flashlib"):
+        from flashlib import flash_umap
+
+        yield Contender("FlashLib bfloat16", partial(flash_umap, torch.from_dlpack(x), tol=1e-3))
+    if not harness.on_gpu() and harness.installed("umap"):
+        import umap
+
+        yield Contender("umap-learn", lambda: umap.UMAP().fit_transform(np.asarray(x)))
+
+
+def workload(x: Array, labels: Any, umap_learn: tuple[float, float, float] | None) -> Workload:
+    """``umap_learn`` is its trustworthiness, recall and accuracy on this data, where known."""
+
+    def judge(embedding: Any) -> tuple[bool, str]:
+        scores = quality.measure(x, embedding.tolist(), np.asarray(labels))
+        right = scores.farthest <= FARTHEST
+        if umap_learn:
+            right &= bool((np.add(scores[:3], ALLOWED_LOSS) >= umap_learn).all())
+        return right, str(scores)
+
+    return Workload(_contenders(x), judge)

@@ -1,0 +1,126 @@
+"""Verifies, times and reports the contenders for one workload."""
+
+import functools
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+TIMING_SECONDS = 0.5
+MOST_SAMPLES = 9
+# Short calls are queued this long before one wait, so that the wait does not count.
+SAMPLE_SECONDS = 0.02
+
+
+class Contender(NamedTuple):
+    name: str
+    run: Callable[[], Any]
+    share: float = 1.0
+    """How much of the workload ``run`` does. Its time is scaled up to the whole."""
+
+
+class Workload(NamedTuple):
+    contenders: Iterable[Contender]
+    """Ours comes first."""
+    judge: Callable[[Any], tuple[bool, str]]
+    """Says whether a result is right, and describes it."""
+    floor: float | None = None
+    note: str = ""
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def gpu_torch() -> Any:
+    """PyTorch, if it is installed and shares the GPU with JAX."""
+    if not (on_gpu() and installed("torch")):
+        return None
+    import torch
+
+    return torch if torch.cuda.is_available() else None
+
+
+def finish(result: Any) -> Any:
+    if any(type(leaf).__module__ == "torch" for leaf in jax.tree.leaves(result)):
+        gpu_torch().cuda.synchronize()
+    return jax.block_until_ready(result)
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    """The median time of a warm call."""
+
+    def sample(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls - 1):
+            run()
+        finish(run())
+        return (time.perf_counter() - started) / calls
+
+    once = sample(1)
+    if once > TIMING_SECONDS:
+        return once
+    calls = max(int(SAMPLE_SECONDS / once), 1)
+    samples = min(int(TIMING_SECONDS / (once * calls)), MOST_SAMPLES)
+    return statistics.median(sample(calls) for _ in range(samples))
+
+
+def _warm_seconds(function: Callable[..., Any], x: Any) -> float:
+    jitted = jax.jit(function)
+    finish(jitted(x))
+    return seconds(lambda: jitted(x))
+
+
+@functools.cache
+def bytes_per_second() -> float:
+    x = jnp.ones(1 << (28 if on_gpu() else 26), jnp.float32)
+    # On a CPU a copy would time the page faults of its result.
+    if not on_gpu():
+        return x.nbytes / _warm_seconds(lambda x: x.reshape(-1, 1024) @ x[:1024], x)
+    return 2 * x.nbytes / _warm_seconds(lambda x: x + 1, x)
+
+
+@functools.cache
+def flops_per_second() -> float:
+    """Of XLA's matrix product: in float16 on a GPU, and in float32 on a CPU."""
+    size, dtype = (8192, jnp.float16) if on_gpu() else (2048, jnp.float32)
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    return 2 * size**3 / _warm_seconds(lambda x: x @ x.T, x)
+
+
+def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
+    """Prints a line for each contender, unless ours is wrong. Returns whether it is right."""
+    print(f"\n{name}" + (f"  ({workload.note})" if workload.note else ""))
+    ours = None
+    for contender in workload.contenders:
+        if ours is not None and any(word in contender.name.lower() for word in skipped):
+            continue
+        started = time.perf_counter()
+        result = finish(contender.run())
+        first_call = time.perf_counter() - started
+        right, verdict = workload.judge(result)
+        if ours is None and not right:
+            print(f"  {contender.name}: WRONG, {verdict}")
+            return False
+        taken = seconds(contender.run) / contender.share
+        ours = ours or taken
+        if contender.share < 1:
+            verdict += f"; scaled from {contender.share:.1%} of the queries"
+        _print_line(contender.name, taken, ours, f"{verdict}; first call {first_call:.1f} s")
+    if workload.floor is not None and ours is not None:
+        _print_line("floor", workload.floor, ours, "")
+    return True
+
+
+def _print_line(name: str, taken: float, ours: float, remark: str) -> None:
+    print(
+        f"  {name:<18}{taken * 1e3:>11.3f} ms{taken / ours:>8.2f}x  {remark}".rstrip(), flush=True
+    )

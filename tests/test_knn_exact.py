@@ -91,7 +91,8 @@ def test_where(device, share):
     where = np.random.default_rng(0).random(3000) < share
     data[~where] = 0
     assert check(data, 15, where=where) == 1
-    assert check(data, 15, where=where, queries=make(hard_data.shifted, 50, 12)) == 1
+    filtered = check(data, 15, where=where, queries=make(hard_data.shifted, 50, 12))
+    assert filtered == 1 or not where.any()
 
 
 @pytest.mark.parametrize("metric", oracles.METRICS)

@@ -15,8 +15,12 @@ def check(x, k, implementation="native", **options):
     expected_values, expected_indices = oracles.top_k(x, k, **options)
     assert (values.dtype, indices.dtype) == (x.dtype, np.int32)
     np.testing.assert_array_equal(indices, expected_indices)
-    # Bytes, so that the sign of a zero counts.
-    assert np.asarray(values).tobytes() == expected_values.tobytes()
+    values = np.asarray(values)
+    if x.dtype.kind not in "iu":
+        values, expected_values = values.astype(np.float64), expected_values.astype(np.float64)
+    np.testing.assert_array_equal(values, expected_values)
+    zeros = expected_values == 0
+    np.testing.assert_array_equal(np.signbit(values[zeros]), np.signbit(expected_values[zeros]))
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=lambda dtype: np.dtype(dtype).name)

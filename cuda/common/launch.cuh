@@ -67,10 +67,10 @@ __device__ inline int RankInBallot(unsigned ballot) {
   return __popc(ballot & ((1u << Lane()) - 1));
 }
 
-// Sums over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
+// Sums over each aligned group of `lanes` lanes, a power of two. All of `callers` must call it.
 template <class T>
-__device__ T GroupSum(T value, int lanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+__device__ T GroupSum(T value, int lanes, unsigned callers = kAllLanes) {
+  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(callers, value, step);
   return value;
 }
 
@@ -91,6 +91,25 @@ template <class Body>
 void ForEach(const Gpu& gpu, int64_t count, Body body) {
   constexpr int kThreads = 128;
   Launch(gpu, {StridingBlocks(count, kThreads), kThreads}, ForEachKernel<Body>, count, body);
+}
+
+// A team shares one item's inner loop. On the GPU it is as many lanes as read one sector.
+struct GpuTeam {
+  static constexpr int kSize = 8;
+
+  __device__ int rank() const { return threadIdx.x % kSize; }
+
+  template <class T>
+  __device__ T Sum(T value) const {
+    return GroupSum(value, kSize, ((1u << kSize) - 1) << (Lane() - rank()));
+  }
+};
+
+// Calls body(i, team) for every i in [0, count), in each lane of the team.
+template <class Body>
+void ForEachWithTeam(const Gpu& gpu, int64_t count, Body body) {
+  ForEach(gpu, count * GpuTeam::kSize,
+          [=] __device__(int64_t i) { body(i / GpuTeam::kSize, GpuTeam{}); });
 }
 
 }  // namespace jaxops

@@ -62,6 +62,27 @@ JAXOPS_HD To BitCast(From from) {
   return to;
 }
 
+// One wide load on the GPU. `from` must be aligned as a Block is.
+template <class Block, class T>
+JAXOPS_HD Block LoadAligned(const T* from) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const Block*>(from);
+#else
+  Block block;
+  memcpy(static_cast<void*>(&block), from, sizeof block);
+  return block;
+#endif
+}
+
+// The place of the lowest set bit. There must be one.
+JAXOPS_HD inline int LowestBit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(bits) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
 // A cheap bijection whose every output bit depends on every input bit: MurmurHash3's finaliser.
 JAXOPS_HD constexpr uint32_t Scramble(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bu;

@@ -22,4 +22,18 @@ void ForEach(const Cpu& cpu, int64_t count, Body body) {
   });
 }
 
+// A team shares one item's inner loop. On the CPU it is a single thread.
+struct CpuTeam {
+  static constexpr int kSize = 1;
+
+  int rank() const { return 0; }
+  auto Sum(auto value) const { return value; }
+};
+
+// Calls body(i, team) for every i in [0, count).
+template <class Body>
+void ForEachWithTeam(const Cpu& cpu, int64_t count, Body body) {
+  ForEach(cpu, count, [&](int64_t i) { body(i, CpuTeam{}); });
+}
+
 }  // namespace jaxops

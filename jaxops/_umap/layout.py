@@ -120,7 +120,6 @@ def _reference(
                 moved += rate * jnp.sum(
                     steps, axis=1, where=(group != vertices[:, None])[..., None]
                 )
-            moved += rate * attraction(moved - neighbors)
             return jnp.where((acts & (slot < degrees))[:, None], moved, own)
 
         return lax.fori_loop(jnp.int32(0), degrees.max(), follow_edge, before)

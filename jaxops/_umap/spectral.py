@@ -10,9 +10,9 @@ from jax import Array, lax
 from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
-# Each step damps the eigenvalues below 1 - gap a thousandfold or more. The narrow gaps separate the
+# Each step damps the eigenvalues below 1 - gap some hundredfold. The narrow gaps separate the
 # slow modes of large graphs. The wide ones come last for small graphs, which have no such modes.
-_GAPS_AND_DEGREES = ((0.01, 56),) * 4 + ((0.05, 24), (0.2, 14)) + ((0.6, 8),) * 3
+_GAPS_AND_DEGREES = ((0.01, 60),) * 4 + ((0.05, 24), (0.2, 14)) + ((0.6, 8),) * 3
 # The layout hardly ever uses a weaker edge, and an eigenvector would be spent on each such bridge.
 _WEAKEST_EDGE = 1 / 500
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
@@ -123,7 +123,8 @@ def _smooth_reference(
         return following, current, following * (2 * shifted_walk(current) - ratio * previous)
 
     first = jnp.asarray(1 / at_one, block.dtype), block, shifted_walk(block) / at_one
-    *_, block = lax.fori_loop(1, degree, chebyshev, first)
+    ripple = 1 / math.cosh(degree * math.acosh(at_one))
+    block = lax.fori_loop(1, degree, chebyshev, first)[2] + 3 * ripple * block
 
     def mean(x: Array) -> Array:
         return by_component(shares * x)[labels]

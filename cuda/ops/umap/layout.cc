@@ -45,12 +45,10 @@ struct Forces {
 // memory.
 template <class T, int kDims>
 struct Position {
-  T values[kDims];
+  alignas(kDims == 2 ? 2 * sizeof(T) : sizeof(T)) T values[kDims];
 
   Position() = default;
-  JAXOPS_HD explicit Position(const T* from) {
-    for (int j = 0; j < kDims; ++j) values[j] = from[j];
-  }
+  JAXOPS_HD explicit Position(const T* from) { *this = LoadAligned<Position>(from); }
   JAXOPS_HD T operator[](int j) const { return values[j]; }
 };
 
@@ -61,6 +59,33 @@ struct Position<T, 0> {
   Position() = default;
   JAXOPS_HD explicit Position(const T* from) : values(from) {}
   JAXOPS_HD T operator[](int j) const { return values[j]; }
+};
+
+// The edges of one vertex that act in an epoch. One of weight w acts in one epoch out of 1 / w.
+template <class T>
+struct ActingEdges {
+  // Tested together, so that the loads of their weights overlap.
+  static constexpr int kBatch = 16;
+
+  const T* weights;
+  int64_t untested, end;
+  T time;
+  uint32_t acting = 0;  // A bit for each edge of the batch that ends at `untested`.
+
+  // Returns -1 after the last.
+  JAXOPS_HD int32_t Next() {
+    for (; acting == 0; untested += kBatch) {
+      if (untested >= end) return -1;
+      JAXOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const T weight = untested + i < end ? weights[untested + i] : 0;
+        acting |= (std::floor((time + 1) * weight) > std::floor(time * weight)) << i;
+      }
+    }
+    const int bit = LowestBit(acting);
+    acting &= acting - 1;
+    return untested - kBatch + bit;
+  }
 };
 
 template <class T, int kDims>
@@ -82,12 +107,6 @@ struct Epoch {
   JAXOPS_HD Other at(int64_t vertex) const { return Other(from + vertex * dims()); }
   JAXOPS_HD static T Limit(T step) { return Clamp(step, -4, 4); }
 
-  // An edge of weight w acts in one epoch out of 1 / w.
-  JAXOPS_HD bool Acts(int32_t edge) const {
-    const T weight = graph.weights[edge];
-    return std::floor((number + 1) * weight) > std::floor(number * weight);
-  }
-
   JAXOPS_HD T SquaredDistance(const T* own, const Other& other) const {
     T sum = 0;
     for (int j = 0; j < dims(); ++j) sum += (own[j] - other[j]) * (own[j] - other[j]);
@@ -102,6 +121,12 @@ struct Epoch {
   struct Group {
     Other others[kGroup];
     bool counts[kGroup];
+  };
+
+  struct Step {
+    Other neighbor;
+    Group group;
+    uint32_t stream;
   };
 
   JAXOPS_HD Group Draw(int64_t vertex, uint32_t stream, int first, uint32_t choices) const {
@@ -137,21 +162,23 @@ struct Epoch {
     for (int j = 0; j < dims(); ++j) own[j] = from[vertex * dims() + j];
     const uint32_t epoch_key = Scramble(seed[0] + number), edge_key = seed[1];
     const uint32_t choices = *member_count;
-    const int32_t end = graph.offsets[vertex + 1];
-    for (int32_t edge = graph.offsets[vertex];; ++edge) {
-      // Skipping in a loop of its own keeps the lanes of a warp together for the costly part.
-      while (edge < end && !Acts(edge)) ++edge;
-      if (edge == end) break;
-      const Other neighbor = at(graph.tails[edge]);
+    ActingEdges<T> edges{graph.weights, graph.offsets[vertex], graph.offsets[vertex + 1],
+                         T(number)};
+    const auto fetch = [&](int32_t edge) {
       const uint32_t stream = Scramble(Scramble(edge ^ edge_key) + epoch_key);
-      const Group group = Draw(vertex, stream, 0, choices);
-      // Twice, since UMAP moves both ends of an edge, and the reverse edge acts in the same epoch.
-      Attract(own, neighbor);
-      Repel(own, group);
+      return Step{at(graph.tails[edge]), Draw(vertex, stream, 0, choices), stream};
+    };
+    // An epoch lasts as long as its busiest vertex, so each step is fetched during the one before.
+    int32_t edge = edges.Next();
+    Step next = edge < 0 ? Step{} : fetch(edge);
+    while (edge >= 0) {
+      const Step step = next;
+      if ((edge = edges.Next()) >= 0) next = fetch(edge);
+      Attract(own, step.neighbor);
+      Repel(own, step.group);
       for (int first = kGroup; first < negative_samples; first += kGroup) {
-        Repel(own, Draw(vertex, stream, first, choices));
+        Repel(own, Draw(vertex, step.stream, first, choices));
       }
-      Attract(own, neighbor);
     }
     for (int j = 0; j < kDims; ++j) to[vertex * kDims + j] = own[j];
   }

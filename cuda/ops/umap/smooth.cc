@@ -1,5 +1,5 @@
-// A thread owns one element of the block. Sums over a component are taken in fixed point, where
-// atomic additions give the same bits in any order.
+// A team owns a vertex for the walk, and a thread for the rest. Sums over a component are taken in
+// fixed point, where atomic additions give the same bits in any order.
 #include "ops/umap/smooth.h"
 
 #include <utility>
@@ -11,7 +11,8 @@ namespace jaxops {
 namespace {
 
 constexpr double kVolumeUnit = 0x1p-30;  // Volumes are below 2^31, the most edges there can be.
-constexpr double kMomentUnit = 0x1p-60;  // Moments are at most 1.
+constexpr double kMomentUnit = 0x1p-60;  // Moments are about 1 at most.
+constexpr double kLift = 3;
 // A column with less than this left is rounding noise: the component has too few vertices for it.
 constexpr double kLeastMeanSquare = 1e-12;
 
@@ -59,34 +60,64 @@ void Weigh(const Device& device, Graph<T> graph, ComponentSums s, double* degree
   });
 }
 
-// The polynomial is scaled to be 1 at the eigenvalue 1, so that nothing grows.
+// next = forward * (walk - centre) current - back * previous. `next` may be `previous`.
+template <class T>
+struct ChebyshevStep {
+  Graph<T> graph;
+  const double* degrees;
+  int64_t columns;
+  T centre, forward, back;
+  const T *previous, *current;
+  T* next;
+
+  template <class Team>
+  JAXOPS_HD void operator()(int64_t v, Team team) const {
+    const int64_t begin = graph.offsets[v], end = graph.offsets[v + 1];
+    const T degree = degrees[v];
+    // Two columns at a time, which in the usual case is one pass over the edges.
+    for (int64_t first = 0; first < columns; first += 2) {
+      const int width = Min<int64_t>(columns - first, 2);
+      T sums[2] = {};
+      JAXOPS_UNROLL_BY(4)
+      for (int64_t edge = begin + team.rank(); edge < end; edge += Team::kSize) {
+        const T* other = current + graph.tails[edge] * columns + first;
+        sums[0] += graph.weights[edge] * other[0];
+        sums[1] += graph.weights[edge] * other[width - 1];
+      }
+      for (int c = 0; c < 2; ++c) {
+        const T sum = team.Sum(sums[c]), walked = degree > 0 ? sum / degree : 0;
+        const int64_t i = v * columns + first + c;
+        if (c < width && team.rank() == 0) {
+          next[i] = forward * (walked - centre * current[i]) - back * previous[i];
+        }
+      }
+    }
+  }
+};
+
+// The polynomial is scaled to be 1 at the eigenvalue 1, so that nothing grows. Where it damps, it
+// ripples about zero. Lifting it by a few ripples keeps a mode at one of its roots from being lost.
 template <class T>
 void ApplyChebyshev(const Device& device, const Smooth& op, Graph<T> graph, const double* degrees,
                     const T* block, T* out, T* spare) {
-  const int64_t columns = op.block.dim(1);
   const double centre = -op.gap / 2, radius = 1 - op.gap / 2, at_one = (1 - centre) / radius;
   const T *previous = block, *current = block;
+  T* const result = out;
   if (op.degree % 2 == 0) std::swap(out, spare);
-  double ratio = 0;
+  double ratio = 0, ripple = 1;
   for (int64_t step = 0; step < op.degree; ++step) {
     const double next_ratio = step == 0 ? 1 / at_one : 1 / (2 * at_one - ratio);
     const T forward = (step == 0 ? 1 : 2) * next_ratio / radius, back = ratio * next_ratio;
-    const T shift = centre;
-    ForEach(device, graph.vertices * columns, [=] JAXOPS_HD(int64_t i) {
-      const int64_t v = i / columns;
-      const T* column = current + i % columns;
-      T sum = 0;
-      JAXOPS_UNROLL_BY(8)
-      for (int32_t e = graph.offsets[v]; e < graph.offsets[v + 1]; ++e) {
-        sum += graph.weights[e] * column[graph.tails[e] * columns];
-      }
-      const T walked = degrees[v] > 0 ? sum / static_cast<T>(degrees[v]) : 0;
-      out[i] = forward * (walked - shift * current[i]) - back * previous[i];
-    });
+    ForEachWithTeam(device, graph.vertices,
+                    ChebyshevStep<T>{graph, degrees, op.block.dim(1), T(centre), forward, back,
+                                     previous, current, out});
     previous = std::exchange(current, out);
     std::swap(out, spare);
     ratio = next_ratio;
+    ripple *= ratio;
   }
+  const T lift = kLift * ripple;
+  ForEach(device, op.block.size(), [=] JAXOPS_HD(int64_t i) { result[i] += lift * block[i]; });
 }
 
 // Gram-Schmidt. Slot 0 is the constant vector, and slot c + 1 is column c.

@@ -26,9 +26,9 @@ def _contenders(x: Array) -> Iterator[Contender]:
 
         yield Contender("FlashLib bfloat16", partial(flash_umap, torch.from_dlpack(x), tol=1e-3))
     if not harness.on_gpu() and harness.installed("umap"):
-        import umap
+        from umap.umap_ import UMAP
 
-        yield Contender("umap-learn", lambda: umap.UMAP().fit_transform(np.asarray(x)))
+        yield Contender("umap-learn", lambda: UMAP().fit_transform(np.asarray(x)))
 
 
 def workload(x: Array, labels: Any, umap_learn: tuple[float, float, float] | None) -> Workload:
@@ -38,7 +38,7 @@ def workload(x: Array, labels: Any, umap_learn: tuple[float, float, float] | Non
         scores = quality.measure(x, embedding.tolist(), np.asarray(labels))
         right = scores.farthest <= FARTHEST
         if umap_learn:
-            right &= bool((np.add(scores[:3], ALLOWED_LOSS) >= umap_learn).all())
+            right &= bool((np.array(scores[:3]) + ALLOWED_LOSS >= umap_learn).all())
         return right, str(scores)
 
     return Workload(_contenders(x), judge)

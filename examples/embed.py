@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 
@@ -75,6 +76,7 @@ def embed(points: Any, options: argparse.Namespace) -> Any:
     return np.asarray(embedding)
 
 
+@rc_context({"text.parse_math": False})  # Labels may hold dollar signs.
 def plot(title: str, embedding: Any, labels: Any, path: Path) -> None:
     figure = Figure(figsize=(7, 7), layout="tight")
     axes = figure.subplots()
@@ -82,8 +84,8 @@ def plot(title: str, embedding: Any, labels: Any, path: Path) -> None:
         np.zeros(len(embedding)) if labels is None else labels, return_inverse=True
     )
     colours = "tab10" if len(names) <= 10 else "turbo"
-    size = np.clip(20_000 / len(embedding), 0.3, 20)
-    axes.scatter(*embedding.T, c=classes, s=size, cmap=colours, linewidths=0)
+    size = np.clip(20_000 / len(embedding), 0.6, 20)
+    axes.scatter(embedding[:, 0], embedding[:, 1], c=classes, s=size, cmap=colours, linewidths=0)
     if labels is not None and len(names) <= MOST_NAMED_CLASSES:
         outline = [withStroke(linewidth=3, foreground="white")]
         for number, name in enumerate(names):
@@ -112,7 +114,7 @@ def run(options: argparse.Namespace) -> None:
     embedding = embed(points, options)
     np.save(array_path, embedding)
     if not usable.all():
-        print(f"{(~usable).sum():,} rows hold NaN or inf, and are NaN in the embedding.")
+        print(f"{(~usable).sum():,} of the rows hold NaN or inf, and are NaN in the embedding.")
     points, embedding = points[usable], embedding[usable]
     labels = None if labels is None else labels[usable]
     plot(title, embedding, labels, plot_path)
@@ -124,7 +126,7 @@ def run(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         run(parse_arguments(arguments))
-    except (datasets.DataError, OSError, ValueError) as error:
+    except (datasets.DataError, MemoryError, OSError, OverflowError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

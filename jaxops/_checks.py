@@ -30,13 +30,16 @@ class Checks:
 
     def array(self, name: str, value: Any) -> Array:
         try:
-            return jnp.asarray(value)
+            x = jnp.asarray(value)
         except (TypeError, ValueError) as error:
             got = getattr(value, "dtype", "")
             raise self.type_error(
                 f"{name} must be a dense numeric array, got {type(value).__name__} {got}".strip()
                 + "; convert it to a JAX or NumPy array of numbers"
             ) from error
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            raise self.type_error(f"{name} has the symbolic shape {x.shape}; give it a fixed one")
+        return x
 
     def numbers(self, name: str, value: Any) -> Array:
         """An array of floats or integers of at least a byte each."""

@@ -20,6 +20,7 @@ def pairwise_distances(
 
     Distances are summed in float64 from direct differences, so close rows lose no precision and
     equal rows are at exactly 0. They are differentiable, with zero gradient at zero distance.
+    The ``"xla"`` implementation and the derivatives sum in the result type.
 
     Args:
         x: shape ``(n, d)``.
@@ -38,7 +39,7 @@ def pairwise_distances(
 
 
 def _reference(x: Array, y: Array, *, metric: Metric) -> list[Array]:
-    return [map_rows(lambda row: distance(metric, row, y), x, row_elements=y.size)]
+    return [map_rows(lambda row: distance(metric, row[None], y), x, row_elements=y.size)]
 
 
 _pairwise = Op(

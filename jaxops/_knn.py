@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._checks import Checks, index_dtype
 from jaxops._metrics import Metric, distance, map_rows, parse_metric
 from jaxops._primitive import Implementation, Op
+from jaxops._top_k import leading
 
 SCANNED = -1
 """The count of candidates of a query that was compared with every row."""
@@ -55,6 +56,7 @@ def knn(
     The result is that of brute force which computes each distance in float64, rounds it to the
     result type and orders by distance and then index. Rows that hold NaN or inf are excluded, and a
     distance of NaN or +inf is never returned. Distances are differentiable with the indices fixed.
+    The ``"xla"`` implementation sums in the result type, so near ties may fall otherwise there.
 
     Args:
         data: shape ``(n, d)``. Any dtype but float64 is read as float32.
@@ -155,7 +157,7 @@ def _reference(
     columns = jnp.arange(rows, dtype=index_dtype(rows))
 
     def nearest(query: Array, number: Array, searches: Array) -> list[Array]:
-        distances = query if metric == Metric.PRECOMPUTED else distance(metric, query, data)
+        distances = query if metric == Metric.PRECOMPUTED else distance(metric, query[None], data)
         own = (columns == number) & (self_rule != Self.COMPETES)
         found = (
             searches & searchable & (distances < jnp.inf) & ~(own & (self_rule == Self.LEFT_OUT))
@@ -166,8 +168,8 @@ def _reference(
         )
         padding = (0, max(k - rows, 0))
         return [
-            jnp.pad(distances[:k], padding, constant_values=jnp.inf),
-            jnp.pad(indices[:k], padding, constant_values=-1),
+            jnp.pad(leading(distances, min(k, rows)), padding, constant_values=jnp.inf),
+            jnp.pad(leading(indices, min(k, rows)), padding, constant_values=-1),
             jnp.int32(SCANNED),
         ]
 
@@ -191,7 +193,7 @@ def _recompute(
         if metric == Metric.PRECOMPUTED:
             return jnp.where(found, query[indices], 0)
         # Zeros take the place of what is not found, as NaN would pass through a zero gradient.
-        pair = (jnp.where(found[:, None], side, 0) for side in (query, data[indices]))
+        pair = (jnp.where(found[:, None], side, 0) for side in (query[None], data[indices]))
         return distance(metric, *pair)
 
     if _row_count(data, metric) == 0:

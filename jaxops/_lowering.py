@@ -15,7 +15,7 @@ from jaxops import _native
 
 def custom_call(
     ctx: mlir.LoweringRuleContext,
-    operands: Sequence[ir.Value],
+    operands: Sequence[Any],
     *,
     name: str,
     platform: str,
@@ -42,10 +42,14 @@ def custom_call(
         attributes,
     )
     scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
-    if any(shared):
+    # An exported program may be called on any number of devices, so no number of copies would do.
+    splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
+    if any(shared) and splits:
         ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
-    rule = jax.ffi.ffi_lowering(name, extra_attributes=_partitioning(ctx, batch_rank))
+    rule = jax.ffi.ffi_lowering(
+        name, extra_attributes=_partitioning(ctx, batch_rank if splits else 0)
+    )
     typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
     return rule(ctx, *operands, **typed)[:-1]
 
@@ -60,10 +64,10 @@ def _shape(aval: Any) -> tuple[int, ...]:
 
 def _copy_for_each_device(
     ctx: mlir.LoweringRuleContext,
-    operands: Sequence[ir.Value],
+    operands: Sequence[Any],
     shared: Sequence[bool],
     batch: tuple[int, ...],
-) -> tuple[mlir.LoweringRuleContext, list[ir.Value]]:
+) -> tuple[mlir.LoweringRuleContext, list[Any]]:
     """Repeats each shared operand, so that any split of the batch leaves every device a copy.
 
     XLA splits a dimension of size 1 like any other, and fills all but the first part with zeros.
@@ -115,5 +119,5 @@ def _partitioning(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, i
         need_replication_factors=list(range(batch_rank, len(sizes))),
         is_custom=True,
     )
-    batch_dims = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
+    batch_dims: dict[str, ir.Attribute] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
     return {"mhlo.frontend_attributes": ir.DictAttr.get(batch_dims), "sdy.sharding_rule": rule}

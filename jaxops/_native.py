@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
+import jaxlib.version
 from packaging.version import Version
 
 try:
@@ -44,7 +44,7 @@ def check_jaxlib(built_on: str, running: str) -> None:
 
 
 def _register() -> dict[tuple[str, str], Target]:
-    check_jaxlib(BUILT_ON_JAXLIB, jaxlib.__version__)
+    check_jaxlib(BUILT_ON_JAXLIB, jaxlib.version.__version__)
     targets = {key: Target(*target) for key, target in _core.targets().items()}
     for (name, platform), target in targets.items():
         jax.ffi.register_ffi_target(name, target.handler, "CUDA" if platform == "cuda" else "cpu")

@@ -5,6 +5,7 @@ same number on each operand. An operand has either all of the batch, or size 1 t
 then shared. ``vmap`` adds a batch dimension, and only batch dimensions are split among devices.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -153,6 +154,15 @@ def whole(x: Array, batch_rank: int = 0) -> Array:
     if not any(aval.sharding.spec[batch_rank:]):
         return x
     return jax.sharding.reshard(x, _batch_sharding(aval, batch_rank, x.ndim - batch_rank))
+
+
+def in_mesh_of(*operands: Any) -> contextlib.AbstractContextManager[Any]:
+    """Without a current mesh, JAX cannot ``vmap`` new arrays along an explicitly split axis."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def _batch_sharding(aval: Any, batch_rank: int, core_rank: int) -> Any:

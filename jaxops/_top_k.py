@@ -63,8 +63,17 @@ def _results(x: jax.ShapeDtypeStruct, *, k: int, largest: bool) -> list[jax.Shap
     return [jax.ShapeDtypeStruct((k,), dtype) for dtype in (x.dtype, index_dtype(x.shape[0]))]
 
 
+def leading(x: Array, count: int) -> Array:
+    """``x[:count]``, as a gather.
+
+    A slice would inherit a split of ``x`` among devices. Where that leaves uneven parts, XLA
+    scatters their padding into the gradient of whatever the slice indexes.
+    """
+    return x.at[jnp.arange(count)].get(mode="promise_in_bounds") if count else x[:0]
+
+
 def _reference(x: Array, *, k: int, largest: bool) -> list[Array]:
-    order = jnp.argsort(x, stable=True, descending=largest, dtype=index_dtype(len(x)))[:k]
+    order = leading(jnp.argsort(x, stable=True, descending=largest, dtype=index_dtype(len(x))), k)
     return [x[order], order]
 
 

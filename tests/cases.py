@@ -43,12 +43,12 @@ def with_options(name, target, function, oracle, make, **options):
 
 def masked_search(search):
     return lambda data, queries, where, **more: search(
-        data, 4, queries=queries, where=where, metric="cosine", **more
+        data, 3, queries=queries, where=where, metric="cosine", **more
     )
 
 
 def make_masked_search(rng):
-    return *normal((30, 5), (12, 5))(rng), rng.random(30) < 0.6
+    return *normal((32, 5), (12, 5))(rng), rng.random(32) < 0.6
 
 
 def dense_graph(distances, indices, implementation):
@@ -56,8 +56,9 @@ def dense_graph(distances, indices, implementation):
         jo.Neighbors(distances, indices), implementation=implementation
     )
     edges, rows = jnp.arange(len(tails)), jnp.arange(len(indices))
-    owned = (indptr[:-1, None] <= edges) & (edges < indptr[1:, None])
-    return jnp.sum(owned[:, None] * (tails == rows[:, None]) * weights, axis=-1)
+    owned = (indptr[:-1, None] <= edges[None]) & (edges[None] < indptr[1:, None])
+    chosen = owned[:, None] & (tails[None] == rows[:, None])[None]
+    return jnp.sum(jnp.where(chosen, weights[None, None], 0), axis=-1)
 
 
 def make_neighbors(rng):
@@ -84,7 +85,7 @@ knn_case = functools.partial(with_options, target="knn", function=jo.knn, oracle
 
 CASES = [
     top_k_case("top_k", make=normal((6, 40)), k=5),
-    top_k_case("bottom_k_axis_0", make=normal((9, 4)), k=3, axis=0, largest=False),
+    top_k_case("bottom_k_axis_0", make=normal((12, 4)), k=3, axis=0, largest=False),
     with_options(
         "pairwise",
         "pairwise_distances",
@@ -143,6 +144,11 @@ ERRORS = [
     (lambda: jo.top_k(X.astype(jnp.int4), 1), TypeError, "top_k: x.*got int4"),
     (lambda: jo.top_k(X, 1, implementation="cuda"), ValueError, "top_k: implementation.*'cuda'"),
     (shaped(lambda x: jo.top_k(x, 1), 2**31 + 1), ValueError, "top_k.*2147483649.*jax_enable_x64"),
+    (
+        shaped(jo.pairwise_distances, *jax.export.symbolic_shape("n, 3")),
+        TypeError,
+        r"pairwise_distances: x.*symbolic shape \(n, 3\)",
+    ),
     (lambda: jo.pairwise_distances(X[0]), ValueError, r"pairwise_distances: x.*\(3,\).*reshape"),
     (lambda: jo.pairwise_distances(X, X.T), ValueError, r"pairwise_distances: x.*y.*\(3, 6\)"),
     (lambda: jo.pairwise_distances(X, metric="precomputed"), ValueError, "metric.*'precomputed'"),

@@ -26,7 +26,9 @@ def distances(x, y, metric):
         # Half the squared chord, since 1 - cos loses nearly parallel rows even in float64.
         norms = [np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, y)]
         units = [rows / np.where(n == 0, 1, n) for rows, n in zip((x, y), norms, strict=True)]
-        return np.where((norms[0] == 0) != (norms[1] == 0).T, 1, cdist(*units, "sqeuclidean") / 2)
+        chords = cdist(*units, "sqeuclidean") / 2
+        chords[chords < 1e-30] = 0  # Parallel, but for the rounding of `units`.
+        return np.where((norms[0] == 0) != (norms[1] == 0).T, 1, chords)
 
 
 def knn(data, k, queries=None, metric="euclidean", include_self=False, where=None):

@@ -103,6 +103,24 @@ def test_self_comes_first_even_among_twins(device, metric, k):
     check(data, k, metric=metric, include_self=True)
 
 
+def test_parallel_and_orthogonal_rows_tie_by_index(device, x64):
+    parallel = jo.knn(np.float32([[49], [1], [1]]), 2, metric="cosine")
+    assert parallel.indices.tolist() == [[1, 2], [0, 2], [0, 1]]
+    # No two rows share a column.
+    data = np.repeat(np.eye(40), 3, axis=1) * np.random.default_rng(0).random(120)
+    orthogonal = jo.knn(data, 5, metric="cosine")
+    assert_close(orthogonal, oracles.knn(np.ones((40, 40)), 5, metric="precomputed"))
+
+
+def test_subnormal_float64_queries_under_dot(device, x64):
+    data = make(hard_data.normal, 1000, 4, np.float64)
+    queries = np.eye(4).repeat(2, axis=0) * 1e-310
+    assert_close(
+        jo.knn(data, 3, queries=queries, metric="dot").indices,
+        oracles.knn(data, 3, queries, "dot")[1],
+    )
+
+
 def test_digits(device):
     assert check(load_digits().data.astype(np.uint8), 15) == 1
 

@@ -163,6 +163,16 @@ def test_a_missing_derivative_raises(case):
 
 
 @over(CASES)
+def test_strict_promotion(case, implementation):
+    function = jax.jit(case.bound(implementation))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert function.lower(*case.operands()).as_text()
+        if case.differentiable:
+            gradient = jax.grad(lambda *xs: jax.tree.leaves(function(*xs))[0].sum())
+            assert jax.eval_shape(gradient, *case.operands()).shape == case.operands()[0].shape
+
+
+@over(CASES)
 def test_other_backends_get_the_reference(case):
     def for_tpu(implementation):
         traced = jax.jit(case.bound(implementation)).trace(*case.operands())

@@ -1,11 +1,14 @@
 """Each row of the table on four simulated devices."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxops as jo
 from tests.cases import CASES
 from tests.compare import assert_close
 from tests.test_ops import over
@@ -88,3 +91,37 @@ def test_gradients_on_a_mesh(case, how):
             function = jax.shard_map(function, in_specs=specs, out_specs=P("devices"))
         result = gradient(function)(*jax.device_put(operands, specs))
     assert_close(result, expected, 1e-4)
+
+
+@over(CASES)
+def test_an_explicit_split_without_a_current_mesh(case):
+    if case.name == "fuzzy_graph":
+        case = dataclasses.replace(case, call=lambda *xs, **more: jo.fuzzy_graph(xs, **more))
+    function, operands, specs = with_last_batched(case)
+    mesh = make_mesh(AxisType.Explicit)
+    placed = jax.device_put(operands, tuple(NamedSharding(mesh, spec) for spec in specs))
+    expected = jax.jit(function)(*operands)
+    assert_close(jax.jit(function)(*placed), expected, case.tolerance)
+    assert_close(function(*placed), expected, case.tolerance)
+
+
+def test_a_program_exported_for_one_device_runs_on_several():
+    function = jax.jit(jax.vmap(jo.pairwise_distances, (None, 0)))
+    rng = np.random.default_rng(0)
+    x, ys = rng.random((5, 3), np.float32), rng.random((8, 6, 3), np.float32)
+    checks = [jax.export.DisabledSafetyCheck.custom_call("jaxops_pairwise_distances")]
+    exported = jax.export.export(function, platforms=["cpu"], disabled_checks=checks)(x, ys)
+    result = jax.jit(exported.call)(x, split(ys, make_mesh(AxisType.Auto)))
+    assert_close(result, function(x, ys), 1e-6)
+
+
+@over([case for case in CASES if case.differentiable])
+def test_gradients_of_rows_split_along_one_of_two_axes(case, implementation):
+    mesh = jax.make_mesh(
+        (2, 2), ("devices", "other"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    first, *rest = case.operands()
+    gradient = jax.jit(
+        jax.grad(lambda x: jax.tree.leaves(case.bound(implementation)(x, *rest))[0].sum())
+    )
+    assert_close(gradient(split(first, mesh)), gradient(first), 1e-4)

@@ -38,8 +38,8 @@ void Launch(const Gpu& gpu, Grid grid, void (*kernel)(Parameters...), Arguments.
   if (grid.blocks > kLargest<int32_t>) {
     throw std::length_error("a launch of " + std::to_string(grid.blocks) + " blocks is too large");
   }
-  // One limit for every launch, as launches may race. It is what sm_86 has, the least since sm_80.
-  constexpr int kDefaultShared = 48 << 10, kMostShared = 96 << 10;
+  // One limit for all launches, as they may race. With static memory, it fits sm_86's 99 KB.
+  constexpr int kDefaultShared = 48 << 10, kMostShared = 88 << 10;
   if (grid.shared_bytes > kDefaultShared) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared));
   }

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors, knn
 from jaxops._metrics import Metric, parse_metric
-from jaxops._primitive import Implementation
+from jaxops._primitive import Implementation, in_mesh_of
 from jaxops._umap.graph import build_graph, check_edges, check_neighbors
 from jaxops._umap.layout import LayoutSettings, fit_curve, lay_out
 from jaxops._umap.spectral import spectral_start
@@ -88,19 +88,18 @@ def umap(
                 f"neighbors has {len(neighbors.indices)} rows and x has {rows}; "
                 "pass the neighbours of x"
             )
-    return _embed(
-        x,
-        _check_key(check, key),
-        _check_init(check, init, shape),
-        neighbors,
-        check.where(where, rows),
-        n_neighbors=n_neighbors,
-        shape=shape,
-        metric=metric,
-        spectral=isinstance(init, str) and init == "spectral",
-        settings=settings,
-        implementation=implementation,
-    )
+    key, given = _check_key(check, key), _check_init(check, init, shape)
+    operands = x, key, given, neighbors, check.where(where, rows)
+    with in_mesh_of(operands):
+        return _embed(
+            *operands,
+            n_neighbors=n_neighbors,
+            shape=shape,
+            metric=metric,
+            spectral=given is None and init == "spectral",
+            settings=settings,
+            implementation=implementation,
+        )
 
 
 def _check_key(check: Checks, key: Any) -> Array:

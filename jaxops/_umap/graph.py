@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._checks import INT32_MAX, Checks
 from jaxops._knn import Neighbors
-from jaxops._primitive import Implementation, Op, whole
+from jaxops._primitive import Implementation, Op, in_mesh_of, whole
 
 
 class FuzzyGraph(NamedTuple):
@@ -58,7 +58,9 @@ def fuzzy_graph(
     check.implementation(implementation)
     if n_neighbors is not None:
         n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
-    return build_graph(check_neighbors(check, neighbors, n_neighbors), n_neighbors, implementation)
+    neighbors = check_neighbors(check, neighbors, n_neighbors)
+    with in_mesh_of(neighbors):
+        return build_graph(neighbors, n_neighbors, implementation)
 
 
 def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
@@ -163,7 +165,8 @@ def _reference(distances: Array, indices: Array, *, n_neighbors: int) -> list[Ar
         jnp.take_along_axis(x, first, axis=1) for x in (usable, indices, distances)
     )
     tails = jnp.where(used, tails, -1)
-    size = jnp.full(rows, n_neighbors) if n_neighbors else columns + (indices != own).all(axis=1)
+    lacks_self = (indices != own).all(axis=1).astype(jnp.int32)
+    size = jnp.full(rows, n_neighbors) if n_neighbors else columns + lacks_self
     forward = jax.vmap(_strengths)(distances, used, jnp.log2(size.astype(distances.dtype)))
     leads_back = used[:, :, None] & (tails[tails] == own[:, :, None])
     back = jnp.sum(forward[tails], axis=2, where=leads_back)

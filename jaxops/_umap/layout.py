@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
-_REPELLED_TOGETHER = 5
+_PULL = 1.5
 
 
 class LayoutSettings(NamedTuple):
@@ -105,24 +105,22 @@ def _reference(
         rate = learning_rate * (1 - time / epochs)
         epoch_key = _scramble(seed[0] + number.astype(jnp.uint32))
 
-        def follow_edge(slot: Array, own: Array) -> Array:
+        def follow_edge(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            own, push = state
             edges = indptr[:-1] + slot
             acts = jnp.floor((time + 1) * weights[edges]) > jnp.floor(time * weights[edges])
             stream = _scramble(_scramble(edges.astype(jnp.uint32) ^ seed[1]) + epoch_key)
             draws = np.arange(negative_samples, dtype=np.uint32) * np.uint32(0x9E3779B9)
             bits = _scramble(stream[:, None] + draws[None, :])
             others = members[_high_product(bits, member_count.astype(jnp.uint32))]
-            neighbors = before[tails[edges]]
-            moved = own + rate * attraction(own - neighbors)
-            for first in range(0, negative_samples, _REPELLED_TOGETHER):
-                group = others[:, first : first + _REPELLED_TOGETHER]
-                steps = repulsions(moved[:, None] - before[group])
-                moved += rate * jnp.sum(
-                    steps, axis=1, where=(group != vertices[:, None])[..., None]
-                )
-            return jnp.where((acts & (slot < degrees))[:, None], moved, own)
+            acts = (acts & (slot < degrees))[:, None]
+            own += jnp.where(acts, _PULL * rate * attraction(own - before[tails[edges]]), 0)
+            repels = (acts & (others != vertices[:, None]))[..., None]
+            return own, push + jnp.sum(repulsions(own[:, None] - before[others]), 1, where=repels)
 
-        return lax.fori_loop(jnp.int32(0), degrees.max(), follow_edge, before)
+        state = before, jnp.zeros_like(before)
+        own, push = lax.fori_loop(jnp.int32(0), degrees.max(), follow_edge, state)
+        return own + rate * push
 
     return [lax.fori_loop(0, epochs, epoch, start)]
 

@@ -68,6 +68,10 @@ JAXOPS_HD auto WithTerm(Metric metric, F f) {
   return f(SquaredDifference{});
 }
 
+// Normalising rounds. Within that noise, parallel rows are at 0 and orthogonal ones at 1, so that
+// they tie as they should.
+inline constexpr double kParallelNoise = 0x1p-100, kOrthogonalNoise = 0x1p-49;
+
 // Turns the sum of the terms into the distance. Under dot, a row with inf would be at -inf and so
 // everyone's neighbour: a sum that is not finite gives NaN.
 JAXOPS_HD inline double Finish(Metric metric, double sum, double query_scale, double data_scale) {
@@ -75,7 +79,10 @@ JAXOPS_HD inline double Finish(Metric metric, double sum, double query_scale, do
   if (metric == Metric::kDot) return IsFinite(sum) ? 0.0 - sum : kNaN<double>;
   if (metric != Metric::kCosine) return sum;
   const bool one_is_zero = (query_scale == 0) != (data_scale == 0);
-  return one_is_zero && IsFinite(sum) ? 1.0 : sum / 2;
+  const bool orthogonal = std::abs(sum / 2 - 1) < kOrthogonalNoise;
+  return (one_is_zero && IsFinite(sum)) || orthogonal ? 1.0
+         : sum / 2 < kParallelNoise                   ? 0.0
+                                                      : sum / 2;
 }
 
 // Where a float64 row's sum of squares has left the range, the factor that brings it back.
@@ -83,10 +90,12 @@ JAXOPS_HD inline double RangeFactor(double squares) {
   return squares < 0x1p-900 ? 0x1p600 : squares > 0x1p900 ? 0x1p-600 : 1.0;
 }
 
-// From the sum of squares of a row times `factor`. Zero for a zero row, NaN if it is not finite.
+// From the sum of squares of a row times `factor`. NaN if the row is not finite. Zero for a zero
+// row, and for one so small that the inverse overflows.
 JAXOPS_HD inline double InverseNorm(double squares, double factor) {
   if (!IsFinite(squares)) return kNaN<double>;
-  return squares == 0 ? 0.0 : factor / std::sqrt(squares);
+  const double inverse = factor / std::sqrt(squares);
+  return IsFinite(inverse) ? inverse : 0.0;
 }
 
 }  // namespace jaxops

@@ -19,14 +19,16 @@ struct ErrorModel {
   double gamma;     // A product is within gamma * |q| * |x|, with the additions that follow it.
   double epsilon;   // Trades an error relative to the distance against one from rounding the rows.
   double roundoff;  // Of one element, relative.
-  double tie;       // Distances that differ by this little can round to the same subnormal.
+  double tie;       // Distances near zero that differ by this little can round to the same.
 
   template <class T, Platform kPlatform>
   static ErrorModel Of(Metric metric, int64_t dims) {
-    const double tie_of_squares = metric == Metric::kEuclidean ? 0x1p-274 : 0x1p-147;
-    return {(RoundUp(dims, 16) + 32) * 0x1p-23, Clamp(0.125 / dims, 0x1p-10, 0x1p-4),
-            Format<kPlatform>::kRoundoff * 1.01,
-            sizeof(T) == 4 ? tie_of_squares : (dims + 1) * 0x1p-1022};
+    const double single = metric == Metric::kEuclidean ? 0x1p-274 : 0x1p-147;
+    const double subnormal = sizeof(T) == 4 ? single : (dims + 1) * 0x1p-1022;
+    return {.gamma = (RoundUp(dims, 16) + 32) * 0x1p-23,
+            .epsilon = Clamp(0.125 / dims, 0x1p-10, 0x1p-4),
+            .roundoff = Format<kPlatform>::kRoundoff * 1.01,
+            .tie = metric == Metric::kCosine ? 2 * kParallelNoise : subnormal};
   }
 
   JAXOPS_HD double stretch(Metric metric) const {

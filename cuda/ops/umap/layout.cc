@@ -1,6 +1,9 @@
-// In each epoch a thread owns a vertex. It reads the others where the previous epoch left them,
-// moves its own point edge by edge, and writes only that. Random numbers are hashes of the epoch
-// and the edge. So there are no atomics, and a layout repeats bit for bit.
+// In each epoch a thread owns a vertex. It reads the others where the previous epoch left them, and
+// writes only its own point. Random numbers are hashes of the epoch and the edge. So there are no
+// atomics, and a layout repeats bit for bit.
+//
+// Attractions move the point edge by edge. Repulsions are added up and applied at the end: as the
+// neighbours stand still, each attraction would undo those before it, and clusters would not part.
 #include "ops/umap/layout.h"
 
 #include <utility>
@@ -91,8 +94,11 @@ struct ActingEdges {
 template <class T, int kDims>
 struct Epoch {
   using Other = Position<T, kDims>;
-  // Repulsions act together in groups of this many, so that their loads and powers overlap.
+  // Repelling vertices are drawn in groups of this many, so that their loads and powers overlap.
   static constexpr int kGroup = 5;
+  // umap-learn attracts a point twice for each edge, once from each end. With both ends moving at
+  // once that overshoots; this much gives its quality.
+  static constexpr T kPull = 1.5;
 
   Graph<T> graph;
   Forces<T> forces;
@@ -102,6 +108,7 @@ struct Epoch {
   T rate;
   const T* from;
   T* to;
+  T* pushes;  // Used only where kDims is 0.
 
   JAXOPS_HD int dims() const { return kDims ? kDims : runtime_dims; }
   JAXOPS_HD Other at(int64_t vertex) const { return Other(from + vertex * dims()); }
@@ -115,7 +122,7 @@ struct Epoch {
 
   JAXOPS_HD void Attract(T* own, const Other& other) const {
     const T factor = forces.Attract(SquaredDistance(own, other));
-    for (int j = 0; j < dims(); ++j) own[j] += rate * Limit(factor * (own[j] - other[j]));
+    for (int j = 0; j < dims(); ++j) own[j] += kPull * rate * Limit(factor * (own[j] - other[j]));
   }
 
   struct Group {
@@ -141,7 +148,7 @@ struct Epoch {
     return group;
   }
 
-  JAXOPS_HD void Repel(T* own, const Group& group) const {
+  JAXOPS_HD void Repel(const T* own, const Group& group, T* push) const {
     T factors[kGroup];
     JAXOPS_UNROLL
     for (int i = 0; i < kGroup; ++i) {
@@ -152,14 +159,15 @@ struct Epoch {
       T step = 0;
       JAXOPS_UNROLL
       for (int i = 0; i < kGroup; ++i) step += Limit(factors[i] * (own[j] - group.others[i][j]));
-      own[j] += rate * step;
+      push[j] += step;
     }
   }
 
   JAXOPS_HD void operator()(int64_t vertex) const {
-    T registers[kDims ? kDims : 1];
-    T* own = kDims ? registers : to + vertex * dims();
-    for (int j = 0; j < dims(); ++j) own[j] = from[vertex * dims() + j];
+    T registers[2][kDims ? kDims : 1];
+    T* own = kDims ? registers[0] : to + vertex * dims();
+    T* push = kDims ? registers[1] : pushes + vertex * dims();
+    for (int j = 0; j < dims(); ++j) own[j] = from[vertex * dims() + j], push[j] = 0;
     const uint32_t epoch_key = Scramble(seed[0] + number), edge_key = seed[1];
     const uint32_t choices = *member_count;
     ActingEdges<T> edges{graph.weights, graph.offsets[vertex], graph.offsets[vertex + 1],
@@ -175,17 +183,18 @@ struct Epoch {
       const Step step = next;
       if ((edge = edges.Next()) >= 0) next = fetch(edge);
       Attract(own, step.neighbor);
-      Repel(own, step.group);
+      Repel(own, step.group, push);
       for (int first = kGroup; first < negative_samples; first += kGroup) {
-        Repel(own, Draw(vertex, step.stream, first, choices));
+        Repel(own, Draw(vertex, step.stream, first, choices), push);
       }
     }
-    for (int j = 0; j < kDims; ++j) to[vertex * kDims + j] = own[j];
+    for (int j = 0; j < dims(); ++j) to[vertex * dims() + j] = own[j] + rate * push[j];
   }
 };
 
 template <class T, int kDims>
 void RunEpochs(const Device& device, const Layout& op, int64_t element, T* spare) {
+  T* const pushes = spare + op.start.size();
   const T* start = op.start.batched<const T>()[element];
   T* out = op.embedding.batched<T>()[element];
   if (op.epochs % 2 == 0) std::swap(out, spare);
@@ -199,7 +208,8 @@ void RunEpochs(const Device& device, const Layout& op, int64_t element, T* spare
                         0,
                         0,
                         start,
-                        out};
+                        out,
+                        pushes};
   for (; epoch.number < op.epochs; ++epoch.number) {
     epoch.rate = op.learning_rate * (1 - static_cast<double>(epoch.number) / op.epochs);
     ForEach(device, epoch.graph.vertices, epoch);
@@ -213,7 +223,7 @@ void RunEpochs(const Device& device, const Layout& op, int64_t element, T* spare
 void Layout::Run(const Device& device, Arena scratch) const {
   if (epochs < 1) throw std::invalid_argument("needs an epoch, got " + std::to_string(epochs));
   WithReal(start.dtype, [&]<class T>(T) {
-    T* spare = scratch.take<T>(start.size());
+    T* spare = scratch.take<T>(2 * start.size());
     const int64_t dims = start.dim(1);
     const auto run = dims == 2 ? RunEpochs<T, 2> : dims == 3 ? RunEpochs<T, 3> : RunEpochs<T, 0>;
     for (int64_t element = 0; element < embedding.batch; ++element) {

@@ -17,7 +17,7 @@ struct Layout {
   double a, b, learning_rate, repulsion;
   Array embedding;  // (vertices, dims)
 
-  int64_t ScratchBytes(const auto&) const { return start.size() * start.dtype.bytes; }
+  int64_t ScratchBytes(const auto&) const { return 2 * start.size() * start.dtype.bytes; }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

@@ -1,0 +1,60 @@
+# Each target sets up what it needs in .venv. docs/development.md describes them.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NVCC ?= nvcc
+
+# JAX's CUDA plugin is several gigabytes, so it is installed only where there is a GPU for it.
+CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+JAX := $(if $(CUDA_MAJOR),jax[cuda$(if $(filter 12,$(CUDA_MAJOR)),12,13)],jax)
+
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda -type f)
+NATIVE_SOURCES := $(shell find cuda tests/native -type f)
+
+.PHONY: demo test test-gpu sanitize benchmark lint format clean
+
+demo: $(VENV)/has-examples
+	$(BIN)/python examples/embed.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-gpu: $(VENV)/has-test build/product_error
+	build/product_error
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --require-gpu $(ARGS)
+
+sanitize: $(VENV)/has-examples
+	for tool in memcheck racecheck synccheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jaxops \
+	    $(BIN)/python -m tests.every_kernel || exit 1; \
+	done
+
+benchmark: $(VENV)/has-examples
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf $(VENV) build
+
+build/product_error: tests/native/product_error.cu $(BUILD_INPUTS)
+	mkdir -p build
+	$(NVCC) -std=c++20 -O2 -Werror all-warnings -Icuda $< -o $@ \
+	  -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP) --editable '.[$*]' '$(JAX)' --config-settings 'build-dir=build/{wheel_tag}'
+	touch $@

@@ -1,0 +1,93 @@
+"""The extension: what it says of itself, its instruction sets, and a build without CUDA."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops as jo
+from jaxops import _info, _native
+
+ROOT = Path(__file__).parents[1]
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_module_shows_the_build_and_the_devices():
+    shown = python("-m", "jaxops", JAX_PLATFORMS="cpu").stdout
+    assert f"jaxops {jo.__version__} on jax {jax.__version__}" in shown
+    assert f"CUDA kernels: {'nvcc' if jo.info().cuda_version else 'not built'}" in shown
+    assert "(cpu): native" in shown
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS[:-1])
+def test_narrower_instruction_sets_are_as_exact(name):
+    if INSTRUCTION_SETS.index(name) >= INSTRUCTION_SETS.index(jo.info().cpu_instruction_set):
+        pytest.skip("not narrower than the set that the other tests use")
+    environment = {"JAXOPS_CPU_ISA": name, "JAX_PLATFORMS": "cpu"}
+    assert f"CPU kernels: {name}" in python("-m", "jaxops", **environment).stdout
+    chosen = "cpu and (random_searches or random_shapes or rounded_float64)"
+    files = [f"tests/test_{part}.py" for part in ("knn_exact", "top_k", "distances")]
+    result = python("-m", "pytest", "-q", "-k", chosen, *files, **environment)
+    assert result.returncode == 0, result.stdout
+
+
+def test_an_unknown_instruction_set_is_refused():
+    assert "JAXOPS_CPU_ISA is 'mmx'" in python("-m", "jaxops", JAXOPS_CPU_ISA="mmx").stderr
+
+
+def test_require_gpu_fails_without_one():
+    result = python(
+        "-m", "pytest", "--require-gpu", "--co", "tests/test_top_k.py", JAX_PLATFORMS="cpu"
+    )
+    assert result.returncode != 0
+    assert "--require-gpu was given" in result.stderr
+
+
+def test_a_gpu_without_kernels_is_explained(monkeypatch):
+    monkeypatch.delitem(_native.TARGETS, ("jaxops_top_k", "cuda"), raising=False)
+    monkeypatch.setattr(_native, "CUDA_VERSION", None)
+
+    def lower(implementation):
+        function = jax.jit(lambda x: jo.top_k(x, 1, implementation=implementation))
+        return function.trace(np.zeros(13)).lower(lowering_platforms=("cuda",))
+
+    with pytest.raises(RuntimeError, match=r"no CUDA kernels.*JAXOPS_CUDA=ON"):
+        lower(None)
+    assert "sort" in lower("xla").as_text()
+
+    class Gpu:
+        platform, device_kind = "gpu", "a card"
+
+        def __str__(self):
+            return "cuda:0"
+
+    monkeypatch.setattr(_info.jax, "local_devices", lambda: [Gpu()])
+    assert "cuda:0 (a card): this build of jaxops has no CUDA kernels" in str(jo.info())
+
+
+def test_an_older_jaxlib_than_the_builds_is_refused():
+    _native.check_jaxlib("0.10.2", "0.11.0.dev1")
+    with pytest.raises(ImportError, match=r"built on jaxlib 0\.10\.2.*jaxlib 0\.9\.0"):
+        _native.check_jaxlib("0.10.2", "0.9.0")
+
+
+def test_an_exported_program_runs(device):
+    checks = [jax.export.DisabledSafetyCheck.custom_call("jaxops_top_k")]
+    platforms = ["cuda" if device.platform == "gpu" else "cpu"]
+    function, x = jax.jit(lambda x: jo.top_k(x, 2).indices), np.float32([1, 5, 3])
+    exported = jax.export.export(function, platforms=platforms, disabled_checks=checks)(x)
+    assert exported.call(x).tolist() == [1, 2]

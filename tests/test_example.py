@@ -1,0 +1,118 @@
+import gzip
+import hashlib
+
+import matplotlib.image
+import numpy as np
+import pytest
+
+from examples import datasets, embed
+
+
+def idx(array):
+    return np.array([0x800 + array.ndim, *array.shape], ">i4").tobytes() + array.tobytes()
+
+
+@pytest.fixture
+def fashion(tmp_path):
+    """A folder of small files in Fashion-MNIST's format."""
+    folder, rng = tmp_path / "fashion", np.random.default_rng(0)
+    folder.mkdir()
+    for name in datasets.FASHION_MD5:
+        rows = 30 if name.startswith("train") else 10
+        array = rng.integers(10, size=(rows, 28, 28) if "images" in name else rows, dtype=np.uint8)
+        (folder / f"{name}.gz").write_bytes(gzip.compress(idx(array)))
+    return folder
+
+
+def run(tmp_path, *arguments):
+    embed.main([*map(str, arguments), "--out", str(tmp_path / "result")])
+    assert matplotlib.image.imread(tmp_path / "result.png").std() > 0
+    return np.load(tmp_path / "result.npy")
+
+
+def test_digits(tmp_path, capsys):
+    assert run(tmp_path).shape == (1797, 2)
+    printed = capsys.readouterr().out
+    for part in ("one jitted call", "exact neighbours", "layout", "trustworthiness 0.98"):
+        assert part in printed
+
+
+def test_a_npy_file_with_labels_and_a_bad_row(tmp_path, capsys):
+    points = np.asfortranarray(np.random.default_rng(0).normal(size=(50, 3)), ">f8")
+    points[7] = np.nan
+    np.save(tmp_path / "points.npy", points)
+    np.save(tmp_path / "labels.npy", np.array(["a", "$b^$"] * 25))
+    result = run(tmp_path, tmp_path / "points.npy", "--labels", tmp_path / "labels.npy")
+    assert np.flatnonzero(np.isnan(result).any(axis=1)).tolist() == [7]
+    assert "1 of the rows hold NaN" in capsys.readouterr().out
+
+
+def test_a_folder_of_files_compressed_or_not(fashion):
+    compressed = datasets.load(str(fashion))
+    assert (compressed.points.shape, compressed.labels.shape) == ((40, 784), (40,))
+    for path in list(fashion.iterdir()):
+        path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+        path.unlink()
+    np.testing.assert_array_equal(datasets.load(str(fashion)).points, compressed.points)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "lacks t10k-images-idx3-ubyte.gz"),
+        (b"", "cut short"),
+        (gzip.compress(b"x" * 999)[:20], "Could not read"),
+        (idx(np.zeros((10, 28, 28), np.uint8))[:-1], "cut short"),
+        (idx(np.zeros((9, 28, 28), np.uint8)), "each image one of 10 labels"),
+    ],
+    ids=["missing", "empty", "broken gzip", "truncated", "too few"],
+)
+def test_a_bad_fashion_file(fashion, content, message):
+    path = fashion / "t10k-images-idx3-ubyte.gz"
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        embed.main([str(fashion)])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "not an array as numpy.save writes it"),
+        (b"1,2\n3,4\n", "not an array as numpy.save writes it"),
+        (np.zeros(5), r"shape \(5,\).*two dimensions"),
+        (np.zeros((0, 3)), r"shape \(0, 3\)"),
+        (np.array([["a"]]), "real numbers"),
+        (np.full((4, 2), np.nan), "Every row"),
+    ],
+    ids=["missing", "empty", "text", "vector", "no rows", "strings", "all NaN"],
+)
+def test_a_bad_npy_file(tmp_path, content, message):
+    path = tmp_path / "points.npy"
+    if content is not None:
+        path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
+    with pytest.raises(SystemExit, match=message):
+        run(tmp_path, path)
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    np.save(tmp_path / "result.npy", np.eye(3))
+    with pytest.raises(SystemExit, match="would replace"):
+        run(tmp_path, tmp_path / "result.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "result.npy"), np.eye(3))
+
+
+def test_a_download_is_checked_and_kept(tmp_path, fashion, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets, "DEBIAN_FOLDER", tmp_path / "absent")
+    monkeypatch.setattr(datasets, "FASHION_URL", fashion.as_uri())
+    with pytest.raises(datasets.DataError, match="checksum is wrong"):
+        datasets.load("fashion-mnist")
+    assert not (tmp_path / "cache").exists()
+    sums = {
+        p.stem: hashlib.md5(gzip.decompress(p.read_bytes())).hexdigest() for p in fashion.iterdir()
+    }
+    monkeypatch.setattr(datasets, "FASHION_MD5", sums)
+    assert len(datasets.load("fashion-mnist").points) == 40
+    fashion.rename(tmp_path / "gone")
+    assert len(datasets.load("fashion-mnist").points) == 40

@@ -49,7 +49,7 @@ clean:
 
 build/product_error: tests/native/product_error.cu $(BUILD_INPUTS)
 	mkdir -p build
-	$(NVCC) -std=c++20 -O2 -Werror all-warnings -Icuda $< -o $@ \
+	$(NVCC) -std=c++20 -O2 --extended-lambda -Werror all-warnings -Icuda $< -o $@ \
 	  -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
 
 $(BIN)/python:

@@ -49,7 +49,8 @@ def timed(name: str, function: Callable[..., Any], *arguments: Any, **keywords: 
     started = time.perf_counter()
     compiled = jax.jit(function).lower(*arguments, **keywords).compile()
     compiled_at = time.perf_counter()
-    if jax.default_backend() != "cpu":  # A GPU loads each kernel when it is first launched.
+    # A GPU loads the kernels in the first call, and records them as a graph in the second.
+    for _ in range(0 if jax.default_backend() == "cpu" else 2):
         jax.block_until_ready(compiled(*arguments, **keywords))
     ready = time.perf_counter()
     result = jax.block_until_ready(compiled(*arguments, **keywords))

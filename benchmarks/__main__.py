@@ -40,6 +40,8 @@ def gpu_workloads(fashion: str) -> Table:
         "top_k 20,000x20,000 k=100 sorted": lambda: select(normal(20_000, 20_000).sort(), 100),
         "top_k 64x1,000,003 k=50": lambda: select(normal(64, MILLION + 3), 50),
         "top_k 1,000x20,000 k=2,000": lambda: select(normal(1000, 20_000), 2000),
+        "top_k 1,000x20,000 k=5,000": lambda: select(normal(1000, 20_000), 5000),
+        "top_k 1Mx64 k=8": lambda: select(normal(MILLION, 64), 8),
         "top_k 20,000x20,000 k=15 as knn": lambda: select(normal(20_000, 20_000), 15, True),
         "knn Fashion-MNIST": lambda: search(pixels()),
         "knn Fashion-MNIST, one outlier": lambda: search(pixels().at[-1].mul(1e6)),

@@ -104,7 +104,13 @@ def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
         if ours is not None and any(word in contender.name.lower() for word in skipped):
             continue
         started = time.perf_counter()
-        result = finish(contender.run())
+        try:
+            result = finish(contender.run())
+        except RuntimeError as error:
+            if ours is None:
+                raise
+            print(f"  {contender.name:<18} failed: {str(error).splitlines()[0]}")
+            continue
         first_call = time.perf_counter() - started
         right, verdict = workload.judge(result)
         if ours is None and not right:

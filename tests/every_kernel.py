@@ -17,7 +17,7 @@ def main():
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
     rng = np.random.default_rng(0)
     for dtype in ("uint8", "float16", "float32", "float64"):
-        for shape, k in [((5, 700), 9), ((1, 70_001), 40), ((2, 4100), 1100)]:
+        for shape, k in [((5, 700), 9), ((1, 70_001), 40), ((2, 5100), 1100), ((2, 4100), 2100)]:
             x = (200 * rng.random(shape)).astype(dtype)
             assert_close(jo.top_k(x, k), oracles.top_k(x, k))
     for dtype, dims in [("float32", 37), ("float32", 64), ("float64", 3)]:

@@ -53,11 +53,11 @@ def test_a_negative_nan_is_greatest_too(device, implementation):
         (70, 4097, 33),
         (9, 20_001, 100),
         (1, 1_000_003, 15),  # Many runs, and two rounds of merges.
-        (3, 200_003, 1024),  # The largest k that a warp buffers.
+        (3, 200_003, 2048),  # The largest k that a warp buffers.
         (3, 2048, 2048),
-        (3, 70_001, 1025),
+        (3, 70_001, 2049),
         (2, 70_001, 70_001),
-        (1100, 4100, 2100),  # More rows than the scratch sorts at once.
+        (2100, 4100, 2100),  # More rows than the scratch sorts at once.
     ],
 )
 def test_shapes_on_each_side_of_the_kernels_limits(device, rows, length, k):
@@ -65,10 +65,18 @@ def test_shapes_on_each_side_of_the_kernels_limits(device, rows, length, k):
     check(rng.integers(length, size=(rows, length)).astype(np.float32), k)
 
 
-@pytest.mark.parametrize("k", [1, 15, 1500])
+@pytest.mark.parametrize("k", [1, 15, 1500, 2500])
 def test_sorted_and_constant_rows(device, k):
     ramp = np.arange(30_000, dtype=np.float32)
     check(np.stack([ramp, -ramp, 0 * ramp, ramp // 1000, ramp * np.nan]), k)
+
+
+def test_a_row_whose_samples_make_bad_pivots(device):
+    # With k = 32 the GPU's first cut has 128 entries, and looks for its pivot in every fourth.
+    x = np.random.default_rng(0).random(500, np.float32)
+    x[:120:4] += 1
+    x[120:128:4] -= 1
+    check(x, 32)
 
 
 @pytest.mark.parametrize("seed", range(12))

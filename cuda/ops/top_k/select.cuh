@@ -1,7 +1,7 @@
 // Selection on the GPU: the k smallest keys of each row of (rows, length), sorted.
 //
 // SelectRuns: a warp owns a run and reads it once. Entries that beat its k-th best so far go to a
-// buffer in shared memory, which is sorted and cut back to k when it is full.
+// buffer in shared memory, which is cut back to about k when it is full.
 // MergeRuns: a thread owns an entry, and finds its place by searching the other runs of its group.
 #pragma once
 
@@ -9,6 +9,7 @@
 
 #include "common/launch.cuh"
 #include "ops/top_k/select_plan.h"
+#include "ops/top_k/shortlist.cuh"
 
 namespace jaxops {
 
@@ -17,47 +18,6 @@ inline constexpr int kColumnBits = 4 * sizeof(Entry);
 
 template <class Entry>
 using ColumnOf = std::conditional_t<sizeof(Entry) == 8, uint32_t, uint64_t>;
-
-// Bitonic, in the form whose exchanges all point one way, so that any count sorts without padding.
-template <class Entry>
-__device__ __noinline__ void WarpSort(Entry* entries, int count) {
-  for (int half = 1; half < count; half *= 2) {
-    for (int step = half; step > 0; step /= 2) {
-      const int partner = step == half ? 2 * half - 1 : step;
-      __syncwarp();
-      for (int pair = Lane();; pair += kWarp) {
-        const int low = 2 * pair - (pair & (step - 1)), high = low ^ partner;
-        if (low >= count) break;
-        if (high >= count) continue;
-        const Entry a = entries[low], b = entries[high];
-        if (b < a) entries[low] = b, entries[high] = a;
-      }
-    }
-  }
-  __syncwarp();
-}
-
-// The best entries that a warp has seen. Every lane must make every call.
-template <class Entry>
-struct Shortlist {
-  Entry* entries;
-  int capacity, k;
-  int count = 0;
-  Entry threshold = ~Entry{0};
-
-  __device__ void Offer(Entry entry) {
-    const bool beats = entry < threshold;
-    const unsigned ballot = __ballot_sync(kAllLanes, beats);
-    if (ballot == 0) return;
-    if (count + __popc(ballot) > capacity) {
-      WarpSort(entries, count);
-      count = k;
-      threshold = entries[k - 1];
-    }
-    if (beats) entries[count + RankInBallot(ballot)] = entry;
-    count += __popc(ballot);
-  }
-};
 
 // Offers columns [first, first + columns) of the row.
 template <class Entry, class Row>
@@ -77,7 +37,14 @@ __device__ void OfferColumns(Shortlist<Entry>& list, const Row& row, int64_t fir
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) keys[i] = row.key(column + i * kWarp);
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) list.Offer(entry(keys[i], column + i * kWarp));
+    for (int group = 0; group < kLoads; group += 4) {
+      // Most groups hold nothing of interest, and cost one vote.
+      const auto least =
+          Min(Min(keys[group], keys[group + 1]), Min(keys[group + 2], keys[group + 3]));
+      if (!__any_sync(kAllLanes, entry(least, column) < list.threshold)) continue;
+#pragma unroll
+      for (int i = group; i < group + 4; ++i) list.Offer(entry(keys[i], column + i * kWarp));
+    }
   }
   for (int rest = chunks * kChunk; rest < columns; rest += kWarp) {
     const int64_t column = first + rest + Lane();
@@ -100,7 +67,7 @@ __global__ void SelectRuns(Rows rows, Pass pass, Runs runs, int buffered, Entry*
     const auto row = rows.row(pass.first + r);
     Shortlist<Entry> list{WarpShared<Entry>(buffered), buffered, static_cast<int>(runs.size(run))};
     OfferColumns(list, row, run * runs.span, runs.columns(run));
-    WarpSort(list.entries, list.count);
+    list.Finish();
     for (int place = Lane(); place < list.k; place += kWarp) {
       if (runs.count == 1) {
         row.emit(place, static_cast<ColumnOf<Entry>>(list.entries[place]));

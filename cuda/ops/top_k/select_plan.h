@@ -9,8 +9,6 @@
 //   row(r).emit(place, column)
 #pragma once
 
-#include <bit>
-
 #include "common/arena.h"
 #include "common/device.h"
 
@@ -42,25 +40,24 @@ struct Runs {
 };
 
 struct SelectPolicy {
-  static constexpr int64_t kMostBuffered = 2048;  // Entries of one warp, in shared memory.
-  static constexpr int64_t kBusyWarps = 8192;     // Long rows are cut until there are this many.
+  // Beyond this k a shortlist outgrows shared memory, so a warp sorts all of a run this long.
+  static constexpr int64_t kMostShortlisted = 2048;
+  static constexpr int64_t kBusyWarps = 8192;  // Long rows are cut until there are this many.
   static constexpr int64_t kShortestSpan = 4096;
   static constexpr int64_t kLongestSpan = 1 << 30;
-  static constexpr int64_t kSortingBytes = 64 << 20;  // For a large k, rows go in passes of this.
+  static constexpr int64_t kSortingBytes = 128 << 20;  // For a large k, rows go in passes of this.
 
-  // Beyond this a warp cannot hold the best k and as many again, so it sorts all of a short run.
-  static bool SortsEverything(int64_t k) { return 2 * k > kMostBuffered; }
+  static bool SortsEverything(int64_t k) { return k > kMostShortlisted; }
 
   static Runs FirstRuns(SelectShape shape) {
-    if (SortsEverything(shape.k)) return Runs::Of(shape, kMostBuffered);
+    if (SortsEverything(shape.k)) return Runs::Of(shape, kMostShortlisted);
     const int64_t most = Max<int64_t>(shape.length / Max(kShortestSpan, 16 * shape.k), 1);
     const int64_t runs = Clamp(kBusyWarps / shape.rows, 1, most);
     return Runs::Of(shape, Min(CeilDiv(shape.length, runs), kLongestSpan));
   }
 
-  static int Buffered(Runs runs) {
-    return std::bit_ceil<uint64_t>(Min(runs.span, Max<int64_t>(2 * runs.kept, 64)));
-  }
+  // After a cut there is room for a warp's worth of entries at least.
+  static int Buffered(Runs runs) { return Min(runs.span, 2 * runs.kept + 64); }
 
   static int FanIn(int64_t k) { return k <= 128 ? 16 : 4; }
 };

@@ -69,13 +69,14 @@ int64_t Allowance(const Knn& op, Sizes sizes) {
 int64_t FilterBytes(const Knn& op, Sizes sizes) {
   if (op.metric == Metric::kManhattan || sizes.dims == 0) return 0;
   if (!FilterPolicy::Pays(sizes.queries, sizes.rows, sizes.k)) return 0;
-  // Padded to whole steps, the copy can outgrow rows of few dimensions. Whole tiles get some slack.
-  constexpr int64_t kSlack = 8 << 20;
+  // Padded to whole steps, the copy can outgrow rows of few dimensions.
+  constexpr int64_t kAlwaysAllowed = 8 << 20;
   Arena counter;
   const Lasting lasting(counter, op, sizes);
   const int64_t start = counter.used();
   FilterScratch(counter, op, sizes, lasting);
-  return counter.used() - start <= Allowance(op, sizes) + kSlack ? counter.used() : 0;
+  sizes.queries = RoundUp(sizes.queries, kTileRows);
+  return counter.used() - start <= Max(Allowance(op, sizes), kAlwaysAllowed) ? counter.used() : 0;
 }
 
 // `unit_queries` are the queries with their inverse norms, which the filter needs under dot.

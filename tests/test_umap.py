@@ -103,6 +103,14 @@ def test_zero_and_equal_rows_stay_finite(device):
     assert np.isfinite(jo.umap(np.ones((50, 3)), KEY)).all()
 
 
+def test_rows_with_thousands_of_edges_are_not_thrown_out(device):
+    # Equal rows tie, so all of them choose the same few as neighbours.
+    x = np.vstack([DIGITS, DIGITS[:1].repeat(2000, axis=0)])
+    embedding = np.asarray(jo.umap(x, KEY, n_epochs=100))
+    radii = np.linalg.norm(embedding - embedding.mean(axis=0), axis=1)
+    assert radii.max() < 3 * np.median(radii)
+
+
 @pytest.mark.parametrize("n_epochs", [0, None])
 def test_far_blobs_stay_each_by_itself(device, n_epochs):
     x, labels = make_blobs(1600, 10, centers=8, center_box=(-1e3, 1e3), random_state=0)

@@ -13,6 +13,7 @@ from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
 _PULL = 1.5
+_MOST_PUSH = 20
 
 
 class LayoutSettings(NamedTuple):
@@ -120,7 +121,7 @@ def _reference(
 
         state = before, jnp.zeros_like(before)
         own, push = lax.fori_loop(jnp.int32(0), degrees.max(), follow_edge, state)
-        return own + rate * push
+        return own + rate * jnp.clip(push, -_MOST_PUSH, _MOST_PUSH)
 
     return [lax.fori_loop(0, epochs, epoch, start)]
 

@@ -99,6 +99,8 @@ struct Epoch {
   // umap-learn attracts a point twice for each edge, once from each end. With both ends moving at
   // once that overshoots; this much gives its quality.
   static constexpr T kPull = 1.5;
+  // For one epoch. Without it, a vertex with thousands of edges would be thrown far out.
+  static constexpr T kMostPush = 20;
 
   Graph<T> graph;
   Forces<T> forces;
@@ -188,7 +190,9 @@ struct Epoch {
         Repel(own, Draw(vertex, step.stream, first, choices), push);
       }
     }
-    for (int j = 0; j < dims(); ++j) to[vertex * dims() + j] = own[j] + rate * push[j];
+    for (int j = 0; j < dims(); ++j) {
+      to[vertex * dims() + j] = own[j] + rate * Clamp(push[j], -kMostPush, kMostPush);
+    }
   }
 };
 

@@ -20,6 +20,7 @@ def main():
         for shape, k in [((5, 700), 9), ((1, 70_001), 40), ((2, 5100), 1100), ((2, 4100), 2100)]:
             x = (200 * rng.random(shape)).astype(dtype)
             assert_close(jo.top_k(x, k), oracles.top_k(x, k))
+    print("top_k done", flush=True)
     for dtype, dims in [("float32", 37), ("float32", 64), ("float64", 3)]:
         data = rng.normal(size=(701, dims)).astype(dtype)
         data[:200], data[300] = data[0], np.nan
@@ -31,10 +32,12 @@ def main():
             {"queries": data[400:411], "metric": "manhattan"},
         ]:
             assert_exact(jo.knn(data, 3, **options), oracles.knn(data, 3, **options))
+    print("knn done", flush=True)
     for n_components in (2, 3, 5):
         x = rng.normal(size=(61, 4)).astype("float32")
         embedding = jo.umap(x, jax.random.key(0), n_components=n_components, n_epochs=3)
         assert np.isfinite(embedding).all()
+    print("umap done", flush=True)
 
 
 if __name__ == "__main__":

@@ -37,14 +37,7 @@ __device__ void OfferColumns(Shortlist<Entry>& list, const Row& row, int64_t fir
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) keys[i] = row.key(column + i * kWarp);
 #pragma unroll
-    for (int group = 0; group < kLoads; group += 4) {
-      // Most groups hold nothing of interest, and cost one vote.
-      const auto least =
-          Min(Min(keys[group], keys[group + 1]), Min(keys[group + 2], keys[group + 3]));
-      if (!__any_sync(kAllLanes, entry(least, column) < list.threshold)) continue;
-#pragma unroll
-      for (int i = group; i < group + 4; ++i) list.Offer(entry(keys[i], column + i * kWarp));
-    }
+    for (int i = 0; i < kLoads; ++i) list.Offer(entry(keys[i], column + i * kWarp));
   }
   for (int rest = chunks * kChunk; rest < columns; rest += kWarp) {
     const int64_t column = first + rest + Lane();

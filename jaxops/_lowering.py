@@ -14,7 +14,7 @@ from jaxops import _native
 
 
 def custom_call(
-    ctx: mlir.LoweringRuleContext,
+    ctx: Any,
     operands: Sequence[Any],
     *,
     name: str,
@@ -25,8 +25,8 @@ def custom_call(
 ) -> Sequence[Any]:
     """Calls the op's kernel, with scratch as one more result that is then dropped."""
     target = _native.TARGETS[name, platform]
-    batch = _shape(ctx.avals_out[0])[:batch_rank]
-    shared = [_shape(aval)[:batch_rank] != batch for aval in ctx.avals_in]
+    batch = ctx.avals_out[0].shape[:batch_rank]
+    shared = [aval.shape[:batch_rank] != batch for aval in ctx.avals_in]
     attributes = {
         **static,
         "batch_rank": batch_rank,
@@ -58,21 +58,17 @@ def _bits(flags: Sequence[bool]) -> int:
     return sum(flag << place for place, flag in enumerate(flags))
 
 
-def _shape(aval: Any) -> tuple[int, ...]:
-    return aval.shape
-
-
 def _copy_for_each_device(
-    ctx: mlir.LoweringRuleContext,
+    ctx: Any,
     operands: Sequence[Any],
     shared: Sequence[bool],
     batch: tuple[int, ...],
-) -> tuple[mlir.LoweringRuleContext, list[Any]]:
+) -> tuple[Any, list[Any]]:
     """Repeats each shared operand, so that any split of the batch leaves every device a copy.
 
     XLA splits a dimension of size 1 like any other, and fills all but the first part with zeros.
     """
-    axes: Any = ctx.module_context.axis_context
+    axes = ctx.module_context.axis_context
     if isinstance(axes, mlir.ShardingContext):
         devices = axes.num_devices
     else:
@@ -80,7 +76,7 @@ def _copy_for_each_device(
             n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
         )
     copies = tuple(min(size, devices) for size in batch)
-    avals: list[Any] = list(ctx.avals_in)
+    avals = list(ctx.avals_in)
     values = list(operands)
     for i in np.flatnonzero(shared):
         avals[i] = avals[i].update(shape=copies + avals[i].shape[len(batch) :])
@@ -95,10 +91,9 @@ def _describe(aval: Any) -> tuple[str, int, tuple[int, ...]]:
     return aval.dtype.kind, aval.dtype.itemsize, aval.shape
 
 
-def _partitioning(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, ir.Attribute]:
+def _partitioning(ctx: Any, batch_rank: int) -> dict[str, ir.Attribute]:
     """Tells XLA that the batch dimensions may be split among devices, and no others."""
-    operands: Sequence[Any] = ctx.avals_in
-    results: Sequence[Any] = ctx.avals_out
+    operands, results = ctx.avals_in, ctx.avals_out
     batch = results[0].shape[:batch_rank]
     sizes = list(batch)
 

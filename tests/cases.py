@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops as jo
 from tests import oracles
@@ -115,6 +116,18 @@ CASES = [
         tolerance=2e-3,
     ),
 ]
+
+DIFFERENTIABLE = [case for case in CASES if case.differentiable]
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def gradient(function):
+    """Of the sum of the first result, in the first operand."""
+    return jax.jit(jax.grad(lambda *operands: jax.tree.leaves(function(*operands))[0].sum()))
+
 
 X = np.zeros((6, 3), np.float32)
 KEY = np.zeros(2, np.uint32)

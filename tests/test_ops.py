@@ -7,12 +7,8 @@ import pytest
 from jax import lax
 from jax.test_util import check_grads
 
-from tests.cases import CASES, ERRORS
+from tests.cases import CASES, DIFFERENTIABLE, ERRORS, gradient, over
 from tests.compare import assert_close
-
-
-def over(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def stacked(results):
@@ -136,13 +132,13 @@ def test_cuda_graphs_replay_on_new_inputs(case, device):
         assert_close(recorded(*case.operands(seed)), plain(*case.operands(seed)), case.tolerance)
 
 
-@over([case for case in CASES if case.differentiable])
+@over(DIFFERENTIABLE)
 def test_two_derivatives_match_finite_differences(case, device, implementation, x64):
     function, operands = floating_part(case, implementation)
     check_grads(jax.jit(function), operands, order=2, eps=1e-7, atol=1e-5, rtol=1e-5)
 
 
-@over([case for case in CASES if case.differentiable])
+@over(DIFFERENTIABLE)
 def test_gradients_compose_with_vmap_and_checkpoint(case, device):
     function, operands = floating_part(case, None)
 
@@ -168,8 +164,8 @@ def test_strict_promotion(case, implementation):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert function.lower(*case.operands()).as_text()
         if case.differentiable:
-            gradient = jax.grad(lambda *xs: jax.tree.leaves(function(*xs))[0].sum())
-            assert jax.eval_shape(gradient, *case.operands()).shape == case.operands()[0].shape
+            operands = case.operands()
+            assert jax.eval_shape(gradient(function), *operands).shape == operands[0].shape
 
 
 @over(CASES)

@@ -9,9 +9,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops as jo
-from tests.cases import CASES
+from tests.cases import CASES, DIFFERENTIABLE, gradient, over
 from tests.compare import assert_close
-from tests.test_ops import over
 
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
@@ -77,14 +76,10 @@ def test_shard_map(case):
     assert_close(jax.jit(mapped)(*operands), jax.jit(function)(*operands), case.tolerance)
 
 
-@over([case for case in CASES if case.differentiable])
+@over(DIFFERENTIABLE)
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_gradients_on_a_mesh(case, how):
     function, operands, specs = with_last_batched(case)
-
-    def gradient(f):
-        return jax.jit(jax.grad(lambda *xs: jax.tree.leaves(f(*xs))[0].sum()))
-
     expected = np.asarray(gradient(function)(*operands))
     with jax.set_mesh(make_mesh(AxisType.Explicit if how == "explicit" else AxisType.Auto)):
         if how == "shard_map":
@@ -115,13 +110,11 @@ def test_a_program_exported_for_one_device_runs_on_several():
     assert_close(result, function(x, ys), 1e-6)
 
 
-@over([case for case in CASES if case.differentiable])
+@over(DIFFERENTIABLE)
 def test_gradients_of_rows_split_along_one_of_two_axes(case, implementation):
     mesh = jax.make_mesh(
         (2, 2), ("devices", "other"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
     )
     first, *rest = case.operands()
-    gradient = jax.jit(
-        jax.grad(lambda x: jax.tree.leaves(case.bound(implementation)(x, *rest))[0].sum())
-    )
-    assert_close(gradient(split(first, mesh)), gradient(first), 1e-4)
+    slope = gradient(case.bound(implementation))
+    assert_close(slope(split(first, mesh), *rest), slope(first, *rest), 1e-4)

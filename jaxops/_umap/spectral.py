@@ -15,6 +15,7 @@ from jaxops._umap.graph import FuzzyGraph
 _GAPS_AND_DEGREES = ((0.01, 60),) * 4 + ((0.05, 24), (0.2, 14)) + ((0.6, 8),) * 3
 # The layout hardly ever uses a weaker edge, and an eigenvector would be spent on each such bridge.
 _WEAKEST_EDGE = 1 / 500
+_LIFT = 3  # As kLift in cuda/ops/umap/smooth.cc.
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
@@ -124,7 +125,7 @@ def _smooth_reference(
 
     first = jnp.asarray(1 / at_one, block.dtype), block, shifted_walk(block) / at_one
     ripple = 1 / math.cosh(degree * math.acosh(at_one))
-    block = lax.fori_loop(1, degree, chebyshev, first)[2] + 3 * ripple * block
+    block = lax.fori_loop(1, degree, chebyshev, first)[2] + _LIFT * ripple * block
 
     def mean(x: Array) -> Array:
         return by_component(shares * x)[labels]

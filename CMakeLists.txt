@@ -20,6 +20,9 @@ include(cmake/Cuda.cmake)
 set(drivers
     cuda/ops/distances/pairwise.cc
     cuda/ops/knn/knn.cc
+    cuda/ops/masks/count.cc
+    cuda/ops/masks/scatter.cc
+    cuda/ops/masks/select.cc
     cuda/ops/top_k/top_k.cc
     cuda/ops/umap/components.cc
     cuda/ops/umap/layout.cc
@@ -30,11 +33,26 @@ set(cpu_sources
     cuda/common/threads.cc
     cuda/ops/distances/distances_cpu.cc
     cuda/ops/knn/filter_cpu.cc
-    cuda/ops/knn/rows_cpu.cc)
+    cuda/ops/knn/rows_cpu.cc
+    cuda/ops/masks/count_cpu.cc
+    cuda/ops/masks/fill_cpu.cc
+    cuda/ops/masks/prefix_sum_cpu.cc
+    cuda/ops/masks/scatter_cpu.cc
+    cuda/ops/masks/select_cpu.cc
+    cuda/ops/masks/tiles_cpu.cc
+    cuda/ops/slices/assign_cpu.cc
+    cuda/ops/slices/take_cpu.cc)
 set(gpu_sources
     cuda/ops/distances/distances.cu
     cuda/ops/knn/filter.cu
-    cuda/ops/knn/rows.cu)
+    cuda/ops/knn/rows.cu
+    cuda/ops/masks/count.cu
+    cuda/ops/masks/fill.cu
+    cuda/ops/masks/prefix_sum.cu
+    cuda/ops/masks/scatter.cu
+    cuda/ops/masks/select.cu
+    cuda/ops/slices/assign.cu
+    cuda/ops/slices/take.cu)
 
 nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})

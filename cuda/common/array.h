@@ -9,8 +9,16 @@
 
 namespace jaxops {
 
-// The letters are NumPy's. bfloat16, which NumPy lacks, is "void" there.
-enum class Kind : char { kBool = 'b', kSigned = 'i', kUnsigned = 'u', kFloat = 'f', kBFloat = 'V' };
+// The letters are NumPy's. bfloat16, which NumPy lacks, is "void" there. Kernels only move the
+// opaque types: complex numbers and 8-bit floats.
+enum class Kind : char {
+  kBool = 'b',
+  kSigned = 'i',
+  kUnsigned = 'u',
+  kFloat = 'f',
+  kBFloat = 'V',
+  kOpaque = 'c'
+};
 
 struct DType {
   Kind kind = Kind::kBool;
@@ -38,11 +46,17 @@ struct Array {
 
   int64_t dim(size_t axis) const { return shape.at(axis); }
 
-  int64_t size() const {
+  // The elements of the axes [begin, end).
+  int64_t size(size_t begin, size_t end) const {
     int64_t product = 1;
-    for (int64_t extent : shape) product *= extent;
+    for (size_t axis = begin; axis < end; ++axis) product *= dim(axis);
     return product;
   }
+
+  int64_t size() const { return size(0, shape.size()); }
+  int64_t size_after(size_t axis) const { return size(axis + 1, shape.size()); }
+  int64_t total() const { return batch * size(); }
+  int64_t stride() const { return present && batch > 1 ? size() : 0; }
 
   template <class T>
   T* as() const {
@@ -55,7 +69,7 @@ struct Array {
 
   template <class T>
   Batched<T> batched() const {
-    return {as<T>(), present && batch > 1 ? size() : 0};
+    return {as<T>(), stride()};
   }
 };
 
@@ -77,6 +91,34 @@ class Indices {
   bool wide_;
 };
 
+// An input of any integer type, read as int64. A larger uint64 reads as the largest int64.
+class Integers {
+ public:
+  explicit Integers(const Array& array)
+      : data_(array.data), stride_(array.stride()), dtype_(array.dtype) {}
+
+  JAXOPS_HD bool present() const { return data_ != nullptr; }
+
+  JAXOPS_HD int64_t get(int64_t element, int64_t index) const {
+    const int64_t place = element * stride_ + index;
+    if (dtype_.bytes == 4) return Read<int32_t>(place);
+    if (dtype_.bytes == 8) return Read<int64_t>(place);
+    return dtype_.bytes == 2 ? Read<int16_t>(place) : Read<int8_t>(place);
+  }
+
+ private:
+  template <class Signed>
+  JAXOPS_HD int64_t Read(int64_t place) const {
+    const Signed value = static_cast<const Signed*>(data_)[place];
+    if (dtype_.kind == Kind::kSigned) return value;
+    return Min<uint64_t>(static_cast<std::make_unsigned_t<Signed>>(value), kLargest<int64_t>);
+  }
+
+  const void* data_;
+  int64_t stride_;
+  DType dtype_;
+};
+
 // Calls `f` with a value of float or double.
 template <class F>
 auto WithReal(DType dtype, F f) {
@@ -93,6 +135,22 @@ auto WithBits(DType dtype, F f) {
   if (dtype.bytes == 4) return f(uint32_t{});
   if (dtype.bytes == 8) return f(uint64_t{});
   throw std::invalid_argument("expected elements of 1, 2, 4 or 8 bytes, got dtype " + dtype.name());
+}
+
+struct alignas(16) Bits128 {
+  uint64_t low, high;
+};
+
+// As WithBits, for kernels that move elements and so take complex128 too.
+template <class F>
+void WithElement(DType dtype, F f) {
+  dtype.bytes == 16 ? f(Bits128{}) : WithBits(dtype, f);
+}
+
+// Calls `f` with an unsigned integer as wide as an index or a count.
+template <class F>
+void WithIndex(DType dtype, F f) {
+  dtype.bytes == 8 ? f(uint64_t{}) : f(uint32_t{});
 }
 
 }  // namespace jaxops

@@ -26,6 +26,13 @@ inline void Check(cudaError_t error) {
   throw std::runtime_error(message);
 }
 
+inline int Multiprocessors() {
+  int device, count;
+  Check(cudaGetDevice(&device));
+  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -91,6 +98,10 @@ template <class Body>
 void ForEach(const Gpu& gpu, int64_t count, Body body) {
   constexpr int kThreads = 128;
   Launch(gpu, {StridingBlocks(count, kThreads), kThreads}, ForEachKernel<Body>, count, body);
+}
+
+inline void Clear(const Gpu& gpu, void* memory, int64_t bytes) {
+  Check(cudaMemsetAsync(memory, 0, bytes, gpu.stream));
 }
 
 // A team shares one item's inner loop. On the GPU it is as many lanes as read one sector.

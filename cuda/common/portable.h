@@ -62,6 +62,10 @@ JAXOPS_HD To BitCast(From from) {
   return to;
 }
 
+JAXOPS_HD inline bool IsAligned(const void* address, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
 // One wide load on the GPU. `from` must be aligned as a Block is.
 template <class Block, class T>
 JAXOPS_HD Block LoadAligned(const T* from) {
@@ -81,6 +85,19 @@ JAXOPS_HD inline int LowestBit(uint32_t bits) {
 #else
   return __builtin_ctz(bits);
 #endif
+}
+
+JAXOPS_HD inline int CountBits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+// A word with its `count` lowest bits set: none below 0, and all from 32.
+JAXOPS_HD constexpr uint32_t LowBits(int count) {
+  return count >= 32 ? ~0u : (1u << Max(count, 0)) - 1;
 }
 
 // A cheap bijection whose every output bit depends on every input bit: MurmurHash3's finaliser.

@@ -6,6 +6,13 @@
 #include "ffi/call.h"
 #include "ops/distances/pairwise.h"
 #include "ops/knn/knn.h"
+#include "ops/masks/count.h"
+#include "ops/masks/fill.h"
+#include "ops/masks/prefix_sum.h"
+#include "ops/masks/scatter.h"
+#include "ops/masks/select.h"
+#include "ops/slices/assign.h"
+#include "ops/slices/take.h"
 #include "ops/top_k/top_k.h"
 #include "ops/umap/components.h"
 #include "ops/umap/layout.h"
@@ -101,7 +108,93 @@ struct LayoutBinding {
   }
 };
 
-using Bindings = std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
-                            ComponentsBinding, SmoothBinding, LayoutBinding>;
+struct MaskedFillBinding {
+  static constexpr auto kName = "jaxops_masked_fill";
+  static MaskedFill Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .mask = call.operand(1),
+            .value = call.operand(2),
+            .filled = call.result(0)};
+  }
+};
+
+struct MaskedCountBinding {
+  static constexpr auto kName = "jaxops_masked_count";
+  static MaskedCount Bind(const Call& call) {
+    return {.mask = call.operand(0), .counts = call.result(0)};
+  }
+};
+
+struct MaskedPrefixSumBinding {
+  static constexpr auto kName = "jaxops_masked_prefix_sum";
+  static MaskedPrefixSum Bind(const Call& call) {
+    return {.mask = call.operand(0), .sums = call.result(0)};
+  }
+};
+
+struct MaskedSelectBinding {
+  static constexpr auto kName = "jaxops_masked_select";
+  static MaskedSelect Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .mask = call.operand(1),
+            .fill = call.operand(2),
+            .axis = call.integer("axis"),
+            .count = call.result(0),
+            .values = call.result(1)};
+  }
+};
+
+struct FlatnonzeroBinding {
+  static constexpr auto kName = "jaxops_flatnonzero";
+  static MaskedSelect Bind(const Call& call) {
+    return {.x = {},
+            .mask = call.operand(0),
+            .fill = call.operand(1),
+            .axis = kFlat,
+            .count = call.result(0),
+            .values = call.result(1)};
+  }
+};
+
+struct MaskedScatterBinding {
+  static constexpr auto kName = "jaxops_masked_scatter";
+  static MaskedScatter Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .mask = call.operand(1),
+            .source = call.operand(2),
+            .axis = call.integer("axis"),
+            .scattered = call.result(0)};
+  }
+};
+
+struct SliceAssignBinding {
+  static constexpr auto kName = "jaxops_slice_assign";
+  static SliceAssign Bind(const Call& call) {
+    return {.dst = call.operand(0),
+            .src = call.operand(1),
+            .start = call.operand(2),
+            .axis = call.integer("axis"),
+            .assigned = call.result(0)};
+  }
+};
+
+struct TakeBinding {
+  static constexpr auto kName = "jaxops_take";
+  static Take Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .indices = call.operand(1),
+            .where = {},
+            .fill = call.operand(2),
+            .axis = call.integer("axis"),
+            .wrap_negative = call.integer("wrap_negative") != 0,
+            .taken = call.result(0)};
+  }
+};
+
+using Bindings =
+    std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
+               ComponentsBinding, SmoothBinding, LayoutBinding, MaskedFillBinding,
+               MaskedCountBinding, MaskedPrefixSumBinding, MaskedSelectBinding, FlatnonzeroBinding,
+               MaskedScatterBinding, SliceAssignBinding, TakeBinding>;
 
 }  // namespace jaxops

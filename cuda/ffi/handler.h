@@ -30,6 +30,10 @@ inline DType ToDType(ffi::DataType type) {
   if (type == U8 || type == U16 || type == U32 || type == U64) return {Kind::kUnsigned, bytes};
   if (type == F16 || type == F32 || type == F64) return {Kind::kFloat, bytes};
   if (type == BF16) return {Kind::kBFloat, bytes};
+  for (auto opaque : {C64, C128, F8E3M4, F8E4M3, F8E4M3B11FNUZ, F8E4M3FN, F8E4M3FNUZ, F8E5M2,
+                      F8E5M2FNUZ, F8E8M0FNU}) {
+    if (type == opaque) return {Kind::kOpaque, bytes};
+  }
   throw std::invalid_argument("no kernel takes XLA type " + std::to_string(static_cast<int>(type)));
 }
 
@@ -56,7 +60,7 @@ inline Call ReadCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
 }
 
 // With nothing to write there is nothing to do, which spares every op its empty cases.
-inline bool HasOutput(const Call& call) { return call.result(0).batch * call.result(0).size() > 0; }
+inline bool HasOutput(const Call& call) { return call.result(0).total() > 0; }
 
 // `Binding` has a `kName`, and a `Bind` that makes the op from a Call.
 template <class Binding, class Device>

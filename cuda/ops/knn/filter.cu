@@ -82,7 +82,7 @@ __device__ void TestTile(const GpuFilter& filter, const Products& products, int 
       if ((x.bias - product <= q.threshold) | (q.bias - product <= x.threshold)) mask |= 1u << bit;
     }
     for (; __any_sync(kAllLanes, mask != 0); mask &= mask - 1) {
-      const int bit = __ffs(mask) - 1;
+      const int bit = LowestBit(mask);
       queue.Push(
           filter, mask != 0,
           {first_query + Products::query(first + bit / kRows),

@@ -1,0 +1,74 @@
+// Rows are counted from the ranks of tiles.cuh. For columns, a thread owns eight neighbouring ones.
+#include "ops/masks/count.h"
+#include "ops/masks/tiles.cuh"
+
+namespace jaxops {
+namespace {
+
+template <class T>
+struct CountTile {
+  static constexpr int kResidentBlocks = 5;
+
+  T* counts;
+  bool adds;
+
+  template <bool kShortRows>
+  __device__ void Run(const Tiling&, const Tile& tile, const Ranks& ranks, int64_t) const {
+    for (int i = threadIdx.x; i < tile.rows; i += kTileThreads) {
+      if (adds) {
+        AtomicAdd(counts[tile.row + i], ranks.InRow(tile, i));
+      } else {
+        counts[tile.row + i] = ranks.InRow(tile, i);
+      }
+    }
+  }
+};
+
+constexpr int kOwned = 8, kColumnThreads = 128;
+
+__global__ __launch_bounds__(kColumnThreads) void CountColumnsKernel(
+    const __grid_constant__ Broadcast mask, Columns shape, int64_t whole_rows, Divider groups,
+    Indices sums) {
+  const auto [slab, group] = groups.Divide(GlobalThread());
+  if (slab >= shape.slabs) return;
+  const int64_t column = group * kOwned;
+  int64_t counts[kOwned] = {};
+  const auto add = [&](uint64_t rows_of_flags) {
+#pragma unroll
+    for (int j = 0; j < kOwned; ++j)
+      counts[j] += __popcll(rows_of_flags & 0x0101010101010101u << j);
+  };
+  constexpr int kGroups = 64 / kOwned;
+  const int64_t first = slab * shape.slab_size() + column;
+  for (int64_t row = 0; row < whole_rows; row += kGroups) {
+    add(LoadFlagGroups<kOwned, kGroups>(mask, first + row * shape.width(), shape.width(),
+                                        Min<int64_t>(whole_rows - row, kGroups)));
+  }
+  if (const int64_t left = shape.slab_size() - whole_rows * shape.width() - column; left > 0) {
+    add(LoadFlags<kOwned>(mask, first + whole_rows * shape.width()) &
+        LowBits(Min<int64_t>(left, kOwned)));
+  }
+#pragma unroll
+  for (int j = 0; j < kOwned; ++j) {
+    if (column + j < shape.width()) sums.set(slab * shape.width() + column + j, counts[j]);
+  }
+}
+
+}  // namespace
+
+void CountRows(const Gpu& gpu, const Broadcast& mask, int64_t length, const Array& counts) {
+  const Tiling tiling(counts.batch, length);
+  const bool adds = tiling.parts() > 1;
+  if (adds) Clear(gpu, counts.data, counts.batch * counts.dtype.bytes);
+  WithIndex(counts.dtype, [&]<class T>(T) {
+    ForEachTile(gpu, mask, tiling, CountTile<T>{counts.as<T>(), adds});
+  });
+}
+
+void CountColumns(const Gpu& gpu, const Broadcast& mask, Columns shape, Indices sums) {
+  const int64_t groups = CeilDiv(shape.width(), kOwned);
+  Launch(gpu, {CeilDiv(shape.slabs * groups, kColumnThreads), kColumnThreads}, CountColumnsKernel,
+         mask, shape, shape.rows / shape.fold, Divider(groups), sums);
+}
+
+}  // namespace jaxops

@@ -1,0 +1,23 @@
+// For each place, how many earlier ones of the mask are set.
+#pragma once
+
+#include "common/array.h"
+#include "common/device.h"
+#include "ops/masks/tiles.h"
+
+namespace jaxops {
+
+struct MaskedPrefixSum {
+  Array mask;  // Broadcasts to `sums`.
+  Array sums;
+
+  template <class Device>
+  int64_t ScratchBytes(const Device&) const {
+    return Tiling::ScratchBytes(sums.batch, sums.size());
+  }
+
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,151 @@
+// Compaction in one pass. After tiles.cuh has ranked a tile, each thread lists the offsets of its
+// word's set bits in shared memory. Threads then own the results, so that stores are contiguous,
+// the work falls with the density, and only the chosen entries are loaded.
+#include "ops/masks/compaction.h"
+#include "ops/masks/tiles.cuh"
+
+namespace jaxops {
+namespace {
+
+// One instruction, where counting leading zeros takes two.
+__device__ int HighestBit(uint32_t bits) {
+  int place;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
+  return place;
+}
+
+// The offsets of up to a round's set places, by rank.
+class List {
+ public:
+  // The offset of rank `rank + step * kTileThreads`. A constant step costs no instruction.
+  __device__ int At(int rank, int step = 0) const {
+    return offsets_[Slot(rank) + step * Slot(kTileThreads)];
+  }
+
+  __device__ void Add(const Ranks& ranks, int word, int first_rank) {
+    uint32_t bits = ranks.words[word];
+    for (int rank = ranks.before[word + 1] - first_rank; bits != 0;) {
+      const int bit = HighestBit(bits);
+      bits ^= 1u << bit;
+      offsets_[Slot(--rank)] = word * kWordBits + bit;
+    }
+  }
+
+ private:
+  // Without gaps, the threads of a full mask would all write to two banks.
+  __device__ static constexpr int Slot(int rank) { return rank + (rank >> 6) * 2; }
+
+  uint16_t offsets_[kRound + kRound / 32];
+};
+
+// Fills out[0, count), with each warp's stores starting on a line. make(first, step) gives the
+// value for first + step * kTileThreads.
+template <int kInFlight, class T, class Make>
+__device__ void StoreAll(T* out, int count, Make make) {
+  const int skew = reinterpret_cast<uintptr_t>(out) / sizeof(T) % kWarp;
+#pragma unroll 1
+  for (int first = threadIdx.x - skew; first < count; first += kInFlight * kTileThreads) {
+    const int left = count - first;
+    const auto inside = [&](int step) {
+      return step == 0 ? first >= 0 : step * kTileThreads < left;
+    };
+    T made[kInFlight];
+#pragma unroll
+    for (int step = 0; step < kInFlight; ++step) {
+      if (inside(step)) made[step] = make(first, step);
+    }
+    T* to = out + first;
+#pragma unroll
+    for (int step = 0; step < kInFlight; ++step) {
+      if (inside(step)) to[step * kTileThreads] = made[step];
+    }
+  }
+}
+
+template <class T, bool kPlaces>
+struct CompactTile {
+  static constexpr int kResidentBlocks = 5;
+  static constexpr int kInFlight = kPlaces ? 4 : Min<int>(32 / sizeof(T), 8);
+
+  Compaction<T, kPlaces> op;
+  SmallDivider by_size;
+
+  template <bool kShortRows>
+  __device__ void Run(const Tiling&, const Tile& tile, const Ranks& ranks, int64_t carry) const {
+    __shared__ List list;
+    kShortRows ? ShortRows(tile, ranks, list) : Part(tile, ranks, carry, list);
+  }
+
+  __device__ void Part(const Tile& tile, const Ranks& ranks, int64_t carry, List& list) const {
+    T* values = op.values[tile.row];
+    const auto entries = op.From(tile.row, tile.column);
+    const int total = ranks.total();
+    const int wanted = Clamp<int64_t>(op.size - carry, 0, total);
+    for (int round = 0, written = 0; written < wanted; ++round) {
+      list.Add(ranks, round * kTileThreads + threadIdx.x, written);
+      const int listed = Min<int>(ranks.before[(round + 1) * kTileThreads], wanted);
+      // Sparse rounds share one list.
+      if (listed < wanted && ranks.before[(round + 2) * kTileThreads] - written <= kRound) continue;
+      __syncthreads();
+      StoreAll<kInFlight>(values + carry + written, listed - written,
+                          [&](int first, int step) { return entries[list.At(first, step)]; });
+      written = listed;
+      if (written < wanted) __syncthreads();
+    }
+
+    const int64_t begin = tile.column + tile.begin, end = begin + tile.width;
+    const int64_t padding = op.PaddingEnd(end, carry + total);
+    if (const int count = op.PaddingEnd(begin, carry) - padding; count > 0) {
+      StoreAll<4>(values + padding, count, [fill = op.Fill(tile.row)](int, int) { return fill; });
+    }
+    if (tile.width > 0 && end == op.length && threadIdx.x == 0)
+      op.counts.set(tile.row, carry + total);
+  }
+
+  __device__ void ShortRows(const Tile& tile, const Ranks& ranks, List& list) const {
+    __shared__ uint16_t first_ranks[kMostRows + 1];
+    list.Add(ranks, threadIdx.x, 0);
+    for (int i = threadIdx.x; i <= tile.rows; i += kTileThreads) {
+      first_ranks[i] = ranks.At(tile.RowBegin(i));
+      if (i < tile.rows) op.counts.set(tile.row + i, ranks.InRow(tile, i));
+    }
+    __syncthreads();
+
+    const auto entries = op.From(tile.row, tile.column);
+    const T* fills = op.fill[tile.row];
+    // Offsets run on from row to row. Places start again, and so does an x that the rows share.
+    const int rewind = op.x.stride == 0 ? tile.width : 0;
+    const int size = op.size, fill_step = op.fill.stride;
+    // Without a branch, so that several loads can be in flight.
+    const auto value = [&](int first, int step) {
+      const int result = first + step * kTileThreads;
+      const int row = by_size.Quotient(result), rank = first_ranks[row] + result - row * size;
+      const bool set = rank < first_ranks[row + 1];
+      const int offset = list.At(set ? rank : 0) - row * rewind;
+      if constexpr (kPlaces) {
+        return set ? entries[offset] : op.Fill(tile.row + row);
+      } else {
+        return *(set ? entries.x + offset : fills + row * fill_step);
+      }
+    };
+    if (op.values.stride <= size)
+      return StoreAll<kInFlight>(op.values[tile.row], tile.rows * size, value);
+    // The rows of values are longer than what tiles write of them.
+    for (int result = threadIdx.x; result < tile.rows * size; result += kTileThreads) {
+      const int row = by_size.Quotient(result);
+      op.values[tile.row + row][result - row * size] = value(result, 0);
+    }
+  }
+};
+
+}  // namespace
+
+void Compact(const Gpu& gpu, const MaskedSelect& select, Arena scratch) {
+  const Broadcast mask(select.mask, select.values.batch, select.ranked_shape());
+  WithCompaction(select, [&]<class T, bool kPlaces>(const Compaction<T, kPlaces>& op) {
+    const Tiling tiling(select.values.batch, op.length);
+    ScanTiles(gpu, mask, tiling, scratch, CompactTile<T, kPlaces>{op, SmallDivider(op.size)});
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,160 @@
+// The first half of every GPU kernel that needs the ranks of a mask.
+//
+// A block owns a tile. It reads the mask once, 16 places a load, and keeps it in shared memory as
+// bits with their ranks. For a part of a long row, a look-back then gives the carry: how many
+// places of the row are set before the tile. The op's body does the rest.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "ops/masks/flags.cuh"
+#include "ops/masks/look_back.cuh"
+#include "ops/masks/tiles.h"
+
+namespace jaxops {
+
+// Thread t fills the half words t, t + 256 and so on, so that a warp's loads are contiguous.
+__device__ inline void LoadTileBits(const Broadcast& mask, const Tile& tile, uint16_t* halves) {
+  constexpr int kHalf = kWordBits / 2, kGroups = 4, kStride = kTileThreads * kHalf;
+  const int end = tile.end();
+  const int64_t first = tile.origin + threadIdx.x * kHalf;
+  // Whole strides of a plain mask need no checks.
+  const int whole = IsPlainMask(mask, tile.origin + end) ? end / (kGroups * kStride) * kGroups : 0;
+  const auto store = [&](int group, uint64_t bits) {
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i)
+      halves[(group + i) * kTileThreads + threadIdx.x] = bits >> i * kHalf;
+  };
+  for (int group = 0; group < whole; group += kGroups) {
+    store(group,
+          LoadPlainFlagGroups<kHalf, kGroups>(mask, first + group * kStride, kStride, kGroups));
+  }
+  const int groups = (end - static_cast<int>(threadIdx.x) * kHalf + kStride - 1) / kStride;
+  for (int group = whole; group < groups; group += kGroups) {
+    store(group,
+          LoadFlagGroups<kHalf, kGroups>(mask, first + group * kStride, kStride, groups - group));
+  }
+}
+
+// Returns how many places of the tile are set. `ranks` is ready after the next barrier.
+__device__ inline int RankTile(const Broadcast& mask, const Tile& tile, Ranks& ranks) {
+  using Scan = cub::BlockScan<int, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scan;
+  LoadTileBits(mask, tile, reinterpret_cast<uint16_t*>(ranks.words));
+  __syncthreads();
+
+  const int first = threadIdx.x * kMostRounds;
+  auto words = LoadAligned<Vector<uint32_t, kMostRounds>>(ranks.words + first);
+  if (first * kWordBits < tile.begin || (first + kMostRounds) * kWordBits > tile.end()) {
+#pragma unroll
+    for (int i = 0; i < kMostRounds; ++i)
+      ranks.words[first + i] = words.at[i] &= Ranks::Owned(tile, first + i);
+  }
+  int before[kMostRounds], total;
+#pragma unroll
+  for (int i = 0; i < kMostRounds; ++i) before[i] = CountBits(words.at[i]);
+  Scan(scan).ExclusiveSum(before, before, total);
+#pragma unroll
+  for (int i = 0; i < kMostRounds; ++i) ranks.before[first + i] = before[i];
+  if (threadIdx.x == 0) ranks.words[Ranks::kWords] = 0, ranks.before[Ranks::kWords] = total;
+  return total;
+}
+
+// It needs fewer registers than ScanKernel, so one more block fits.
+template <bool kShortRows, class Body>
+__global__ __launch_bounds__(kTileThreads, Body::kResidentBlocks + 1) void TileKernel(
+    const __grid_constant__ Broadcast mask, const __grid_constant__ Tiling tiling,
+    const __grid_constant__ Body body) {
+  __shared__ Ranks ranks;
+  const Tile tile = tiling.Locate(blockIdx.x);
+  RankTile(mask, tile, ranks);
+  __syncthreads();
+  body.template Run<kShortRows>(tiling, tile, ranks, 0);
+}
+
+struct Ticket {
+  int64_t* state;  // Null once the tiles have run out.
+  Tile tile;
+};
+
+// Blocks draw tiles from a counter, and publish each one's count a whole turn before they look back
+// from it. By then its predecessors' counts are there. Looking back at once would make all blocks
+// wait, load and store in step, with the memory idle in between.
+//
+// A block waits only for tiles below all that it holds, so the lowest tile always gets on.
+template <class Body>
+__global__ __launch_bounds__(kTileThreads, Body::kResidentBlocks) void ScanKernel(
+    const __grid_constant__ Broadcast mask, const __grid_constant__ Tiling tiling, int tiles,
+    int64_t* drawn, int64_t* states, const __grid_constant__ Body body) {
+  // The tile that is being written, the one that is being ranked, and the one that is being drawn.
+  __shared__ Ticket tickets[3];
+  __shared__ Ranks ranks[2];
+  __shared__ int64_t carry;
+  const auto draw = [&](Ticket& ticket) {
+    const int index = AtomicAdd(*drawn, 1);
+    ticket = {index < tiles ? states + index : nullptr, tiling.Locate(index)};
+  };
+  if (threadIdx.x == 0) draw(tickets[0]);
+  __syncthreads();
+  for (unsigned turn = 0;; ++turn) {
+    const Ticket& ranking = tickets[turn % 3];
+    const bool more = ranking.state != nullptr;
+    if (more) {
+      const int count = RankTile(mask, ranking.tile, ranks[turn % 2]);
+      if (threadIdx.x == 0) PublishCount(ranking.state, count);
+      if (threadIdx.x == kWarp) draw(tickets[(turn + 1) % 3]);
+    }
+    if (turn > 0) {
+      const Ticket& writing = tickets[(turn - 1) % 3];
+      const Ranks& ranked = ranks[(turn - 1) % 2];
+      if (threadIdx.x < kWarp) {
+        const int64_t sum = LookBack(writing.state, writing.tile.part, ranked.total());
+        if (threadIdx.x == 0) carry = sum;
+      }
+      __syncthreads();
+      body.template Run<false>(tiling, writing.tile, ranked, carry);
+    }
+    if (!more) return;
+    __syncthreads();
+  }
+}
+
+// All threads of a tile's block call body.Run<short rows>(tiling, tile, ranks, 0).
+template <class Body>
+void ForEachTile(const Gpu& gpu, const Broadcast& mask, const Tiling& tiling, const Body& body) {
+  const auto kernel = tiling.has_short_rows() ? TileKernel<true, Body> : TileKernel<false, Body>;
+  Launch(gpu, {tiling.tiles(), kTileThreads}, kernel, mask, tiling, body);
+}
+
+// As ForEachTile, with the carry in place of the 0.
+template <class Body>
+void ScanTiles(const Gpu& gpu, const Broadcast& mask, const Tiling& tiling, Arena scratch,
+               const Body& body) {
+  const int64_t tiles = tiling.tiles();
+  if (tiling.has_short_rows())
+    return Launch(gpu, {tiles, kTileThreads}, TileKernel<true, Body>, mask, tiling, body);
+  int64_t* words = scratch.take<int64_t>(tiles + 1);
+  Clear(gpu, words, (tiles + 1) * sizeof *words);
+  const int64_t blocks = Min(tiles, Multiprocessors() * Body::kResidentBlocks);
+  Launch(gpu, {blocks, kTileThreads}, ScanKernel<Body>, mask, tiling, tiles, words, words + 1,
+         body);
+}
+
+// Calls visit(i, is set, row, rank) for the kCount places from `offset`, a multiple of kCount. The
+// row counts from the tile's first, and the rank from that row's first place in the tile.
+template <int kCount, bool kShortRows, class Visit>
+__device__ void VisitRanks(const Tiling& tiling, const Tile& tile, const Ranks& ranks, int offset,
+                           Visit visit) {
+  const uint32_t bits = ranks.From(offset);
+  int row = kShortRows ? tiling.RowAt(tile, offset) : 0;
+  int rank = ranks.At(offset) - (kShortRows ? ranks.At(tile.RowBegin(row)) : 0);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (kShortRows && offset + i == tile.RowBegin(row + 1)) ++row, rank = 0;
+    const bool set = bits >> i & 1;
+    visit(i, set, row, rank);
+    rank += set;
+  }
+}
+
+}  // namespace jaxops

@@ -1,0 +1,127 @@
+// How a batch of mask rows is cut into tiles, and a tile's mask as bits with their ranks.
+//
+// The rows lie end to end, and a place is an index into all of them. A tile holds several short
+// rows whole, or one part of a long row. Its offsets count from an origin, a place that is a
+// multiple of 32, so that wide loads and stores line up whatever the length of a row.
+#pragma once
+
+#include "common/arena.h"
+#include "common/array.h"
+#include "common/divider.h"
+
+namespace jaxops {
+
+inline constexpr int kWordBits = 32;
+// A tile spans whole rounds. In a round, each thread of a GPU block has one word of the mask.
+inline constexpr int kTileThreads = 256, kRound = kTileThreads * kWordBits, kMostRounds = 4;
+inline constexpr int kMostRows = 2048;
+
+// The `axis` of an op that takes all axes as one.
+inline constexpr int64_t kFlat = -1;
+
+// Whether a mask along `axis` chooses more, or less, than single entries.
+inline bool MovesSlices(const Array& x, int64_t axis) {
+  return axis != kFlat && x.size(0, axis) * x.size_after(axis) != 1;
+}
+
+struct Tile {
+  int64_t origin;
+  int64_t row;     // The first of `rows`.
+  int64_t column;  // Of the origin in that row. It is negative if the origin is in an earlier row.
+  int part;        // How many tiles of that row come before.
+  int rows, width;
+  int begin;  // The offset of the first of its rows * width places.
+
+  JAXOPS_HD int end() const { return RowBegin(rows); }
+  JAXOPS_HD int RowBegin(int i) const { return begin + i * width; }
+};
+
+class Tiling {
+ public:
+  Tiling(int64_t batch, int64_t length, int rounds = kMostRounds)
+      : batch_(batch), length_(length), by_length_(length) {
+    const int64_t lead = batch == 1 || length % kWordBits == 0 ? 0 : kWordBits - 1;
+    // Large tiles spread their fixed costs, and small ones leave no core idle on a small input.
+    constexpr int64_t kEnoughTiles = 1024;
+    while (rounds > 1 && batch * length < kEnoughTiles * rounds * kRound) rounds /= 2;
+    rows_per_tile_ = Min<int64_t>((kRound - lead) / Max<int64_t>(length, 1), kMostRows);
+    parts_ = CeilDiv(lead + length, rounds * kRound);
+    // Even parts, so that a row is not left with a nearly empty one.
+    span_ = RoundUp(CeilDiv(lead + length, Max<int64_t>(parts_, 1)), 1024);
+  }
+
+  // Holds for any smaller batch too, which may have smaller tiles.
+  static int64_t ScratchBytes(int64_t batch, int64_t length) {
+    Arena arena;
+    if (length + kWordBits > kRound) arena.take<int64_t>(batch * (length / kRound + 2) + 1);
+    return arena.used();
+  }
+
+  JAXOPS_HD int64_t length() const { return length_; }
+  JAXOPS_HD bool has_short_rows() const { return rows_per_tile_ > 0; }
+  int64_t parts() const { return has_short_rows() ? 1 : parts_; }
+
+  int64_t tiles() const {
+    if (length_ == 0) return 0;
+    return has_short_rows() ? CeilDiv(batch_, rows_per_tile_) : batch_ * parts_;
+  }
+
+  JAXOPS_HD Tile Locate(uint32_t index) const {
+    const bool whole = has_short_rows();
+    const int64_t row = whole ? int64_t{index} * rows_per_tile_ : index / parts_;
+    const int part = whole ? 0 : index % parts_;
+    const int64_t column = int64_t{part} * span_ - row * length_ % kWordBits;
+    const int begin = Max<int64_t>(-column, 0);
+    return {.origin = row * length_ + column,
+            .row = row,
+            .column = column,
+            .part = part,
+            .rows = static_cast<int>(whole ? Min<int64_t>(rows_per_tile_, batch_ - row) : 1),
+            .width = static_cast<int>(whole ? length_
+                                            : Clamp<int64_t>(length_ - column, 0, span_) - begin),
+            .begin = begin};
+  }
+
+  // Which of a tile's short rows holds an offset. Those before the first count as in it.
+  JAXOPS_HD int RowAt(const Tile& tile, int offset) const {
+    return by_length_.Quotient(Max(offset - tile.begin, 0));
+  }
+
+ private:
+  int64_t batch_, length_;
+  SmallDivider by_length_;
+  int rows_per_tile_, span_;
+  uint32_t parts_;
+};
+
+// A tile's mask. The bits of other tiles are clear.
+struct Ranks {
+  static constexpr int kWords = kMostRounds * kTileThreads;
+
+  alignas(16) uint32_t words[kWords + 1];  // With one more, for the rank of the end.
+  alignas(8) uint16_t before[kWords + 1];  // How many bits are set in the earlier words.
+
+  JAXOPS_HD int total() const { return before[kWords]; }
+
+  // The bits from `offset` to the end of its word.
+  JAXOPS_HD uint32_t From(unsigned offset) const {
+    return words[offset / kWordBits] >> offset % kWordBits;
+  }
+
+  // How many bits are set before `offset`.
+  JAXOPS_HD int At(unsigned offset) const {
+    const unsigned word = offset / kWordBits;
+    return before[word] + CountBits(words[word] & ((1u << offset % kWordBits) - 1));
+  }
+
+  JAXOPS_HD int InRow(const Tile& tile, int i) const {
+    return At(tile.RowBegin(i + 1)) - At(tile.RowBegin(i));
+  }
+
+  // The bits of a word that are the tile's own.
+  JAXOPS_HD static uint32_t Owned(const Tile& tile, int word) {
+    return LowBits(tile.end() - word * kWordBits) & ~LowBits(tile.begin - word * kWordBits);
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,72 @@
+// Writes src into dst from some start along an axis, and drops what falls outside.
+#pragma once
+
+#include "common/arena.h"
+#include "common/array.h"
+#include "common/device.h"
+#include "common/divider.h"
+
+namespace jaxops {
+
+struct SliceAssign {
+  Array dst, src;
+  Array start;  // ()
+  int64_t axis;
+  Array assigned;  // dst's own buffer, unless XLA has split the call among devices.
+
+  int64_t ScratchBytes(const auto&) const { return 0; }
+
+  void Run(const Cpu&, Arena) const;
+  void Run(const Gpu&, Arena) const;
+
+ private:
+  // The lowering keeps XLA from passing a view into dst as src. Should that fail, so does the call.
+  void CheckApart() const {
+    const auto begin = [](const Array& array) { return reinterpret_cast<uintptr_t>(array.data); };
+    const auto end = [&](const Array& array) {
+      return begin(array) + array.total() * array.dtype.bytes;
+    };
+    if (Max(begin(src), begin(assigned)) < Min(end(src), end(assigned))) {
+      throw std::logic_error("src lies inside the buffer that is being written");
+    }
+  }
+};
+
+// For each index of the batch and the axes before `axis`, the write is one contiguous span.
+class Spans {
+ public:
+  struct Span {
+    int64_t from, to, length;  // In elements of src and of dst.
+  };
+
+  explicit Spans(const SliceAssign& op)
+      : starts_(op.start),
+        outer_(op.src.size(0, op.axis)),
+        inner_(op.src.size_after(op.axis)),
+        src_length_(op.src.dim(op.axis)),
+        dst_length_(op.dst.dim(op.axis)),
+        src_stride_(op.src.stride()),
+        batch_(op.assigned.batch) {}
+
+  int64_t count() const { return batch_ * outer_.divisor(); }
+  int64_t longest() const { return Min(src_length_, dst_length_) * inner_; }
+
+  JAXOPS_HD Span Locate(int64_t index) const {
+    const auto [element, outer] = outer_.Divide(index);
+    int64_t start = starts_.get(element, 0);
+    if (start < 0) start += dst_length_;
+    // Further out, nothing is written either, and the sums below could overflow.
+    start = Clamp(start, -src_length_, dst_length_);
+    const int64_t begin = Max<int64_t>(start, 0), end = Min(start + src_length_, dst_length_);
+    return {.from = element * src_stride_ + (outer * src_length_ + begin - start) * inner_,
+            .to = (index * dst_length_ + begin) * inner_,
+            .length = (end - begin) * inner_};
+  }
+
+ private:
+  Integers starts_;
+  Divider outer_;
+  int64_t inner_, src_length_, dst_length_, src_stride_, batch_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,33 @@
+#include <algorithm>
+
+#include "common/threads.h"
+#include "ops/slices/assign.h"
+
+namespace jaxops {
+
+void SliceAssign::Run(const Cpu& cpu, Arena) const {
+  CheckApart();
+  WithElement(dst.dtype, [&]<class T>(T) {
+    const T *old = dst.as<T>(), *from = src.as<T>();
+    T* out = assigned.as<T>();
+    if (out != old) {
+      ParallelFor(cpu, dst.total(), GrainFor(1), [&](int64_t begin, int64_t end) {
+        std::copy(old + begin, old + end, out + begin);
+      });
+    }
+    // The spans lie end to end, so that threads share a long one and group short ones.
+    const Spans spans(*this);
+    const int64_t longest = spans.longest();
+    ParallelFor(cpu, spans.count() * longest, GrainFor(1), [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin / longest; index * longest < end; ++index) {
+        const Spans::Span span = spans.Locate(index);
+        const int64_t first = Max<int64_t>(begin - index * longest, 0),
+                      last = Min(end - index * longest, span.length);
+        if (first < last)
+          std::copy_n(from + span.from + first, last - first, out + span.to + first);
+      }
+    });
+  });
+}
+
+}  // namespace jaxops

@@ -1,9 +1,13 @@
-"""Exact nearest neighbours and UMAP for JAX, as CUDA and CPU kernels inside ``jax.jit``."""
+"""Exact nearest neighbours, UMAP, masks and slices, as CUDA and CPU kernels inside ``jax.jit``."""
 
 from jaxops._distances import pairwise_distances
 from jaxops._info import Device, Info, info
 from jaxops._knn import Neighbors, knn
+from jaxops._masks.count import masked_count, masked_prefix_sum
+from jaxops._masks.fill import masked_fill
+from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_select
 from jaxops._native import VERSION as __version__
+from jaxops._slices import slice_assign, take
 from jaxops._top_k import TopK, top_k
 from jaxops._umap.embed import umap
 from jaxops._umap.graph import FuzzyGraph, fuzzy_graph
@@ -13,12 +17,21 @@ __all__ = [
     "FuzzyGraph",
     "Info",
     "Neighbors",
+    "Selection",
     "TopK",
     "__version__",
+    "flatnonzero",
     "fuzzy_graph",
     "info",
     "knn",
+    "masked_count",
+    "masked_fill",
+    "masked_prefix_sum",
+    "masked_scatter",
+    "masked_select",
     "pairwise_distances",
+    "slice_assign",
+    "take",
     "top_k",
     "umap",
 ]

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._primitive import whole
+from jaxops._batches import whole
 
 INT32_MAX = np.iinfo(np.int32).max
+INT64_MAX = np.iinfo(np.int64).max
 
 
 class Checks:
@@ -31,6 +33,11 @@ class Checks:
     def array(self, name: str, value: Any) -> Array:
         try:
             x = jnp.asarray(value)
+        except OverflowError as error:
+            raise self.value_error(
+                f"{name} holds an integer that is too large, got {reprlib.repr(value)}; "
+                "use a NumPy array under jax_enable_x64"
+            ) from error
         except (TypeError, ValueError) as error:
             got = getattr(value, "dtype", "")
             raise self.type_error(
@@ -51,6 +58,76 @@ class Checks:
                 "convert it with astype"
             )
         return x
+
+    def movable(self, name: str, value: Any) -> Array:
+        """An array of any dtype whose elements are whole bytes."""
+        x = self.array(name, value)
+        if jnp.issubdtype(x.dtype, jax.dtypes.extended):
+            raise self.type_error(
+                f"{name} must hold numbers, got {x.dtype}; use jax.random.key_data"
+            )
+        if x.dtype != jnp.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8:
+            raise self.type_error(
+                f"{name} must have elements of at least 8 bits, got {x.dtype}; "
+                "convert it with astype"
+            )
+        return x
+
+    def integers(self, name: str, value: Any, remedy: str = "convert it with astype") -> Array:
+        x = self.movable(name, value)
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            raise self.type_error(f"{name} must have an integer dtype, got {x.dtype}; {remedy}")
+        return x
+
+    def mask(self, value: Any) -> Array:
+        mask = self.movable("mask", value)
+        if jnp.issubdtype(mask.dtype, jnp.inexact):
+            raise self.type_error(
+                f"mask must be bool or of an integer dtype, got {mask.dtype}; pass a comparison"
+            )
+        return mask
+
+    def same_dtype(self, names: tuple[str, str], x: Array, like: Array) -> None:
+        if x.dtype != like.dtype:
+            raise self.type_error(
+                f"{names[0]} must have the dtype of {names[1]}, {like.dtype}, got {x.dtype}; "
+                "convert it with astype"
+            )
+
+    def same_slices(self, names: tuple[str, str], x: Array, like: Array, axis: int) -> None:
+        """``x`` has the shape of ``like``, with any length along ``axis``."""
+        if x.ndim != like.ndim or any(
+            x.shape[i] != like.shape[i] for i in range(x.ndim) if i != axis
+        ):
+            wanted = ", ".join("any" if i == axis else str(n) for i, n in enumerate(like.shape))
+            raise self.value_error(
+                f"{names[0]} has shape {x.shape} and {names[1]} has shape {like.shape}; "
+                f"with axis={axis}, give {names[0]} the shape ({wanted})"
+            )
+
+    def broadcasts(self, name: str, x: Array, shape: tuple[int, ...], for_rows: str = "") -> None:
+        """``for_rows`` is the remedy for an ``x`` that was meant to have one entry for each row."""
+        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+        if x.ndim <= len(shape) and all(own in (1, wanted) for own, wanted in pairs):
+            return
+        remedy = "dimensions line up from the last, and each must match or be 1"
+        if x.ndim == 1 and len(shape) > 1:
+            column = f"pass {name}[:{', None' * (len(shape) - 1)}]"
+            remedy += f". To pick rows, {for_rows or column}"
+        raise self.value_error(f"{name} of shape {x.shape} does not broadcast to {shape}; {remedy}")
+
+    def shape(self, value: Any) -> tuple[int, ...]:
+        extents = value if isinstance(value, tuple | list) else (value,)
+        return tuple(self.integer("each entry of shape", n, 0, INT64_MAX) for n in extents)
+
+    def axis(self, value: Any, shape: tuple[int, ...]) -> int:
+        if not shape:
+            raise self.value_error(
+                f"axis={value} needs an array with an axis, got shape (); reshape it to (1,)"
+            )
+        return self.integer(f"axis, for shape {shape},", value, -len(shape), len(shape) - 1) % len(
+            shape
+        )
 
     def matrix(self, name: str, value: Any) -> Array:
         """Two dimensions, as float64 if they are, and otherwise as float32."""
@@ -127,6 +204,12 @@ class Checks:
                 f"{name} has {count} entries, too many for int32 indices; set jax_enable_x64"
             )
 
+    def countable(self, name: str, count: int) -> None:
+        if count_dtype(count) == np.int64 and not jax.config.read("jax_enable_x64"):
+            raise self.value_error(
+                f"{name} has {count} entries, too many to count in int32; set jax_enable_x64"
+            )
+
     def _static(self, name: str, value: Any) -> None:
         if isinstance(value, jax.core.Tracer):
             raise self.type_error(
@@ -138,3 +221,8 @@ class Checks:
 def index_dtype(count: int) -> np.dtype[Any]:
     """The narrowest type that can index ``count`` entries."""
     return np.dtype(np.int32 if count - 1 <= INT32_MAX else np.int64)
+
+
+def count_dtype(count: int) -> np.dtype[Any]:
+    """The narrowest type that can hold ``count`` itself."""
+    return index_dtype(count + 1)

@@ -22,6 +22,7 @@ def custom_call(
     present: Sequence[bool],
     batch_rank: int,
     static: Mapping[str, int | float],
+    written: int | None,
 ) -> Sequence[Any]:
     """Calls the op's kernel, with scratch as one more result that is then dropped."""
     target = _native.TARGETS[name, platform]
@@ -46,12 +47,33 @@ def custom_call(
     splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
     if any(shared) and splits:
         ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
+    if written is not None:
+        operands = [x if i == written else _own_buffer(x, platform) for i, x in enumerate(operands)]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
     rule = jax.ffi.ffi_lowering(
-        name, extra_attributes=_partitioning(ctx, batch_rank if splits else 0)
+        name,
+        operand_output_aliases={} if written is None else {written: 0},
+        extra_attributes=_partitioning(ctx, batch_rank if splits else 0),
     )
     typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
-    return rule(ctx, *operands, **typed)[:-1]
+    return [_own_buffer(x, platform) for x in rule(ctx, *operands, **typed)[:-1]]
+
+
+def _own_buffer(value: Any, platform: str) -> Any:
+    """Keeps a kernel from writing to memory that it also reads.
+
+    On a GPU, XLA passes a slice as a pointer into its array, and has a result that updates a slice
+    written straight there. It does so even where the two overlap.
+    """
+    return stablehlo.optimization_barrier([value]) if platform == "cuda" else value
+
+
+def device_count(ctx: Any) -> int:
+    """Among how many devices XLA may split the call. ``shard_map`` has already done its part."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        return axes.num_devices
+    return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
 
 
 def _bits(flags: Sequence[bool]) -> int:
@@ -68,14 +90,7 @@ def _copy_for_each_device(
 
     XLA splits a dimension of size 1 like any other, and fills all but the first part with zeros.
     """
-    axes = ctx.module_context.axis_context
-    if isinstance(axes, mlir.ShardingContext):
-        devices = axes.num_devices
-    else:
-        devices = math.prod(
-            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
-        )
-    copies = tuple(min(size, devices) for size in batch)
+    copies = tuple(min(size, device_count(ctx)) for size in batch)
     avals = list(ctx.avals_in)
     values = list(operands)
     for i in np.flatnonzero(shared):

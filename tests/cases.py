@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from tests import oracles
+from tests import mask_oracles, oracles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +20,10 @@ class Case:
     call: Callable  # (*operands, implementation) -> arrays
     make: Callable  # (rng) -> operands
     expect: Callable | None  # (*operands) -> the same arrays, from an oracle
-    differentiable: bool = True
+    differentiable: bool | None = True  # None if no result is floating.
     tolerance: float = 1e-5
+    default: str = "native"  # What implementation=None runs on one device.
+    instead_of_default: str | None = None
 
     def operands(self, seed=0):
         return self.make(np.random.default_rng(seed))
@@ -30,7 +32,9 @@ class Case:
         return tuple(map(np.stack, zip(*map(self.operands, range(size)), strict=True)))
 
     def bound(self, implementation):
-        return functools.partial(self.call, implementation=implementation)
+        return functools.partial(
+            self.call, implementation=implementation or self.instead_of_default
+        )
 
 
 def normal(*shapes):
@@ -79,6 +83,37 @@ def make_umap(rng):
     return x * np.float32([4, 2, 1]), rng.integers(2**32, size=2, dtype=np.uint32)
 
 
+def moving(name, target, make, default="native", call=None, **options):
+    """An op that has an oracle of the same name. `call` adapts both, if operands are keywords."""
+    ours, oracle = (
+        functools.partial(getattr(home, target), **options) for home in (jo, mask_oracles)
+    )
+    if call:
+        ours, oracle = functools.partial(call, ours), functools.partial(call, oracle)
+    floats = make(np.random.default_rng(0))[0].dtype == np.float32
+    return Case(name, (target,), ours, make, oracle, floats or None, tolerance=0, default=default)
+
+
+def with_mask(mask_shape, *shapes):
+    return lambda rng: (*normal(*shapes)(rng), rng.random(mask_shape) < 0.6)
+
+
+def with_indices(index_shape, low, high, *shapes):
+    return lambda rng: (*normal(*shapes)(rng), np.int32(rng.integers(low, high, index_shape)))
+
+
+def mask_second(op, x, value, mask, **more):
+    return op(x, mask, value, **more)
+
+
+def traced_start(op, dst, src, start, **more):
+    return op(dst, src, jnp.asarray(start), **more)
+
+
+def fill_second(op, x, fill, chooser, **more):
+    return op(x, chooser, fill_value=fill, **more)
+
+
 top_k_case = functools.partial(
     with_options, target="top_k", function=jo.top_k, oracle=oracles.top_k
 )
@@ -115,9 +150,37 @@ CASES = [
         differentiable=False,
         tolerance=2e-3,
     ),
+    moving("fill", "masked_fill", with_mask((8, 1), (8, 5), ()), "xla", mask_second),
+    moving("count", "masked_count", with_mask((8, 5))),
+    moving("count_columns", "masked_count", with_mask((8, 1, 4)), shape=(8, 3, 4), axis=(0, 1)),
+    moving("prefix_sum", "masked_prefix_sum", with_mask((8, 1)), shape=(8, 3)),
+    moving("flatnonzero", "flatnonzero", with_mask((8, 5)), size=24),
+    moving("select", "masked_select", with_mask((8, 5), (8, 5), ()), call=fill_second, size=24),
+    moving("select_columns", "masked_select", with_mask((8,), (4, 8)), axis=1),
+    moving("scatter", "masked_scatter", with_mask((5,), (8, 5), (20,)), call=mask_second),
+    moving(
+        "scatter_rows", "masked_scatter", with_mask((8,), (8, 3), (4, 3)), call=mask_second, axis=0
+    ),
+    moving(
+        "slice_assign",
+        "slice_assign",
+        with_indices((), -9, 9, (4, 8), (4, 3)),
+        call=traced_start,
+        axis=1,
+    ),
+    moving("take", "take", with_indices((4, 3), -2, 10, (8, 5), ()), "xla", fill_second),
 ]
 
-DIFFERENTIABLE = [case for case in CASES if case.differentiable]
+# Tests of the default run once more on the kernels, where the default is not always them.
+DEFAULTS = CASES + [
+    dataclasses.replace(case, name=f"{case.name}_native", instead_of_default="native")
+    for case in CASES
+    if case.targets[0] in ("masked_fill", "masked_count", "slice_assign", "take")
+]
+
+
+def differentiable(cases):
+    return [case for case in cases if case.differentiable]
 
 
 def over(cases):
@@ -127,72 +190,3 @@ def over(cases):
 def gradient(function):
     """Of the sum of the first result, in the first operand."""
     return jax.jit(jax.grad(lambda *operands: jax.tree.leaves(function(*operands))[0].sum()))
-
-
-X = np.zeros((6, 3), np.float32)
-KEY = np.zeros(2, np.uint32)
-NEIGHBORS = jo.Neighbors(X, X.astype(np.int32))
-
-
-def traced(function, **values):
-    return lambda: jax.jit(function)(**values)
-
-
-def shaped(function, *shape, dtype=np.float32):
-    return lambda: jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))
-
-
-# A call, its error, and a pattern for its message: the op, the argument, the value, the remedy.
-ERRORS = [
-    (lambda: jo.top_k(X, 4), ValueError, "top_k: k.*length 3.*at most 3, got 4"),
-    (lambda: jo.top_k(X, -1), ValueError, "top_k: k.*at least 0, got -1"),
-    (lambda: jo.top_k(X, 1.0), TypeError, "top_k: k.*integer, got 1.0"),
-    (lambda: jo.top_k(X, True), TypeError, "top_k: k.*integer, got True"),
-    (traced(jo.top_k, x=X, k=1), TypeError, "top_k: k.*static.*static_argnames"),
-    (lambda: jo.top_k(X, 1, axis=2), ValueError, "top_k: axis.*at most 1, got 2"),
-    (lambda: jo.top_k(X, 1, largest="no"), TypeError, "top_k: largest.*got 'no'"),
-    (lambda: jo.top_k(1.0, 1), ValueError, r"top_k: x.*shape \(\).*reshape"),
-    (lambda: jo.top_k(X > 0, 1), TypeError, "top_k: x.*got bool.*astype"),
-    (lambda: jo.top_k(X * 1j, 1), TypeError, "top_k: x.*got complex64"),
-    (lambda: jo.top_k(X.astype(jnp.int4), 1), TypeError, "top_k: x.*got int4"),
-    (lambda: jo.top_k(X, 1, implementation="cuda"), ValueError, "top_k: implementation.*'cuda'"),
-    (shaped(lambda x: jo.top_k(x, 1), 2**31 + 1), ValueError, "top_k.*2147483649.*jax_enable_x64"),
-    (
-        shaped(jo.pairwise_distances, *jax.export.symbolic_shape("n, 3")),
-        TypeError,
-        r"pairwise_distances: x.*symbolic shape \(n, 3\)",
-    ),
-    (lambda: jo.pairwise_distances(X[0]), ValueError, r"pairwise_distances: x.*\(3,\).*reshape"),
-    (lambda: jo.pairwise_distances(X, X.T), ValueError, r"pairwise_distances: x.*y.*\(3, 6\)"),
-    (lambda: jo.pairwise_distances(X, metric="precomputed"), ValueError, "metric.*'precomputed'"),
-    (lambda: jo.knn("data", 1), TypeError, "knn: data.*got str.*convert"),
-    (lambda: jo.knn(X[None], 1), ValueError, r"knn: data.*\(1, 6, 3\).*vmap"),
-    (lambda: jo.knn(X, -2), ValueError, "knn: k.*at least 0, got -2"),
-    (lambda: jo.knn(X, 1, metric="l2"), ValueError, "knn: metric.*'euclidean'.*got 'l2'"),
-    (lambda: jo.knn(X, 1, queries=X.T), ValueError, r"knn: data.*queries.*\(3, 6\).*columns"),
-    (lambda: jo.knn(X, 1, queries=X, include_self=True), ValueError, "knn: include_self.*queries"),
-    (lambda: jo.knn(X, 1, where=np.ones(6)), TypeError, "knn: where.*bool, got float32"),
-    (lambda: jo.knn(X, 1, where=np.ones(5, bool)), ValueError, r"knn: where.*\(6,\), got \(5,\)"),
-    (lambda: jo.knn(X, 1, metric="precomputed"), ValueError, r"knn.*\(6, 3\).*include_self=True"),
-    (lambda: jo.knn(X, 1, queries=X, metric="precomputed"), ValueError, "knn: queries.*as data"),
-    (shaped(lambda x: jo.knn(x, 1), 2**31 + 1, 1), ValueError, "knn: data.*jax_enable_x64"),
-    (lambda: jo.fuzzy_graph(X), TypeError, "fuzzy_graph: neighbors.*got ndarray.*knn"),
-    (lambda: jo.fuzzy_graph(NEIGHBORS[::-1]), TypeError, "fuzzy_graph: neighbors.indices.*order"),
-    (lambda: jo.fuzzy_graph((X[:2], NEIGHBORS[1])), ValueError, r"fuzzy_graph.*\(2, 3\).*\(6, 3\)"),
-    (lambda: jo.fuzzy_graph(NEIGHBORS, n_neighbors=5), ValueError, "n_neighbors=5.*3 columns"),
-    (lambda: jo.fuzzy_graph(NEIGHBORS, n_neighbors=1), ValueError, "n_neighbors.*2, got 1"),
-    (lambda: jo.umap(X, 0), TypeError, r"umap: key.*got 0.*jax.random.key"),
-    (lambda: jo.umap(X, np.stack([KEY, KEY])), TypeError, r"umap: key.*\(2, 2\)"),
-    (lambda: jo.umap(X, KEY, metric="dot"), ValueError, "umap: metric.*got 'dot'"),
-    (lambda: jo.umap(X, KEY, metric="precomputed"), ValueError, r"umap.*square.*\(6, 3\)"),
-    (lambda: jo.umap(X, KEY, n_components=0), ValueError, "umap: n_components.*got 0"),
-    (lambda: jo.umap(X, KEY, n_epochs=-1), ValueError, "umap: n_epochs.*got -1"),
-    (lambda: jo.umap(X, KEY, min_dist=2), ValueError, "umap: min_dist.*spread=1.0, got 2"),
-    (lambda: jo.umap(X, KEY, spread=np.nan), ValueError, "umap: spread.*finite.*got nan"),
-    (traced(jo.umap, x=X, key=KEY, min_dist=0.1), TypeError, "umap: min_dist.*static"),
-    (lambda: jo.umap(X, KEY, init="pca"), ValueError, "umap: init.*'spectral'.*got 'pca'"),
-    (lambda: jo.umap(X, KEY, init=X), ValueError, r"umap: init.*\(6, 2\), got \(6, 3\)"),
-    (lambda: jo.umap(X, KEY, neighbors=NEIGHBORS), ValueError, "umap: n_neighbors=15.*larger k"),
-    (lambda: jo.umap(X[:4], KEY, n_neighbors=3, neighbors=NEIGHBORS), ValueError, "6 rows.*has 4"),
-    (shaped(lambda x: jo.umap(x, KEY), 10**8, 2), ValueError, "umap.*edges.*fewer rows"),
-]

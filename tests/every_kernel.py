@@ -1,6 +1,10 @@
-"""Launches every kernel on small, ragged shapes, for compute-sanitizer: ``make sanitize``."""
+"""Launches every kernel on small, ragged shapes, for compute-sanitizer: ``make sanitize``.
+
+Arguments name the families to run. By default, all do.
+"""
 
 import os
+import sys
 
 # Gives each array an allocation of its own, so that a step beyond it is seen.
 os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
@@ -10,17 +14,18 @@ import numpy as np
 
 import jaxops as jo
 from tests import oracles
-from tests.compare import assert_close, assert_exact
+from tests import random_arrays as random
+from tests.compare import assert_as_numpy, assert_close, assert_exact
 
 
-def main():
-    jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    rng = np.random.default_rng(0)
+def top_k(rng):
     for dtype in ("uint8", "float16", "float32", "float64"):
         for shape, k in [((5, 700), 9), ((1, 70_001), 40), ((2, 5100), 1100), ((2, 4100), 2100)]:
             x = (200 * rng.random(shape)).astype(dtype)
             assert_close(jo.top_k(x, k), oracles.top_k(x, k))
-    print("top_k done", flush=True)
+
+
+def knn(rng):
     for dtype, dims in [("float32", 37), ("float32", 64), ("float64", 3)]:
         data = rng.normal(size=(701, dims)).astype(dtype)
         data[:200], data[300] = data[0], np.nan
@@ -32,14 +37,47 @@ def main():
             {"queries": data[400:411], "metric": "manhattan"},
         ]:
             assert_exact(jo.knn(data, 3, **options), oracles.knn(data, 3, **options))
-    print("knn done", flush=True)
+
+
+def umap(rng):
     for n_components in (2, 3, 5):
         x = rng.normal(size=(61, 4)).astype("float32")
         embedding = jo.umap(x, jax.random.key(0), n_components=n_components, n_epochs=3)
         assert np.isfinite(embedding).all()
-    print("umap done", flush=True)
+
+
+def run(name, *operands, mapped=None, **options):
+    assert_as_numpy(name, "native", *operands, mapped=mapped, **options)
+
+
+def masks(rng):
+    for dtype, mask_dtype in zip(
+        random.WIDTHS, ["bool", "int64", "bool", "int16", "int32"], strict=True
+    ):
+        for shape in [(3, 20_011), (150, 67)]:
+            x, flags = random.bits(rng, shape, dtype), random.mask(rng, shape, 0.6, mask_dtype)
+            run("masked_select", x, flags, size=shape[1] - 9, mapped=(0, 0))
+            run("masked_scatter", x, flags[0], x[:, :-30], mapped=(0, None, 0))
+            run("masked_fill", x, flags, x[0, 0] if shape[0] == 3 else x[:, :1])
+            run("masked_select", x, flags[:, 0], axis=0, size=shape[0] + 1)
+            for name in ("flatnonzero", "masked_prefix_sum", "masked_count"):
+                run(name, flags, mapped=(0,))
+            run("masked_count", flags, axis=0)
+
+
+def slices(rng):
+    for dtype in random.WIDTHS:
+        for width in (7, 80):
+            x = random.bits(rng, (9, width), dtype)
+            run("take", x, np.int32([8, -1, 0, 9, 8]), fill_value=x[0, 0])
+            for start in (1, -width - 2, width - 2):
+                run("slice_assign", x, x[:, :5], np.int32(start), axis=1)
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_default_device", jax.devices("gpu")[0])
+    families = {family.__name__: family for family in (top_k, knn, umap, masks, slices)}
     with jax.enable_x64():
-        main()
+        for name in sys.argv[1:] or families:
+            families[name](np.random.default_rng(0))
+            print(f"{name} done", flush=True)

@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 from jax.test_util import check_grads
 
-from tests.cases import CASES, DIFFERENTIABLE, ERRORS, gradient, over
+from tests.cases import CASES, DEFAULTS, differentiable, gradient, over
 from tests.compare import assert_close
+from tests.errors import ERRORS
 
 
 def stacked(results):
@@ -42,9 +43,10 @@ def test_implementations_agree_under_jit(case, device):
 
 
 @over(CASES)
-def test_the_default_is_the_custom_call(case, device):
+def test_each_implementation_runs_what_it_names(case, device):
     for target in case.targets:
-        assert calls(case.bound(None), *case.operands(), target=target) > 0
+        by_default = calls(case.bound(None), *case.operands(), target=target)
+        assert (by_default > 0) == (case.default == "native")
         assert calls(case.bound("native"), *case.operands(), target=target) > 0
         assert calls(case.bound("xla"), *case.operands(), target=target) == 0
 
@@ -55,7 +57,7 @@ def test_same_inputs_give_the_same_bits(case, device, implementation):
     assert_close(function(*case.operands()), function(*case.operands()))
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_nothing_goes_through_the_host(case, device):
     function, operands = jax.jit(case.bound(None)), jax.device_put(case.operands())
     assert "callback" not in function.lower(*operands).as_text()
@@ -73,13 +75,13 @@ def test_vmap_equals_a_loop(case, device, implementation):
 
 @over(CASES)
 def test_vmap_is_one_call(case):
-    function, target = case.bound(None), case.targets[0]
+    function, target = case.bound("native"), case.targets[0]
     assert (
         calls(jax.vmap(jax.vmap(function)), *(x[None] for x in case.batch(3)), target=target) == 1
     )
 
 
-@over([case for case in CASES if len(case.operands()) > 1])
+@over([case for case in DEFAULTS if len(case.operands()) > 1])
 def test_vmap_over_some_operands(case, device):
     function, batch = jax.jit(case.bound(None)), case.batch(3)
     first, *others = batch
@@ -94,14 +96,14 @@ def test_vmap_over_some_operands(case, device):
         assert_close(jax.vmap(function, axes)(*mixed), stacked(looped), case.tolerance)
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_an_empty_batch(case, device):
     result = jax.vmap(case.bound(None))(*(x[:0] for x in case.batch(1)))
     shapes = jax.eval_shape(case.bound(None), *case.operands())
     assert_close(result, jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), shapes))
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_control_flow(case, device):
     function = jax.jit(case.bound(None))
 
@@ -122,7 +124,7 @@ def test_control_flow(case, device):
     assert_close(program(case.batch(3), 3), (stacked(looped), *looped[::-1]), case.tolerance)
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_cuda_graphs_replay_on_new_inputs(case, device):
     if device.platform != "gpu":
         pytest.skip("CUDA graphs need a GPU")
@@ -132,13 +134,13 @@ def test_cuda_graphs_replay_on_new_inputs(case, device):
         assert_close(recorded(*case.operands(seed)), plain(*case.operands(seed)), case.tolerance)
 
 
-@over(DIFFERENTIABLE)
+@over(differentiable(CASES))
 def test_two_derivatives_match_finite_differences(case, device, implementation, x64):
     function, operands = floating_part(case, implementation)
     check_grads(jax.jit(function), operands, order=2, eps=1e-7, atol=1e-5, rtol=1e-5)
 
 
-@over(DIFFERENTIABLE)
+@over(differentiable(DEFAULTS))
 def test_gradients_compose_with_vmap_and_checkpoint(case, device):
     function, operands = floating_part(case, None)
 
@@ -151,7 +153,7 @@ def test_gradients_compose_with_vmap_and_checkpoint(case, device):
     assert_close(jax.jit(jax.grad(lambda xs: jax.vmap(loss)(xs).sum()))(batch), looped, 1e-4)
 
 
-@over([case for case in CASES if not case.differentiable])
+@over([case for case in CASES if case.differentiable is False])
 def test_a_missing_derivative_raises(case):
     first, *rest = case.operands()
     with pytest.raises(TypeError, match=r"no derivative.*stop_gradient"):

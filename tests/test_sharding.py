@@ -1,15 +1,17 @@
 """Each row of the table on four simulated devices."""
 
 import dataclasses
+import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops as jo
-from tests.cases import CASES, DIFFERENTIABLE, gradient, over
+from tests.cases import CASES, DEFAULTS, differentiable, gradient, over
 from tests.compare import assert_close
 
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -20,7 +22,7 @@ def make_mesh(axis_type):
 
 
 def split(x, mesh):
-    spec = P("devices") if len(x) % 4 == 0 else P()
+    spec = P("devices") if x.ndim and len(x) % 4 == 0 else P()
     return jax.device_put(x, NamedSharding(mesh, spec))
 
 
@@ -47,7 +49,7 @@ def test_a_split_batch_stays_split(case, axis_type, implementation):
         assert all(len(x.addressable_shards[0].data) == 2 for x in jax.tree.leaves(result))
 
 
-@over([case for case in CASES if len(case.operands()) > 1])
+@over([case for case in DEFAULTS if len(case.operands()) > 1])
 @both_axis_types
 def test_a_shared_operand_reaches_every_device(case, axis_type):
     function, operands, specs = with_last_batched(case)
@@ -67,7 +69,7 @@ def test_one_problem_split_by_rows(case, axis_type, implementation):
     assert_close(result, expected, case.tolerance)
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_shard_map(case):
     function, operands, specs = with_last_batched(case)
     mapped = jax.shard_map(
@@ -76,7 +78,7 @@ def test_shard_map(case):
     assert_close(jax.jit(mapped)(*operands), jax.jit(function)(*operands), case.tolerance)
 
 
-@over(DIFFERENTIABLE)
+@over(differentiable(DEFAULTS))
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_gradients_on_a_mesh(case, how):
     function, operands, specs = with_last_batched(case)
@@ -88,7 +90,7 @@ def test_gradients_on_a_mesh(case, how):
     assert_close(result, expected, 1e-4)
 
 
-@over(CASES)
+@over(DEFAULTS)
 def test_an_explicit_split_without_a_current_mesh(case):
     if case.name == "fuzzy_graph":
         case = dataclasses.replace(case, call=lambda *xs, **more: jo.fuzzy_graph(xs, **more))
@@ -110,7 +112,7 @@ def test_a_program_exported_for_one_device_runs_on_several():
     assert_close(result, function(x, ys), 1e-6)
 
 
-@over(DIFFERENTIABLE)
+@over(differentiable(CASES))
 def test_gradients_of_rows_split_along_one_of_two_axes(case, implementation):
     mesh = jax.make_mesh(
         (2, 2), ("devices", "other"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
@@ -118,3 +120,33 @@ def test_gradients_of_rows_split_along_one_of_two_axes(case, implementation):
     first, *rest = case.operands()
     slope = gradient(case.bound(implementation))
     assert_close(slope(split(first, mesh), *rest), slope(first, *rest), 1e-4)
+
+
+SPLIT_LIKE_X = {
+    "masked_fill": lambda x, **how: jo.masked_fill(x, x[:, :1] > 0, 2.0, **how),
+    "slice_assign": lambda x, **how: jo.slice_assign(x, x[:, :2] * 2, jnp.int32(5), axis=1, **how),
+    "take": lambda x, **how: jo.take(x, np.int32([5, 0, 0]), axis=1, **how),
+    "masked_count": lambda x, **how: jo.masked_count(x > 0, axis=1, **how) * x[:, 0],
+}
+
+
+@pytest.mark.parametrize("name", SPLIT_LIKE_X)
+@both_axis_types
+def test_the_default_leaves_other_axes_split(name, axis_type):
+    function, x = SPLIT_LIKE_X[name], np.random.default_rng(0).normal(size=(8, 6)).astype("f4")
+    expected = jax.jit(function)(x), gradient(function)(x)
+    with jax.set_mesh(mesh := make_mesh(axis_type)):
+        x = split(x, mesh)
+        assert "all-gather" not in jax.jit(function).lower(x).compile().as_text()
+        assert len(jax.jit(function)(x).addressable_shards[0].data) == 2
+        for chosen in (function, functools.partial(function, implementation="native")):
+            assert_close((jax.jit(chosen)(x), gradient(chosen)(x)), expected, 1e-6)
+
+
+def test_take_splits_its_result_like_its_indices():
+    table, indices = np.arange(32.0, dtype="f4").reshape(8, 4), np.arange(8, dtype="i4")[::-1]
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        for spec in (P(), P("devices"), P(None, "devices")):
+            taken = jax.jit(jo.take)(*jax.device_put((table, indices), (spec, P("devices"))))
+            assert jax.typeof(taken).sharding.spec == P("devices", None)
+            assert_close(taken, table[::-1])

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._batches import in_mesh_of
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors, knn
 from jaxops._metrics import Metric, parse_metric
-from jaxops._primitive import Implementation, in_mesh_of
+from jaxops._primitive import Implementation
 from jaxops._umap.graph import build_graph, check_edges, check_neighbors
 from jaxops._umap.layout import LayoutSettings, fit_curve, lay_out
 from jaxops._umap.spectral import spectral_start

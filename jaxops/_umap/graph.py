@@ -9,9 +9,10 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from jaxops._batches import in_mesh_of, whole
 from jaxops._checks import INT32_MAX, Checks
 from jaxops._knn import Neighbors
-from jaxops._primitive import Implementation, Op, in_mesh_of, whole
+from jaxops._primitive import Implementation, Op
 
 
 class FuzzyGraph(NamedTuple):

@@ -1,0 +1,93 @@
+"""Fill values, and moving elements without changing a bit of them."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from jaxops._checks import Checks
+
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def moving_bits(move: Callable[..., Array], *arrays: Array) -> Array:
+    """Calls ``move`` on arrays of one dtype, as integers where XLA would convert them.
+
+    XLA widens narrow floats even to select or gather them, which rewrites their NaNs.
+    """
+    dtype = arrays[0].dtype
+    if not is_narrow_float(dtype):
+        return move(*arrays)
+    bits = (lax.bitcast_convert_type(x, f"uint{8 * dtype.itemsize}") for x in arrays)
+    return lax.bitcast_convert_type(move(*bits), dtype)
+
+
+def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """``value`` in ``dtype``. A float may be rounded, but nothing else about it may change."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        # Its values would have to come to the host, so its type must vouch for them.
+        x = check.movable(name, value)
+        if not _converts(x, dtype):
+            raise check.type_error(
+                f"{name} has dtype {x.dtype}, which {dtype} cannot hold; convert it with astype"
+            )
+        return x.astype(dtype)
+    given = np.asarray(value)
+    if type(value) is not int and not any(jnp.issubdtype(given.dtype, kind) for kind in _KINDS):
+        raise check.type_error(f"{name} must be a number, got {reprlib.repr(value)}")
+    held = given if given.dtype == dtype else _held(given, dtype)
+    if held is None:
+        raise check.value_error(
+            f"{name} is {reprlib.repr(value)}, which {dtype} cannot hold; "
+            "pass a value that it can, or use a wider dtype"
+        )
+    return jnp.asarray(held)
+
+
+def scalar(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    x = elements(check, name, value, dtype)
+    if x.ndim:
+        raise check.value_error(f"{name} must be a scalar, got shape {x.shape}; pass one number")
+    return x
+
+
+def _kind(dtype: np.dtype[Any]) -> int:
+    return next(i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+
+
+def _converts(x: Array, dtype: np.dtype[Any]) -> bool:
+    if _kind(x.dtype) > _kind(dtype):
+        return False
+    return (
+        jax.typeof(x).weak_type or jnp.issubdtype(dtype, jnp.inexact) or np.can_cast(x.dtype, dtype)
+    )
+
+
+def _held(given: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    rounds = jnp.issubdtype(dtype, jnp.inexact)
+    if given.dtype == object:  # An int of more than 64 bits.
+        if not rounds or abs(given.item()) > float(np.finfo(np.float64).max):
+            return None
+        given = given.astype(np.float64)
+    if is_narrow_float(given.dtype):
+        given = given.astype(np.float32)
+    if np.iscomplexobj(given) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        if given.imag.any():
+            return None
+        given = given.real
+    with np.errstate(all="ignore"):
+        held = given.astype(dtype)
+        if not rounds:
+            return held if np.array_equal(held, given) else None
+        wide = held.astype(np.complex128)
+        kept = np.where(np.isfinite(given), np.isfinite(wide), (wide == given) | np.isnan(given))
+    return held if kept.all() else None

@@ -1,0 +1,1 @@
+"""Ops that a mask steers."""

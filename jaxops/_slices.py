@@ -1,0 +1,202 @@
+"""Writes and reads of slices that never shift, clamp or wrap a bad index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._batches import split_as, split_of
+from jaxops._checks import Checks, count_dtype
+from jaxops._elements import moving_bits, scalar
+from jaxops._linear import LinearOp
+from jaxops._primitive import Default, Implementation
+
+
+def slice_assign(
+    dst: ArrayLike,
+    src: ArrayLike,
+    start: ArrayLike,
+    *,
+    axis: int = 0,
+    implementation: Implementation = None,
+) -> Array:
+    """Gives ``dst`` with ``src`` written into it along ``axis``, from ``start`` on.
+
+    If ``dst`` is donated or carried by a loop, only the slice is written. Otherwise ``dst`` is
+    copied first, and stays as it was. The result is differentiable in ``dst`` and in ``src``.
+
+    Args:
+        src: has the dtype and the shape of ``dst``, but for its length along ``axis``.
+        start: negative counts from the end. A Python or NumPy integer raises if the slice
+            overruns. With a JAX array, the part of the slice outside ``dst`` is dropped.
+    """
+    check = Checks("slice_assign")
+    check.implementation(implementation)
+    dst, src = check.movable("dst", dst), check.movable("src", src)
+    axis = check.axis(axis, dst.shape)
+    check.same_dtype(("src", "dst"), src, dst)
+    check.same_slices(("src", "dst"), src, dst, axis)
+    check.countable("the axis", max(dst.shape[axis], src.shape[axis]))
+    start = _start(check, start, src.shape[axis], dst.shape[axis])
+    return split_as(
+        split_of(dst),
+        lambda *xs: _assign(*xs, axis=axis, implementation=implementation)[0],
+        dst,
+        src,
+        start,
+    )
+
+
+def take(
+    x: ArrayLike,
+    indices: ArrayLike,
+    *,
+    axis: int | None = 0,
+    fill_value: ArrayLike | None = None,
+    wrap_negative: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """The slices of ``x`` at ``indices``, whose dimensions take the place of ``axis``.
+
+    An index out of range gives ``fill_value``, and no gradient to ``x``. That includes -1, the
+    padding of ``knn`` and ``flatnonzero``. The gradients of a repeated index add up.
+
+    Args:
+        axis: None indexes the flattened ``x``.
+        fill_value: by default NaN, the least signed or the greatest unsigned integer, or True.
+        wrap_negative: counts negative indices from the end, as ``jnp.take`` does.
+    """
+    check = Checks("take")
+    check.implementation(implementation)
+    x = check.movable("x", x)
+    indices = check.integers(
+        "indices", indices, "convert it with astype, or for a mask use masked_select"
+    )
+    if axis is None:
+        x = split_as([None], jnp.ravel, x)
+    axis = check.axis(0 if axis is None else axis, x.shape)
+    check.countable("the axis", x.shape[axis])
+    fill = scalar(
+        check, "fill_value", _missing(x.dtype) if fill_value is None else fill_value, x.dtype
+    )
+    wrap_negative = check.flag("wrap_negative", wrap_negative)
+    # A mesh axis can split only one dimension of the result.
+    split = (
+        [None] * x.ndim
+        if any(split_of(indices)) and _share_a_mesh_axis(x, indices)
+        else split_of(x)
+    )
+    return split_as(
+        with_extents(split, axis, split_of(indices)),
+        lambda *xs: _take(
+            *xs, axis=axis, wrap_negative=wrap_negative, implementation=implementation
+        )[0],
+        x,
+        indices,
+        fill,
+    )
+
+
+def with_extents(shape: Sequence[Any], axis: int, extents: Sequence[Any]) -> tuple[Any, ...]:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def gather(x: Array, indices: Array, fill: Array, axis: int) -> Array:
+    """``take`` in plain JAX, for signed indices and a fill that broadcasts to the result."""
+    shape = with_extents(x.shape, axis, indices.shape)
+    last = min(x.shape[axis] - 1, jnp.iinfo(indices.dtype).max)
+    inside = lax.broadcast_in_dim(
+        (indices >= 0) & (indices <= last), shape, range(axis, axis + indices.ndim)
+    )
+
+    def move(entries: Array, fill: Array) -> Array:
+        fill = jnp.broadcast_to(fill, shape)
+        if not entries.size:
+            return fill
+        taken = jnp.where(inside, jnp.take(entries, indices, axis, mode="clip"), fill)
+        if entries.dtype == x.dtype:
+            return taken
+        # On the CPU, XLA would move the gather's transposes past the cast, and widen for those.
+        return lax.platform_dependent(taken, cpu=lax.optimization_barrier, default=lambda y: y)
+
+    return moving_bits(move, x, fill)
+
+
+def _start(check: Checks, start: Any, length: int, room: int) -> Array:
+    if np.ndim(start) != 0:
+        raise check.value_error(
+            f"start must be a scalar, got shape {np.shape(start)}; use jax.vmap for one start a row"
+        )
+    if isinstance(start, jax.Array):
+        return check.integers("start", start)
+    first = check.integer("start", start, -(2**63), 2**63 - 1)
+    if first < -room or (first + room if first < 0 else first) + length > room:
+        raise check.value_error(
+            f"a slice of length {length} at start={first} overruns an axis of length {room}; "
+            "shorten src, or pass start as a JAX array to drop what lies outside"
+        )
+    return jnp.asarray(first, count_dtype(room))
+
+
+def _missing(dtype: np.dtype[Any]) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.nan
+    if dtype == jnp.bool_:
+        return True
+    return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
+
+
+def _share_a_mesh_axis(*arrays: Array) -> bool:
+    names = jax.tree.leaves([split_of(x) for x in arrays])
+    return len(set(names)) < len(names)
+
+
+def _signed(indices: Array, length: int, wrap_negative: bool) -> Array:
+    """In a signed type that holds ``length``. An index that it cannot hold stays out of range."""
+    own, wide = jnp.iinfo(indices.dtype), jnp.iinfo(count_dtype(length))
+    bounds = np.array([max(own.min, wide.min), min(own.max, wide.max)], indices.dtype)
+    indices = jnp.clip(indices, *bounds).astype(wide.dtype)
+    return jnp.where(indices < 0, indices + length, indices) if wrap_negative else indices
+
+
+def _assign_reference(dst: Array, src: Array, start: Array, *, axis: int) -> list[Array]:
+    length, room = src.shape[axis], dst.shape[axis]
+    if not (length and room):
+        return [dst]
+    start = _signed(start, room, wrap_negative=True)
+    # A sum that overflows is negative, and so is dropped too.
+    where = (*[slice(None)] * axis, start + jnp.arange(length, dtype=start.dtype))
+
+    def move(dst: Array, src: Array) -> Array:
+        return dst.at[where].set(src, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return [moving_bits(move, dst, src)]
+
+
+def _take_results(
+    x: Any, indices: Any, *_: Any, axis: int, **__: Any
+) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(with_extents(x.shape, axis, indices.shape), x.dtype)]
+
+
+def _take_reference(
+    x: Array, indices: Array, fill: Array, *, axis: int, wrap_negative: bool
+) -> list[Array]:
+    return [gather(x, _signed(indices, x.shape[axis], wrap_negative), fill, axis)]
+
+
+_assign = LinearOp(
+    "slice_assign",
+    results=lambda dst, *_, axis: [jax.ShapeDtypeStruct(dst.shape, dst.dtype)],
+    reference=_assign_reference,
+    linear=(0, 1),
+    default=Default.NATIVE_ON_ONE_DEVICE,
+    written=0,
+)
+_take = LinearOp(
+    "take", results=_take_results, reference=_take_reference, linear=(0, 2), default=Default.XLA
+)

@@ -1,0 +1,80 @@
+"""More than 2**31 elements, on a GPU. The masks are periodic, so the answers have closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops as jo
+
+NEEDED_BYTES = 36 << 30
+LENGTH = 2**31 + 2**27 + 12_345
+# All but every 61st place are set, which is still more than 2**31.
+PERIOD = 61
+COUNT = LENGTH - -(-LENGTH // PERIOD)
+NATIVE = {"implementation": "native"}
+
+
+def places(length=LENGTH):
+    return jnp.arange(length, dtype=jnp.int64)
+
+
+def place_of(rank):
+    return rank + rank // (PERIOD - 1) + 1
+
+
+def entry(place):
+    return (place % 251).astype(jnp.uint8)
+
+
+def assert_everywhere(result, expected):
+    """Compares inside one fusion, which stores no array."""
+    assert jax.jit(lambda result: (result != expected(places(result.size))).sum())(result) == 0
+
+
+def check_ranks(mask):
+    count = jo.masked_count(mask, **NATIVE)
+    assert (count.dtype, count) == (np.int64, COUNT)
+    assert_everywhere(jo.masked_prefix_sum(mask, **NATIVE), lambda i: i + -i // PERIOD)
+    values, count = jo.flatnonzero(mask, **NATIVE)
+    assert (values.dtype, count) == (np.int64, COUNT)
+    assert_everywhere(values, lambda i: jnp.where(i < COUNT, place_of(i), -1))
+
+
+def check_moves(x, mask):
+    values, count = jo.masked_select(x, mask, fill_value=255, **NATIVE)
+    assert count == COUNT
+    assert_everywhere(values, lambda i: jnp.where(i < COUNT, entry(place_of(i)), 255))
+    filled = jo.masked_fill(x, mask, 255, **NATIVE)
+    assert_everywhere(filled, lambda i: jnp.where(i % PERIOD > 0, 255, entry(i)))
+    assert_everywhere(jo.masked_scatter(filled, mask, values, **NATIVE), entry)
+
+
+def check_slices(x):
+    indices = np.int64([0, 2**31 - 1, 2**31, LENGTH - 1, LENGTH])
+    assert jo.take(x, indices, **NATIVE).tolist() == [*(indices[:-1] % 251), 255]
+    assert_everywhere(jo.take(x[None], np.int32([0]), **NATIVE).ravel(), entry)
+    for start in (5, 2**31 + 5):
+        shifted = jo.slice_assign(x, x, jnp.int64(start), **NATIVE)
+        assert_everywhere(shifted, lambda i, start=start: entry(jnp.where(i < start, i, i - start)))
+
+
+def check_the_most_that_int32_counts():
+    length, count = 2**31 - 1, 2_121_269_248
+    mask = jax.jit(lambda: places(length) >= length - count)()
+    with jax.enable_x64(False):
+        assert jo.masked_count(mask, **NATIVE) == count
+        values, counted = jo.flatnonzero(mask, size=count, **NATIVE)
+    assert (values.dtype, counted.dtype, counted) == (np.int32, np.int32, count)
+    assert_everywhere(values, lambda i: i + length - count)
+
+
+def test_more_than_int32_can_index(device, x64):
+    """One test, so that parallel workers do not all need the memory at once."""
+    if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < NEEDED_BYTES:
+        pytest.skip(f"needs a GPU with {NEEDED_BYTES >> 30} GiB")
+    x, mask = jax.jit(lambda: (entry(places()), places() % PERIOD > 0))()
+    check_ranks(mask)
+    check_moves(x, mask)
+    check_slices(x)
+    check_the_most_that_int32_counts()

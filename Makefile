@@ -10,7 +10,8 @@ CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]
 JAX := $(if $(CUDA_MAJOR),jax[cuda$(if $(filter 12,$(CUDA_MAJOR)),12,13)],jax)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda -type f)
-NATIVE_SOURCES := $(shell find cuda tests/native -type f)
+NATIVE_SOURCES := $(shell find cuda tests/native -type f) benchmarks/cub_select.cu
+GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
 
 .PHONY: demo test test-gpu sanitize benchmark lint format clean
 
@@ -27,10 +28,10 @@ test-gpu: $(VENV)/has-test build/product_error
 sanitize: $(VENV)/has-examples
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jaxops \
-	    $(BIN)/python -m tests.every_kernel || exit 1; \
+	    $(BIN)/python -m tests.every_kernel $(ARGS) || exit 1; \
 	done
 
-benchmark: $(VENV)/has-examples
+benchmark: $(VENV)/has-examples $(if $(CUDA_MAJOR),build/cub_select.so)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/has-lint
@@ -49,8 +50,12 @@ clean:
 
 build/product_error: tests/native/product_error.cu $(BUILD_INPUTS)
 	mkdir -p build
-	$(NVCC) -std=c++20 -O2 --extended-lambda -Werror all-warnings -Icuda $< -o $@ \
-	  -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
+	$(NVCC) -std=c++20 -O2 --extended-lambda -Werror all-warnings -Icuda $< -o $@ $(GENCODE)
+
+build/cub_select.so: benchmarks/cub_select.cu | $(VENV)/has-examples
+	mkdir -p build
+	$(NVCC) -std=c++20 -O3 -Werror all-warnings -shared -Xcompiler -fPIC $< -o $@ $(GENCODE) \
+	  -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

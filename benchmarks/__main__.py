@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
 # PyTorch needs some of the GPU's memory too. JAX reads this when it first uses a device.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -11,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax.numpy as jnp
 
 import jaxops as jo
-from benchmarks import data, embedding, harness, neighbors, selection
+from benchmarks import data, embedding, fusion, harness, masks, neighbors, selection, slices
 from benchmarks.data import normal
 from benchmarks.harness import Workload
 from examples.datasets import DataError
@@ -71,6 +72,53 @@ def cpu_workloads(fashion: str) -> Table:
     }
 
 
+def mask_workloads(power: int) -> Table:
+    length, name = 2**power, f"2^{power}"
+    table: Table = {}
+    for op, workload in [
+        ("masked_select", masks.select),
+        ("flatnonzero", masks.flatnonzero),
+        ("masked_scatter", masks.scatter),
+        ("masked_prefix_sum", masks.prefix_sum),
+    ]:
+        for size, shown, density in [
+            (length, name, 0.5),
+            (length, name, 0.01),
+            (length - 1001, f"{name}-1,001", 0.3),
+        ]:
+            table[f"{op} {shown}, {density:.0%} set"] = partial(workload, size, density)
+    for width in (8, 127, 5000):
+        table[f"masked_select under vmap, rows of {width:,}"] = partial(
+            masks.select_in_rows, length // width, width
+        )
+    for width in (3, 128, 787):
+        table[f"masked_select of slices of {width}"] = partial(
+            masks.select_slices, length // width, width
+        )
+    matrix = (length // 1024, 1024)
+    return table | {
+        f"masked_count {name}": partial(masks.count, (length,)),
+        "masked_count of 1,024 columns": partial(masks.count, matrix, 0),
+        "masked_count of rows of 1,024": partial(masks.count, matrix, 1),
+        f"masked_fill {name}": partial(masks.fill, matrix, matrix),
+        "masked_fill by a broadcast row": partial(masks.fill, matrix, matrix[1:]),
+    }
+
+
+def slice_workloads(power: int) -> Table:
+    length = 2**power
+    table: Table = {}
+    for width in (1, 128, 787, 4096):
+        table[f"take of rows of {width:,}"] = partial(slices.take, length // width, width)
+    return table | {
+        "slice_assign of half the rows": partial(slices.assign, (length // 1024, 1024), 0),
+        "slice_assign of half the columns": partial(slices.assign, (length // 1001, 1001), 1),
+        "slice_assign of a token, one start": partial(slices.append, length, per_row=False),
+        "slice_assign of a token, a start a row": partial(slices.append, length, per_row=True),
+        **{f"{op} in a program": partial(fusion.workload, op, length) for op in fusion.PROGRAMS},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads whose names hold one of these")
@@ -78,6 +126,8 @@ def main() -> None:
     parser.add_argument("--fashion", default="fashion-mnist", help="a folder of Fashion-MNIST")
     options = parser.parse_args()
     table = (gpu_workloads if harness.on_gpu() else cpu_workloads)(options.fashion)
+    power = 27 if harness.on_gpu() else 24
+    table |= mask_workloads(power) | slice_workloads(power)
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

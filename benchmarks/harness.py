@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
 
 TIMING_SECONDS = 0.5
 MOST_SAMPLES = 9
 # Short calls are queued this long before one wait, so that the wait does not count.
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.04
 
 
 class Contender(NamedTuple):
     name: str
     run: Callable[[], Any]
     share: float = 1.0
-    """How much of the workload ``run`` does. Its time is scaled up to the whole."""
+    """How much of the workload ``run`` does, or how many times. Its time is scaled to once."""
 
 
 class Workload(NamedTuple):
@@ -30,6 +32,22 @@ class Workload(NamedTuple):
     """Says whether a result is right, and describes it."""
     floor: float | None = None
     note: str = ""
+
+
+def jitted(name: str, function: Callable[..., Any], *operands: Any) -> Contender:
+    return Contender(name, functools.partial(jax.jit(function), *operands))
+
+
+def moving(contenders: Iterable[Contender], expected: ArrayLike, least_bytes: float) -> Workload:
+    """A workload that only moves data. The first array of a result must equal ``expected``."""
+
+    def judge(result: Any) -> tuple[bool, str]:
+        first = jax.tree.leaves(result)[0]
+        first = first.cpu() if _is_torch(first) else first
+        right = np.array_equal(np.ravel(first), np.ravel(expected))
+        return right, "as NumPy" if right else "not as NumPy"
+
+    return Workload(contenders, judge, least_bytes / bytes_per_second())
 
 
 def on_gpu() -> bool:
@@ -49,8 +67,12 @@ def gpu_torch() -> Any:
     return torch if torch.cuda.is_available() else None
 
 
+def _is_torch(array: Any) -> bool:
+    return type(array).__module__ == "torch"
+
+
 def finish(result: Any) -> Any:
-    if any(type(leaf).__module__ == "torch" for leaf in jax.tree.leaves(result)):
+    if any(map(_is_torch, jax.tree.leaves(result))):
         gpu_torch().cuda.synchronize()
     return jax.block_until_ready(result)
 
@@ -68,15 +90,19 @@ def seconds(run: Callable[[], Any]) -> float:
     once = sample(1)
     if once > TIMING_SECONDS:
         return once
-    calls = max(int(SAMPLE_SECONDS / once), 1)
-    samples = min(int(TIMING_SECONDS / (once * calls)), MOST_SAMPLES)
+    # A single call is mostly its wait, or some clean-up that was put off, so measure again.
+    calls, each = 1, sample(1)
+    while calls * each < SAMPLE_SECONDS:
+        calls *= 2
+        each = sample(calls)
+    samples = min(max(int(TIMING_SECONDS / (each * calls)), 1), MOST_SAMPLES)
     return statistics.median(sample(calls) for _ in range(samples))
 
 
 def _warm_seconds(function: Callable[..., Any], x: Any) -> float:
-    jitted = jax.jit(function)
-    finish(jitted(x))
-    return seconds(lambda: jitted(x))
+    run = jitted("", function, x).run
+    finish(run())
+    return seconds(run)
 
 
 @functools.cache
@@ -128,5 +154,5 @@ def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
 
 def _print_line(name: str, taken: float, ours: float, remark: str) -> None:
     print(
-        f"  {name:<18}{taken * 1e3:>11.3f} ms{taken / ours:>8.2f}x  {remark}".rstrip(), flush=True
+        f"  {name:<18}{taken * 1e3:>12.4f} ms{taken / ours:>8.2f}x  {remark}".rstrip(), flush=True
     )

@@ -41,6 +41,9 @@ def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Ar
     if sharding is None:
         return function(*operands)
     wanted = sharding.update(spec=PartitionSpec(*split))
+    if wanted.mesh.manual_axes:
+        # JAX cannot differentiate auto_axes inside shard_map, so the operands are gathered.
+        return jax.sharding.reshard(function(*map(whole, operands)), wanted)
     return jax.sharding.auto_axes(function, axes=wanted.mesh.explicit_axes, out_sharding=wanted)(
         *operands
     )

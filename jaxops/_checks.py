@@ -74,13 +74,13 @@ class Checks:
         return x
 
     def integers(self, name: str, value: Any, remedy: str = "convert it with astype") -> Array:
-        x = self.movable(name, value)
+        x = self.movable(name, _typed_if_empty(value))
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise self.type_error(f"{name} must have an integer dtype, got {x.dtype}; {remedy}")
         return x
 
     def mask(self, value: Any) -> Array:
-        mask = self.movable("mask", value)
+        mask = self.movable("mask", _typed_if_empty(value))
         if jnp.issubdtype(mask.dtype, jnp.inexact):
             raise self.type_error(
                 f"mask must be bool or of an integer dtype, got {mask.dtype}; pass a comparison"
@@ -117,7 +117,7 @@ class Checks:
         raise self.value_error(f"{name} of shape {x.shape} does not broadcast to {shape}; {remedy}")
 
     def shape(self, value: Any) -> tuple[int, ...]:
-        extents = value if isinstance(value, tuple | list) else (value,)
+        extents = value if isinstance(value, tuple | list) or np.ndim(value) else (value,)
         return tuple(self.integer("each entry of shape", n, 0, INT64_MAX) for n in extents)
 
     def axis(self, value: Any, shape: tuple[int, ...]) -> int:
@@ -216,6 +216,11 @@ class Checks:
                 f"{name} must be static, got a traced value; "
                 "list it in static_argnames or bind it with functools.partial"
             )
+
+
+def _typed_if_empty(value: Any) -> Any:
+    """An empty list would otherwise count as floats."""
+    return np.zeros(0, np.int32) if isinstance(value, list | tuple) and not value else value
 
 
 def index_dtype(count: int) -> np.dtype[Any]:

@@ -1,13 +1,12 @@
-"""Fill values, and moving elements without changing a bit of them."""
+"""Fill values: whether a dtype can hold them, and their conversion to it."""
 
 import reprlib
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
 
 from jaxops._checks import Checks
@@ -19,20 +18,8 @@ def is_narrow_float(dtype: np.dtype[Any]) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
-def moving_bits(move: Callable[..., Array], *arrays: Array) -> Array:
-    """Calls ``move`` on arrays of one dtype, as integers where XLA would convert them.
-
-    XLA widens narrow floats even to select or gather them, which rewrites their NaNs.
-    """
-    dtype = arrays[0].dtype
-    if not is_narrow_float(dtype):
-        return move(*arrays)
-    bits = (lax.bitcast_convert_type(x, f"uint{8 * dtype.itemsize}") for x in arrays)
-    return lax.bitcast_convert_type(move(*bits), dtype)
-
-
 def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """``value`` in ``dtype``. A float may be rounded, but nothing else about it may change."""
+    """``value`` in ``dtype``. It must fit, up to rounding, as far as the host can know."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         # Its values would have to come to the host, so its type must vouch for them.
         x = check.movable(name, value)
@@ -41,7 +28,10 @@ def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Arra
                 f"{name} has dtype {x.dtype}, which {dtype} cannot hold; convert it with astype"
             )
         return x.astype(dtype)
-    given = np.asarray(value)
+    try:
+        given = np.asarray(value)
+    except ValueError:  # A ragged list.
+        given = np.asarray(None)
     if type(value) is not int and not any(jnp.issubdtype(given.dtype, kind) for kind in _KINDS):
         raise check.type_error(f"{name} must be a number, got {reprlib.repr(value)}")
     held = given if given.dtype == dtype else _held(given, dtype)
@@ -50,7 +40,8 @@ def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Arra
             f"{name} is {reprlib.repr(value)}, which {dtype} cannot hold; "
             "pass a value that it can, or use a wider dtype"
         )
-    return jnp.asarray(held)
+    # It stays on the host, where a NaN that may never be used does not trip jax_debug_nans.
+    return cast(Array, held)
 
 
 def scalar(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:

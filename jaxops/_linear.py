@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops._batches import over_batch
@@ -23,6 +23,7 @@ class LinearOp(Op):
             the result's cotangent, then the operands, then ``implementation`` and the static
             arguments by keyword. It gets only the shapes of the linear operands. The cotangents of
             the others come from the reference.
+        gathers: whether the reference moves elements from one place to another.
     """
 
     def __init__(
@@ -31,11 +32,42 @@ class LinearOp(Op):
         *,
         linear: Sequence[int],
         transposes: Mapping[int, Callable[..., Array]] | None = None,
+        gathers: bool = True,
         **op: Any,
     ) -> None:
         super().__init__(name, **op)
-        self._linear, self._transposes = linear, transposes or {}
+        self._linear, self._transposes, self._gathers = linear, transposes or {}, gathers
         ad.primitive_transposes[self._primitive] = self._transpose
+
+    def _as_lowered(
+        self, reference: Callable[..., Any], platform: str | None, devices: int
+    ) -> Callable[..., Any]:
+        """Runs the reference on integers, where XLA would compute on floats to move them.
+
+        It widens narrow floats, which rewrites their NaNs. And it joins the parts of a split gather
+        by adding them, which loses negative zeros and subnormals.
+        """
+
+        def on_bits(*operands: Array) -> Sequence[Array]:
+            dtype = operands[self._linear[0]].dtype
+            joins = self._gathers and devices > 1 and jnp.issubdtype(dtype, jnp.inexact)
+            if not (joins or is_narrow_float(dtype)):
+                return reference(*operands)
+
+            def through(change: Callable[[Array], Array]) -> list[Array]:
+                return [change(x) if i in self._linear else x for i, x in enumerate(operands)]
+
+            if jnp.issubdtype(dtype, jnp.complexfloating):
+                *fixed, real = on_bits(*through(lax.real))
+                return [*fixed, lax.complex(real, on_bits(*through(lax.imag))[-1])]
+            bits = f"uint{8 * dtype.itemsize}"
+            *fixed, moved = reference(*through(lambda x: lax.bitcast_convert_type(x, bits)))
+            if self._gathers and platform == "cpu":
+                # XLA would move a gather's transposes past the cast, and widen for those.
+                moved = lax.optimization_barrier(moved)
+            return [*fixed, lax.bitcast_convert_type(moved, dtype)]
+
+        return on_bits
 
     def _jvp(
         self, operands: Sequence[Array], tangents: Sequence[Any], batch_rank: int, **params: Any
@@ -50,6 +82,10 @@ class LinearOp(Op):
         return results, [*fixed, bind(*moved)[-1]]
 
     def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        if not all(jnp.issubdtype(_aval(operands[i]).dtype, jnp.inexact) for i in self._linear):
+            raise TypeError(
+                f"jaxops: {self._name} has no transpose on integers. Convert them to floats."
+            )
         cotangent = ad.instantiate_zeros(cotangents[-1])
         return [
             (self._by_rule if i in self._transposes else self._by_reference)(

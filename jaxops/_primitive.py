@@ -141,6 +141,11 @@ class Op:
             return _lowering.device_count(ctx) == 1
         return self._default is Default.NATIVE
 
+    def _as_lowered(
+        self, reference: Callable[..., Any], platform: str | None, devices: int
+    ) -> Callable[..., Any]:
+        return reference
+
     def _lower(
         self, platform: str | None, ctx: Any, *operands: Any, batch_rank: int, **params: Any
     ) -> Sequence[Any]:
@@ -149,6 +154,7 @@ class Op:
             implementation = "native" if platform and self._defaults_to_native(ctx) else "xla"
         if implementation == "xla":
             reference = over_batch(with_params(self._reference, **params), batch_rank)
+            reference = self._as_lowered(reference, platform, _lowering.device_count(ctx))
             return mlir.lower_fun(reference, multiple_results=True)(ctx, *operands)
         if platform is None:
             raise NotImplementedError(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks, count_dtype
-from jaxops._elements import moving_bits, scalar
+from jaxops._elements import scalar
 from jaxops._linear import LinearOp
 from jaxops._primitive import Default, Implementation
 
@@ -84,14 +84,8 @@ def take(
         check, "fill_value", _missing(x.dtype) if fill_value is None else fill_value, x.dtype
     )
     wrap_negative = check.flag("wrap_negative", wrap_negative)
-    # A mesh axis can split only one dimension of the result.
-    split = (
-        [None] * x.ndim
-        if any(split_of(indices)) and _share_a_mesh_axis(x, indices)
-        else split_of(x)
-    )
     return split_as(
-        with_extents(split, axis, split_of(indices)),
+        _split_of_taken(x, indices, axis),
         lambda *xs: _take(
             *xs, axis=axis, wrap_negative=wrap_negative, implementation=implementation
         )[0],
@@ -113,23 +107,15 @@ def gather(x: Array, indices: Array, fill: Array, axis: int) -> Array:
         (indices >= 0) & (indices <= last), shape, range(axis, axis + indices.ndim)
     )
 
-    def move(entries: Array, fill: Array) -> Array:
-        fill = jnp.broadcast_to(fill, shape)
-        if not entries.size:
-            return fill
-        taken = jnp.where(inside, jnp.take(entries, indices, axis, mode="clip"), fill)
-        if entries.dtype == x.dtype:
-            return taken
-        # On the CPU, XLA would move the gather's transposes past the cast, and widen for those.
-        return lax.platform_dependent(taken, cpu=lax.optimization_barrier, default=lambda y: y)
-
-    return moving_bits(move, x, fill)
+    fill = jnp.broadcast_to(fill, shape)
+    return jnp.where(inside, jnp.take(x, indices, axis, mode="clip"), fill) if x.size else fill
 
 
 def _start(check: Checks, start: Any, length: int, room: int) -> Array:
-    if np.ndim(start) != 0:
+    if isinstance(start, list | tuple) or getattr(start, "ndim", 0):
+        got = f"shape {start.shape}" if hasattr(start, "shape") else f"a sequence of {len(start)}"
         raise check.value_error(
-            f"start must be a scalar, got shape {np.shape(start)}; use jax.vmap for one start a row"
+            f"start must be a scalar, got {got}; use jax.vmap for one start a row"
         )
     if isinstance(start, jax.Array):
         return check.integers("start", start)
@@ -147,12 +133,19 @@ def _missing(dtype: np.dtype[Any]) -> Any:
         return np.nan
     if dtype == jnp.bool_:
         return True
-    return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
+    limits = jnp.iinfo(dtype)
+    return limits.min if limits.min < 0 else limits.max
 
 
-def _share_a_mesh_axis(*arrays: Array) -> bool:
-    names = jax.tree.leaves([split_of(x) for x in arrays])
-    return len(set(names)) < len(names)
+def _split_of_taken(x: Array, indices: Array, axis: int) -> tuple[Any, ...]:
+    """A mesh axis can split only one dimension. If both operands use it, the indices keep it."""
+    both = with_extents(split_of(x), axis, split_of(indices))
+    names = jax.tree.leaves(both)
+    return (
+        both
+        if len(set(names)) == len(names)
+        else with_extents([None] * x.ndim, axis, split_of(indices))
+    )
 
 
 def _signed(indices: Array, length: int, wrap_negative: bool) -> Array:
@@ -167,14 +160,13 @@ def _assign_reference(dst: Array, src: Array, start: Array, *, axis: int) -> lis
     length, room = src.shape[axis], dst.shape[axis]
     if not (length and room):
         return [dst]
-    start = _signed(start, room, wrap_negative=True)
-    # A sum that overflows is negative, and so is dropped too.
-    where = (*[slice(None)] * axis, start + jnp.arange(length, dtype=start.dtype))
-
-    def move(dst: Array, src: Array) -> Array:
-        return dst.at[where].set(src, mode="drop", unique_indices=True, wrap_negative_indices=False)
-
-    return [moving_bits(move, dst, src)]
+    start = jnp.clip(_signed(start, room, wrap_negative=True), -length, room)
+    # A window that fits is rewritten. A scatter would be shorter, but can abort XLA's partitioner.
+    width = min(length, room)
+    first = jnp.clip(start, 0, room - width)
+    places = first - start + jnp.arange(width, dtype=start.dtype)
+    window = gather(src, places, lax.dynamic_slice_in_dim(dst, first, width, axis), axis)
+    return [lax.dynamic_update_slice_in_dim(dst, window, first, axis)]
 
 
 def _take_results(

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops as jo
 from tests.cases import CASES, DEFAULTS, differentiable, gradient, over
-from tests.compare import assert_close
+from tests.compare import assert_close, assert_same_bits
 
 both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
@@ -123,7 +123,7 @@ def test_gradients_of_rows_split_along_one_of_two_axes(case, implementation):
 
 
 SPLIT_LIKE_X = {
-    "masked_fill": lambda x, **how: jo.masked_fill(x, x[:, :1] > 0, 2.0, **how),
+    "masked_fill": lambda x, **how: jo.masked_fill(x, x > 0, 2.0, **how),
     "slice_assign": lambda x, **how: jo.slice_assign(x, x[:, :2] * 2, jnp.int32(5), axis=1, **how),
     "take": lambda x, **how: jo.take(x, np.int32([5, 0, 0]), axis=1, **how),
     "masked_count": lambda x, **how: jo.masked_count(x > 0, axis=1, **how) * x[:, 0],
@@ -150,3 +150,33 @@ def test_take_splits_its_result_like_its_indices():
             taken = jax.jit(jo.take)(*jax.device_put((table, indices), (spec, P("devices"))))
             assert jax.typeof(taken).sharding.spec == P("devices", None)
             assert_close(taken, table[::-1])
+
+
+def two_by_two(axis_type):
+    return jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+@both_axis_types
+def test_a_slice_that_is_split_otherwise_than_its_destination(axis_type):
+    dst, src = np.zeros((4, 8), "f4"), np.arange(32, dtype="f4").reshape(4, 8)
+    assign = jax.jit(functools.partial(jo.slice_assign, axis=1))
+    with jax.set_mesh(two_by_two(axis_type)):
+        result = assign(*jax.device_put((dst, src), (P("a", "b"), P(("a", "b")))), 1)
+    assert_close(result, np.hstack([dst[:, :1], src[:, :-1]]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@both_axis_types
+def test_take_keeps_the_bits_of_a_split_axis(dtype, axis_type):
+    x = np.float32([-0.0, 1e-40, 1, 2] * 4).view(dtype)
+    taken = jax.jit(jo.take)(split(x, make_mesh(axis_type)), np.int32([1, 0]))
+    assert_same_bits(taken, x[[1, 0]])
+
+
+@pytest.mark.parametrize("name", ["masked_fill", "take"])
+def test_gradients_under_a_shard_map_of_one_of_two_axes(name):
+    function, x = SPLIT_LIKE_X[name], np.random.default_rng(0).normal(size=(8, 8)).astype("f4")
+    expected = gradient(function)(x)
+    with jax.set_mesh(two_by_two(AxisType.Explicit)):
+        mapped = jax.shard_map(function, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+        assert_close(gradient(mapped)(jax.device_put(x, P("a", "b"))), expected, 1e-6)

@@ -193,3 +193,12 @@ def test_the_gradient_of_a_shared_table_is_not_copied_for_each_row(implementatio
         slope.lower(table, indices).compile().memory_analysis().temp_size_in_bytes
         < 4 * table.nbytes
     )
+
+
+def test_an_unused_fill_does_not_trip_the_search_for_nans():
+    with jax.debug_nans(True):
+        assert jo.take(jnp.arange(4.0), jnp.array([2, 1])).tolist() == [2, 1]
+
+
+def test_an_empty_list_of_indices():
+    assert jo.take(np.zeros((4, 3)), []).shape == (0, 3)

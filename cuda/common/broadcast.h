@@ -57,7 +57,7 @@ class Broadcast {
       const auto [outer, index] =
           axis + 1 < rank_ ? extent.Divide(place) : Divider::Division{0, place};
       if (axis == 0) run.length = extent.divisor() - index;
-      if (axis % 2 != step_) {
+      if (IsStored(axis)) {
         run.offset += index * stride;
         stride *= extent.divisor();
       }
@@ -91,6 +91,8 @@ class Broadcast {
   // Each axis that remains at least doubles the size, so no array in memory has more.
   static constexpr int kMostAxes = 40;
 
+  JAXOPS_HD bool IsStored(int axis) const { return axis % 2 != step_; }
+
   void AddOuterAxis(int64_t own, int64_t extent) {
     if (own != extent && own != 1) {
       throw std::invalid_argument("cannot broadcast " + std::to_string(own) + " to " +
@@ -100,7 +102,7 @@ class Broadcast {
     size_ *= extent;
     const bool stored = own == extent;
     if (rank_ == 0) step_ = stored;
-    if (rank_ == 0 || stored != ((rank_ - 1) % 2 != step_)) ++rank_;
+    if (rank_ == 0 || stored != IsStored(rank_ - 1)) ++rank_;
     if (rank_ > kMostAxes) throw std::length_error("a broadcast has too many axes");
     extents_[rank_ - 1] = Divider(extents_[rank_ - 1].divisor() * extent);
   }

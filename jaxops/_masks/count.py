@@ -43,7 +43,7 @@ def masked_count(
     def count(mask: Array) -> Array:
         # The kernel takes neighbouring axes. What it leaves is small.
         first, length = _largest_run(axes, mask.shape)
-        (counts,) = _count(mask, axes=length, batch_rank=first, implementation=implementation)
+        (counts,) = _count(mask, leading=length, batch_rank=first, implementation=implementation)
         counts = lax.expand_dims(counts, range(first, first + length))
         repeats = math.prod(shape[i] for i in axes if mask.shape[i] == 1) if places else 0
         counts = counts.sum(axes, dtype=count_dtype(places))
@@ -98,13 +98,15 @@ def _largest_run(axes: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
     return (run[0], len(run)) if run else (0, 0)
 
 
-def _count_results(mask: jax.ShapeDtypeStruct, *, axes: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(mask.shape[axes:], count_dtype(math.prod(mask.shape[:axes])))]
+def _count_results(mask: jax.ShapeDtypeStruct, *, leading: int) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct(mask.shape[leading:], count_dtype(math.prod(mask.shape[:leading])))
+    ]
 
 
-def _count_reference(mask: Array, *, axes: int) -> list[Array]:
-    dtype = count_dtype(math.prod(mask.shape[:axes]))
-    return [mask.astype(bool).sum(tuple(range(axes)), dtype=dtype)]
+def _count_reference(mask: Array, *, leading: int) -> list[Array]:
+    dtype = count_dtype(math.prod(mask.shape[:leading]))
+    return [mask.astype(bool).sum(tuple(range(leading)), dtype=dtype)]
 
 
 def ranks(mask: Array, shape: tuple[int, ...]) -> Array:

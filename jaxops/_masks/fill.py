@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
-from jaxops._elements import elements, moving_bits
+from jaxops._elements import elements
 from jaxops._linear import LinearOp
 from jaxops._primitive import Default, Implementation
 
@@ -30,18 +30,13 @@ def masked_fill(
     value = elements(check, "value", value, x.dtype)
     check.broadcasts("mask", mask, x.shape)
     check.broadcasts("value", value, x.shape)
-    return split_as(
-        split_of(x), lambda *xs: _fill(*xs, implementation=implementation)[0], x, mask, value
-    )
+    split = split_of(x) if any(split_of(x)) else (None,) * (x.ndim - mask.ndim) + split_of(mask)
+    return split_as(split, lambda *xs: _fill(*xs, implementation=implementation)[0], x, mask, value)
 
 
 def _reference(x: Array, mask: Array, value: Array) -> list[Array]:
     flags = jnp.broadcast_to(mask.astype(bool), x.shape)
-    return [
-        moving_bits(
-            lambda x, value: jnp.where(flags, jnp.broadcast_to(value, x.shape), x), x, value
-        )
-    ]
+    return [jnp.where(flags, jnp.broadcast_to(value, x.shape), x)]
 
 
 _fill = LinearOp(
@@ -49,5 +44,6 @@ _fill = LinearOp(
     results=lambda x, *_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
     reference=_reference,
     linear=(0, 2),
+    gathers=False,
     default=Default.XLA,
 )

@@ -53,7 +53,6 @@ def masked_select(
     x, mask = check.movable("x", x), check.mask(mask)
     axis = _mask_axis(check, x, mask, axis)
     places = x.size if axis == FLAT else mask.size
-    check.countable("x" if axis == FLAT else "mask", places)
     fill = scalar(check, "fill_value", fill_value, x.dtype)
     count, values = _select(
         x, mask, fill, axis=axis, size=_size(check, size, places), implementation=implementation
@@ -109,7 +108,6 @@ def masked_scatter(
     check.implementation(implementation)
     x, mask, source = check.movable("x", x), check.mask(mask), check.movable("source", source)
     axis = _mask_axis(check, x, mask, axis)
-    check.countable(*(("x", x.size) if axis == FLAT else ("mask", mask.size)))
     if source.ndim == 0:
         raise check.value_error(
             "source must have an axis, got shape (); for one value use masked_fill"
@@ -128,6 +126,7 @@ def masked_scatter(
 def _mask_axis(check: Checks, x: Array, mask: Array, axis: int | None) -> int:
     if axis is None:
         check.broadcasts("mask", mask, x.shape, for_rows="pass axis=0")
+        check.countable("x", x.size)
         return FLAT
     axis = check.axis(axis, x.shape)
     if mask.shape != (x.shape[axis],):
@@ -135,6 +134,7 @@ def _mask_axis(check: Checks, x: Array, mask: Array, axis: int | None) -> int:
             f"mask has shape {mask.shape} and x has shape {x.shape}; with axis={axis}, "
             f"give mask the shape {(x.shape[axis],)}, one flag for each slice"
         )
+    check.countable("mask", mask.size)
     return axis
 
 

@@ -64,7 +64,7 @@ __device__ void StoreAll(T* out, int count, Make make) {
 
 template <class T, bool kPlaces>
 struct CompactTile {
-  static constexpr int kResidentBlocks = 5;
+  static constexpr int kResidentBlocks = kPlaces ? 6 : 5;
   static constexpr int kInFlight = kPlaces ? 4 : Min<int>(32 / sizeof(T), 8);
 
   Compaction<T, kPlaces> op;
@@ -73,7 +73,11 @@ struct CompactTile {
   template <bool kShortRows>
   __device__ void Run(const Tiling&, const Tile& tile, const Ranks& ranks, int64_t carry) const {
     __shared__ List list;
-    kShortRows ? ShortRows(tile, ranks, list) : Part(tile, ranks, carry, list);
+    if constexpr (kShortRows) {
+      ShortRows(tile, ranks, list);
+    } else {
+      Part(tile, ranks, carry, list);
+    }
   }
 
   __device__ void Part(const Tile& tile, const Ranks& ranks, int64_t carry, List& list) const {
@@ -84,7 +88,7 @@ struct CompactTile {
     for (int round = 0, written = 0; written < wanted; ++round) {
       list.Add(ranks, round * kTileThreads + threadIdx.x, written);
       const int listed = Min<int>(ranks.before[(round + 1) * kTileThreads], wanted);
-      // Sparse rounds share one list.
+      // If a round is still to come and fits too, it shares the list.
       if (listed < wanted && ranks.before[(round + 2) * kTileThreads] - written <= kRound) continue;
       __syncthreads();
       StoreAll<kInFlight>(values + carry + written, listed - written,

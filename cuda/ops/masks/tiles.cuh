@@ -19,18 +19,19 @@ __device__ inline void LoadTileBits(const Broadcast& mask, const Tile& tile, uin
   const int end = tile.end();
   const int64_t first = tile.origin + threadIdx.x * kHalf;
   // Whole strides of a plain mask need no checks.
-  const int whole = IsPlainMask(mask, tile.origin + end) ? end / (kGroups * kStride) * kGroups : 0;
+  const int unchecked =
+      IsPlainMask(mask, tile.origin + end) ? end / (kGroups * kStride) * kGroups : 0;
   const auto store = [&](int group, uint64_t bits) {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i)
       halves[(group + i) * kTileThreads + threadIdx.x] = bits >> i * kHalf;
   };
-  for (int group = 0; group < whole; group += kGroups) {
+  for (int group = 0; group < unchecked; group += kGroups) {
     store(group,
           LoadPlainFlagGroups<kHalf, kGroups>(mask, first + group * kStride, kStride, kGroups));
   }
   const int groups = (end - static_cast<int>(threadIdx.x) * kHalf + kStride - 1) / kStride;
-  for (int group = whole; group < groups; group += kGroups) {
+  for (int group = unchecked; group < groups; group += kGroups) {
     store(group,
           LoadFlagGroups<kHalf, kGroups>(mask, first + group * kStride, kStride, groups - group));
   }
@@ -47,8 +48,10 @@ __device__ inline int RankTile(const Broadcast& mask, const Tile& tile, Ranks& r
   auto words = LoadAligned<Vector<uint32_t, kMostRounds>>(ranks.words + first);
   if (first * kWordBits < tile.begin || (first + kMostRounds) * kWordBits > tile.end()) {
 #pragma unroll
-    for (int i = 0; i < kMostRounds; ++i)
-      ranks.words[first + i] = words.at[i] &= Ranks::Owned(tile, first + i);
+    for (int i = 0; i < kMostRounds; ++i) {
+      words.at[i] &= Ranks::Owned(tile, first + i);
+      ranks.words[first + i] = words.at[i];
+    }
   }
   int before[kMostRounds], total;
 #pragma unroll
@@ -56,13 +59,16 @@ __device__ inline int RankTile(const Broadcast& mask, const Tile& tile, Ranks& r
   Scan(scan).ExclusiveSum(before, before, total);
 #pragma unroll
   for (int i = 0; i < kMostRounds; ++i) ranks.before[first + i] = before[i];
-  if (threadIdx.x == 0) ranks.words[Ranks::kWords] = 0, ranks.before[Ranks::kWords] = total;
+  if (threadIdx.x == 0) {
+    ranks.words[Ranks::kWords] = 0;
+    ranks.before[Ranks::kWords] = total;
+  }
   return total;
 }
 
-// It needs fewer registers than ScanKernel, so one more block fits.
+// It needs fewer registers than ScanKernel, so one more block may fit.
 template <bool kShortRows, class Body>
-__global__ __launch_bounds__(kTileThreads, Body::kResidentBlocks + 1) void TileKernel(
+__global__ __launch_bounds__(kTileThreads, Min(Body::kResidentBlocks + 1, 6)) void TileKernel(
     const __grid_constant__ Broadcast mask, const __grid_constant__ Tiling tiling,
     const __grid_constant__ Body body) {
   __shared__ Ranks ranks;

@@ -46,8 +46,8 @@ class Tiling {
     while (rounds > 1 && batch * length < kEnoughTiles * rounds * kRound) rounds /= 2;
     rows_per_tile_ = Min<int64_t>((kRound - lead) / Max<int64_t>(length, 1), kMostRows);
     parts_ = CeilDiv(lead + length, rounds * kRound);
-    // Even parts, so that a row is not left with a nearly empty one.
-    span_ = RoundUp(CeilDiv(lead + length, Max<int64_t>(parts_, 1)), 1024);
+    // Even parts, so that a row is not left with a nearly empty one, in whole warps of words.
+    span_ = RoundUp(CeilDiv(lead + length, Max<int64_t>(parts_, 1)), 32 * kWordBits);
   }
 
   // Holds for any smaller batch too, which may have smaller tiles.
@@ -67,18 +67,18 @@ class Tiling {
   }
 
   JAXOPS_HD Tile Locate(uint32_t index) const {
-    const bool whole = has_short_rows();
-    const int64_t row = whole ? int64_t{index} * rows_per_tile_ : index / parts_;
-    const int part = whole ? 0 : index % parts_;
+    const bool is_short = has_short_rows();
+    const int64_t row = is_short ? int64_t{index} * rows_per_tile_ : index / parts_;
+    const int part = is_short ? 0 : index % parts_;
     const int64_t column = int64_t{part} * span_ - row * length_ % kWordBits;
     const int begin = Max<int64_t>(-column, 0);
     return {.origin = row * length_ + column,
             .row = row,
             .column = column,
             .part = part,
-            .rows = static_cast<int>(whole ? Min<int64_t>(rows_per_tile_, batch_ - row) : 1),
-            .width = static_cast<int>(whole ? length_
-                                            : Clamp<int64_t>(length_ - column, 0, span_) - begin),
+            .rows = static_cast<int>(is_short ? Min<int64_t>(rows_per_tile_, batch_ - row) : 1),
+            .width = static_cast<int>(
+                is_short ? length_ : Clamp<int64_t>(length_ - column, 0, span_) - begin),
             .begin = begin};
   }
 

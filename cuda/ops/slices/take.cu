@@ -57,7 +57,10 @@ __device__ Pack<T> GatherPack(const T* x, const Slots& slots, const Broadcast& f
 #pragma unroll
   for (int i = 0; i < kSize; ++i, ++column) {
     if (i == count) break;
-    if (column == inner) column = 0, source = slots.Source(++slot);
+    if (column == inner) {
+      column = 0;
+      source = slots.Source(++slot);
+    }
     if (source == Slots::kMissing) {
       missing |= 1u << i;
     } else {
@@ -68,7 +71,7 @@ __device__ Pack<T> GatherPack(const T* x, const Slots& slots, const Broadcast& f
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads, 6) void TakeKernel(const T* x, T* taken, int64_t size,
+__global__ __launch_bounds__(kThreads, 8) void TakeKernel(const T* x, T* taken, int64_t size,
                                                           const __grid_constant__ Slots slots,
                                                           const __grid_constant__ Broadcast fill) {
   const int64_t place = GlobalThread() * Pack<T>::kSize;

@@ -1,0 +1,49 @@
+"""Ops among other work, which XLA can fuse with the reference and not with a kernel."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops as jo
+from benchmarks.data import normal
+from benchmarks.harness import Workload, jitted, moving
+
+WIDTH = 1024
+
+
+def _fill(x: Any, _: Any, **how: Any) -> Any:
+    """The largest entry of each row that is not above 1."""
+    return jo.masked_fill(x, x > 1, -jnp.inf, **how).max(axis=1)
+
+
+def _take(x: Any, indices: Any, **how: Any) -> Any:
+    """Pools looked-up rows in groups of eight."""
+    return jo.take(x, indices.reshape(-1, 8), **how).max(axis=1)
+
+
+def _count(x: Any, _: Any, **how: Any) -> Any:
+    """Counts a comparison that nothing else uses."""
+    return jo.masked_count(x > 1, **how)
+
+
+PROGRAMS: dict[str, Any] = {"masked_fill": _fill, "take": _take, "masked_count": _count}
+IN_NUMPY: dict[str, Callable[[Any, Any], Any]] = {
+    "masked_fill": lambda x, _: x.max(axis=1, where=x <= 1, initial=-np.inf),
+    "take": lambda x, indices: x[indices.reshape(-1, 8)].max(axis=1),
+    "masked_count": lambda x, _: np.count_nonzero(x > 1),
+}
+
+
+def workload(op: str, size: int) -> Workload:
+    program, in_numpy = PROGRAMS[op], IN_NUMPY[op]
+    x = normal(size // WIDTH, WIDTH)
+    indices = jax.random.permutation(jax.random.key(3), len(x))
+    contenders = [
+        jitted(f"jaxops {name or 'default'}", partial(program, implementation=name), x, indices)
+        for name in (None, "native", "xla")
+    ]
+    return moving(contenders, in_numpy(np.asarray(x), np.asarray(indices)), x.nbytes)

@@ -151,8 +151,10 @@ def _split_of_taken(x: Array, indices: Array, axis: int) -> tuple[Any, ...]:
 def _signed(indices: Array, length: int, wrap_negative: bool) -> Array:
     """In a signed type that holds ``length``. An index that it cannot hold stays out of range."""
     own, wide = jnp.iinfo(indices.dtype), jnp.iinfo(count_dtype(length))
-    bounds = np.array([max(own.min, wide.min), min(own.max, wide.max)], indices.dtype)
-    indices = jnp.clip(indices, *bounds).astype(wide.dtype)
+    least, most = (
+        np.array(n, own.dtype.name) for n in (max(own.min, wide.min), min(own.max, wide.max))
+    )
+    indices = jnp.clip(indices, least, most).astype(wide.dtype)
     return jnp.where(indices < 0, indices + length, indices) if wrap_negative else indices
 
 

@@ -63,6 +63,7 @@ def masks(rng):
             for name in ("flatnonzero", "masked_prefix_sum", "masked_count"):
                 run(name, flags, mapped=(0,))
             run("masked_count", flags, axis=0)
+            run("masked_count", flags[:, :48], axis=1)
 
 
 def slices(rng):

@@ -72,6 +72,13 @@ def test_a_long_patchy_row_at_every_width(dtype, share):
     check_all(rng, "native", x, mask, size=int(share * x.size))
 
 
+@pytest.mark.parametrize("size", [0, 700, 2000])
+def test_a_long_sparse_row(size):
+    rng = np.random.default_rng(0)
+    x, mask = random.bits(rng, (100_003,), "float32"), random.mask(rng, (100_003,), 0.01)
+    check_all(rng, "native", x, mask, size)
+
+
 @pytest.mark.parametrize("length", [2**24 + 5, 2**25 + 77], ids=["two rounds", "four rounds"])
 def test_rows_long_enough_for_the_larger_tiles(length):
     rng = np.random.default_rng(0)

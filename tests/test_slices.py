@@ -200,5 +200,10 @@ def test_an_unused_fill_does_not_trip_the_search_for_nans():
         assert jo.take(jnp.arange(4.0), jnp.array([2, 1])).tolist() == [2, 1]
 
 
+def test_indices_of_numpys_other_uint64(implementation, x64):
+    indices = np.array([1, 2**64 - 1], np.ulonglong)
+    assert jo.take([5, 6], indices, fill_value=0, implementation=implementation).tolist() == [6, 0]
+
+
 def test_an_empty_list_of_indices():
     assert jo.take(np.zeros((4, 3)), []).shape == (0, 3)

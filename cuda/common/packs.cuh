@@ -116,4 +116,20 @@ __device__ void StorePart(T* to, const Pack<T>& pack, int begin, int end) {
   }
 }
 
+// Copies the packs first, first + stride and so on that lie before `end`, loading all of them
+// first.
+template <int kPacks>
+__device__ void CopyPacks(const uint4* from, uint4* to, int64_t first, int64_t stride,
+                          int64_t end) {
+  uint4 packs[kPacks];
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (first + i * stride < end) packs[i] = from[first + i * stride];
+  }
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (first + i * stride < end) to[first + i * stride] = packs[i];
+  }
+}
+
 }  // namespace jaxops

@@ -1,4 +1,5 @@
-// Rows are counted from the ranks of tiles.cuh. For columns, a thread owns eight neighbouring ones.
+// Short rows of whole loads are counted by a few lanes each, and other rows from the ranks of
+// tiles.cuh. For columns, a thread owns eight neighbouring ones.
 #include "ops/masks/count.h"
 #include "ops/masks/tiles.cuh"
 
@@ -23,6 +24,23 @@ struct CountTile {
     }
   }
 };
+
+constexpr int kLoad = 16, kLoads = 4;
+
+// 2^lane_bits lanes share a row, and take its loads by turns.
+__global__ __launch_bounds__(kTileThreads) void CountShortRowsKernel(
+    const __grid_constant__ Broadcast mask, int64_t rows, int length, int lane_bits,
+    Indices counts) {
+  const int64_t row = GlobalThread() >> lane_bits;
+  const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1), stride = lanes * kLoad;
+  int count = 0;
+  for (int i = lane * kLoad; row < rows && i < length; i += kLoads * stride) {
+    const int loads = (length - i + stride - 1) / kLoad >> lane_bits;
+    count += __popcll(LoadPlainFlagGroups<kLoad, kLoads>(mask, row * length + i, stride, loads));
+  }
+  count = GroupSum(count, lanes);
+  if (row < rows && lane == 0) counts.set(row, count);
+}
 
 constexpr int kOwned = 8, kColumnThreads = 128;
 
@@ -58,6 +76,11 @@ __global__ __launch_bounds__(kColumnThreads) void CountColumnsKernel(
 
 void CountRows(const Gpu& gpu, const Broadcast& mask, int64_t length, const Array& counts) {
   const Tiling tiling(counts.batch, length);
+  if (tiling.has_short_rows() && length % kLoad == 0 && IsPlainMask(mask, mask.size())) {
+    const int lane_bits = std::bit_width(Min<uint64_t>(CeilDiv(length, kLoad * kLoads), kWarp) - 1);
+    return Launch(gpu, {CeilDiv(counts.batch << lane_bits, kTileThreads), kTileThreads},
+                  CountShortRowsKernel, mask, counts.batch, length, lane_bits, Indices(counts));
+  }
   const bool adds = tiling.parts() > 1;
   if (adds) Clear(gpu, counts.data, counts.batch * counts.dtype.bytes);
   WithIndex(counts.dtype, [&]<class T>(T) {

@@ -69,7 +69,7 @@ __device__ uint32_t LoadFlags(const Broadcast& mask, int64_t place) {
 }
 
 // Whether the places before `end` are bytes that can be loaded wide.
-__device__ inline bool IsPlainMask(const Broadcast& mask, int64_t end) {
+JAXOPS_HD inline bool IsPlainMask(const Broadcast& mask, int64_t end) {
   return mask.dtype().bytes == 1 && mask.IsPlainUpTo(end);
 }
 
@@ -83,7 +83,14 @@ __device__ uint64_t LoadPlainFlagGroups(const Broadcast& mask, int64_t place, St
   Vector<Words, kGroups> loaded{};
 #pragma unroll
   for (int i = 0; i < kGroups; ++i) {
-    if (i < groups) loaded.at[i] = LoadAligned<Words>(mask.data<uint8_t>() + place + i * stride);
+    if (i >= groups) continue;
+    const uint8_t* from = mask.data<uint8_t>() + place + i * stride;
+    if constexpr (sizeof(Words) == sizeof(uint4)) {
+      // Read once, so it may leave the cache first.
+      loaded.at[i] = BitCast<Words>(__ldcs(reinterpret_cast<const uint4*>(from)));
+    } else {
+      loaded.at[i] = LoadAligned<Words>(from);
+    }
   }
   return NonzeroBits(BitCast<Vector<uint8_t, kGroups * kCount>>(loaded));
 }

@@ -85,24 +85,36 @@ struct CompactTile {
     const auto entries = op.From(tile.row, tile.column);
     const int total = ranks.total();
     const int wanted = Clamp<int64_t>(op.size - carry, 0, total);
-    for (int round = 0, written = 0; written < wanted; ++round) {
-      list.Add(ranks, round * kTileThreads + threadIdx.x, written);
-      const int listed = Min<int>(ranks.before[(round + 1) * kTileThreads], wanted);
-      // If a round is still to come and fits too, it shares the list.
-      if (listed < wanted && ranks.before[(round + 2) * kTileThreads] - written <= kRound) continue;
+    const auto write = [&](int first_rank, int end_rank) {
       __syncthreads();
-      StoreAll<kInFlight>(values + carry + written, listed - written,
+      StoreAll<kInFlight>(values + carry + first_rank, end_rank - first_rank,
                           [&](int first, int step) { return entries[list.At(first, step)]; });
-      written = listed;
-      if (written < wanted) __syncthreads();
+    };
+    if (total <= kRound) {
+      // The loop below would do, but its bookkeeping shows on a sparse mask.
+#pragma unroll
+      for (int round = 0; round < kMostRounds; ++round)
+        list.Add(ranks, round * kTileThreads + threadIdx.x, 0);
+      write(0, wanted);
+    } else {
+      for (int round = 0, written = 0; written < wanted; ++round) {
+        list.Add(ranks, round * kTileThreads + threadIdx.x, written);
+        const int listed = Min<int>(ranks.before[(round + 1) * kTileThreads], wanted);
+        // If a round is still to come and fits too, it shares the list.
+        if (listed < wanted && ranks.before[(round + 2) * kTileThreads] - written <= kRound)
+          continue;
+        write(written, listed);
+        written = listed;
+        if (written < wanted) __syncthreads();
+      }
     }
 
-    const int64_t begin = tile.column + tile.begin, end = begin + tile.width;
-    const int64_t padding = op.PaddingEnd(end, carry + total);
-    if (const int count = op.PaddingEnd(begin, carry) - padding; count > 0) {
+    const int64_t end = tile.column + tile.end(), padding = op.PaddingEnd(end, carry + total);
+    if (padding < op.size) {
+      const int count = op.PaddingEnd(end - tile.width, carry) - padding;
       StoreAll<4>(values + padding, count, [fill = op.Fill(tile.row)](int, int) { return fill; });
     }
-    if (tile.width > 0 && end == op.length && threadIdx.x == 0)
+    if (threadIdx.x == 0 && tile.width > 0 && end == op.length)
       op.counts.set(tile.row, carry + total);
   }
 

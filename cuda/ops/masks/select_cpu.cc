@@ -6,13 +6,32 @@
 namespace jaxops {
 namespace {
 
+constexpr int kMostSparse = 2048;
+
+// Lists the offsets first. The loads then follow no mispredicted branch, and miss the cache
+// together.
+template <class T, class Entries>
+void CopySparse(const Stretch& stretch, Entries entries, int count, T* values) {
+  uint16_t offsets[kMostSparse + kWordBits];
+  for (int i = 0, listed = 0; listed < count; i += kWordBits) {
+    for (uint32_t bits = stretch.Word(i); bits != 0; bits &= bits - 1)
+      offsets[listed++] = i + LowestBit(bits);
+  }
+  for (int i = 0; i < count; ++i) values[i] = entries[offsets[i]];
+}
+
 template <int kBytes, class T, bool kPlaces>
 void CompactStretch(const Compaction<T, kPlaces>& op, const Stretch& stretch) {
   T* values = op.values[stretch.row];
   const auto entries = op.From(stretch.row, stretch.column);
-  const int64_t total = stretch.carry + stretch.count(), end = stretch.column + stretch.length;
+  const int count = stretch.count();
+  const int64_t total = stretch.carry + count, end = stretch.column + stretch.length;
   const int64_t limit = Min(total, op.size);
   int64_t rank = stretch.carry;
+  if (!kPlaces && rank < limit && count <= Min(stretch.length / 16, kMostSparse)) {
+    CopySparse(stretch, entries, limit - rank, values + rank);
+    rank = limit;
+  }
   for (int i = 0; rank < limit; i += kWordBits) {
     uint32_t bits = stretch.Word(i);
     if constexpr (kPlaces || kShufflesOctets<T, kBytes>) {

@@ -7,26 +7,48 @@ namespace {
 
 constexpr int kThreads = 256, kPacks = 2;
 
-// `sharers` threads write each span, and take its packs by turns.
+// A pack of dst, and the elements [begin, end) of it that come from src.
 template <class T>
-__global__ __launch_bounds__(kThreads, 8) void AssignKernel(const T* src, T* dst, int64_t threads,
-                                                            Divider sharers, Spans spans) {
-  if (GlobalThread() >= threads) return;
+struct Parcel {
+  Pack<T> pack;
+  T* to = nullptr;
+  int begin = 0, end = 0;
+};
+
+template <class T>
+__device__ Parcel<T> LoadParcel(const T* src, T* dst, Spans::Span span, int64_t pack) {
   constexpr int kSize = Pack<T>::kSize;
+  const int64_t first =
+      pack * kSize - reinterpret_cast<uintptr_t>(dst + span.to) / sizeof(T) % kSize;
+  const int begin = Max<int64_t>(-first, 0), end = Clamp<int64_t>(span.length - first, 0, kSize);
+  return {LoadPart(src + span.from + first, begin, end), dst + span.to + first, begin, end};
+}
+
+template <class T>
+__global__ __launch_bounds__(kThreads, 8) void AssignKernel(const T* src, T* dst, int64_t count,
+                                                            Divider per_span, Spans spans) {
+  const int64_t first = int64_t{blockIdx.x} * (kThreads * kPacks) + threadIdx.x;
+  Parcel<T> parcels[kPacks];
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (first + i * kThreads >= count) continue;
+    const auto [index, pack] = per_span.Divide(first + i * kThreads);
+    parcels[i] = LoadParcel(src, dst, spans.Locate(index), pack);
+  }
+#pragma unroll
+  for (const Parcel<T>& parcel : parcels)
+    StorePart(parcel.to, parcel.pack, parcel.begin, parcel.end);
+}
+
+// Where both arrays line up, `sharers` threads copy each span, and take its packs by turns.
+__global__ __launch_bounds__(kThreads, 8) void AssignWholePacksKernel(const uint4* src, uint4* dst,
+                                                                      int64_t threads,
+                                                                      Divider sharers,
+                                                                      Spans spans) {
+  if (GlobalThread() >= threads) return;
   const auto [index, sharer] = sharers.Divide(GlobalThread());
   const Spans::Span span = spans.Locate(index);
-  const int skew = reinterpret_cast<uintptr_t>(dst + span.to) / sizeof(T) % kSize;
-  const auto first = [&, sharer = sharer](int i) {
-    return (sharer + i * sharers.divisor()) * kSize - skew;
-  };
-  const auto begin = [&](int i) -> int { return Max<int64_t>(-first(i), 0); };
-  const auto end = [&](int i) -> int { return Clamp<int64_t>(span.length - first(i), 0, kSize); };
-  Pack<T> packs[kPacks];
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i)
-    packs[i] = LoadPart(src + span.from + first(i), begin(i), end(i));
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) StorePart(dst + span.to + first(i), packs[i], begin(i), end(i));
+  CopyPacks<kPacks>(src + span.from, dst + span.to, sharer, sharers.divisor(), span.length);
 }
 
 }  // namespace
@@ -37,15 +59,21 @@ void SliceAssign::Run(const Gpu& gpu, Arena) const {
     Check(cudaMemcpyAsync(assigned.data, dst.data, dst.total() * dst.dtype.bytes,
                           cudaMemcpyDeviceToDevice, gpu.stream));
   }
+  const int64_t inner = src.size_after(axis), slice_bytes = inner * dst.dtype.bytes;
+  if (slice_bytes % sizeof(uint4) == 0 && IsAligned(src.data, sizeof(uint4)) &&
+      IsAligned(assigned.data, sizeof(uint4))) {
+    const Spans spans(*this, slice_bytes / sizeof(uint4));
+    const int64_t sharers = CeilDiv(spans.longest(), kPacks), threads = spans.count() * sharers;
+    return Launch(gpu, {CeilDiv(threads, kThreads), kThreads}, AssignWholePacksKernel,
+                  static_cast<const uint4*>(src.data), static_cast<uint4*>(assigned.data), threads,
+                  Divider(sharers), spans);
+  }
   WithElement(dst.dtype, [&]<class T>(T) {
-    constexpr int kSize = Pack<T>::kSize;
-    const Spans spans(*this);
-    const bool lines_up =
-        src.size_after(axis) % kSize == 0 && IsAligned(assigned.data, sizeof(Pack<T>));
-    const int64_t sharers = CeilDiv(spans.longest() + (lines_up ? 0 : kSize - 1), kSize * kPacks);
-    const int64_t threads = spans.count() * sharers;
-    Launch(gpu, {CeilDiv(threads, kThreads), kThreads}, AssignKernel<T>, src.as<T>(),
-           assigned.as<T>(), threads, Divider(sharers), spans);
+    const Spans spans(*this, inner);
+    const int64_t per_span = CeilDiv(spans.longest() + Pack<T>::kSize - 1, Pack<T>::kSize),
+                  count = spans.count() * per_span;
+    Launch(gpu, {CeilDiv(count, kThreads * kPacks), kThreads}, AssignKernel<T>, src.as<T>(),
+           assigned.as<T>(), count, Divider(per_span), spans);
   });
 }
 

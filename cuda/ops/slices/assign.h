@@ -36,16 +36,17 @@ struct SliceAssign {
 class Spans {
  public:
   struct Span {
-    int64_t from, to, length;  // In elements of src and of dst.
+    int64_t from, to, length;  // In units of src and of dst.
   };
 
-  explicit Spans(const SliceAssign& op)
+  // A slice is `inner` units long: elements, or something wider.
+  Spans(const SliceAssign& op, int64_t inner)
       : starts_(op.start),
         outer_(op.src.size(0, op.axis)),
-        inner_(op.src.size_after(op.axis)),
+        inner_(inner),
         src_length_(op.src.dim(op.axis)),
         dst_length_(op.dst.dim(op.axis)),
-        src_stride_(op.src.stride()),
+        src_stride_(op.src.batch > 1 ? op.src.size(0, op.axis + 1) * inner : 0),
         batch_(op.assigned.batch) {}
 
   int64_t count() const { return batch_ * outer_.divisor(); }

@@ -16,7 +16,7 @@ void SliceAssign::Run(const Cpu& cpu, Arena) const {
       });
     }
     // The spans lie end to end, so that threads share a long one and group short ones.
-    const Spans spans(*this);
+    const Spans spans(*this, src.size_after(axis));
     const int64_t longest = spans.longest();
     ParallelFor(cpu, spans.count() * longest, GrainFor(1), [&](int64_t begin, int64_t end) {
       for (int64_t index = begin / longest; index * longest < end; ++index) {

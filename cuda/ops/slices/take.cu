@@ -27,17 +27,9 @@ __global__ __launch_bounds__(kThreads,
       StorePart(taken + place + i, LoadPack<T>(fill, place + i), 0, kSize);
     return;
   }
-  uint4 packs[kPacks];
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    if (column + i * stride < inner)
-      packs[i] = LoadAligned<uint4>(x + source + column + i * stride);
-  }
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    if (column + i * stride < inner)
-      *reinterpret_cast<uint4*>(taken + place + i * stride) = packs[i];
-  }
+  CopyPacks<kPacks>(reinterpret_cast<const uint4*>(x + source),
+                    reinterpret_cast<uint4*>(taken + slot * inner), sharer, sharers.divisor(),
+                    inner / kSize);
 }
 
 // The first `count` results from `place` on.

@@ -78,6 +78,13 @@ __global__ __launch_bounds__(kTileThreads, Min(Body::kResidentBlocks + 1, 6)) vo
   body.template Run<kShortRows>(tiling, tile, ranks, 0);
 }
 
+__device__ inline void PrefetchStart(const Broadcast& mask, const Tile& tile) {
+  const int offset = threadIdx.x * 64;
+  if (offset < tile.end() && IsPlainMask(mask, tile.origin + tile.end())) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(mask.data<uint8_t>() + tile.origin + offset));
+  }
+}
+
 struct Ticket {
   int64_t* state;  // Null once the tiles have run out.
   Tile tile;
@@ -101,6 +108,8 @@ __global__ __launch_bounds__(kTileThreads, Body::kResidentBlocks) void ScanKerne
     ticket = {index < tiles ? states + index : nullptr, tiling.Locate(index)};
   };
   if (threadIdx.x == 0) draw(tickets[0]);
+  // Some block is about to draw this tile, so the memory need not idle until the tickets arrive.
+  PrefetchStart(mask, tiling.Locate(blockIdx.x));
   __syncthreads();
   for (unsigned turn = 0;; ++turn) {
     const Ticket& ranking = tickets[turn % 3];

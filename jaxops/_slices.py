@@ -112,7 +112,7 @@ def gather(x: Array, indices: Array, fill: Array, axis: int) -> Array:
 
 
 def _start(check: Checks, start: Any, length: int, room: int) -> Array:
-    if isinstance(start, list | tuple) or getattr(start, "ndim", 0):
+    if isinstance(start, list | tuple) or getattr(start, "shape", ()) != ():
         got = f"shape {start.shape}" if hasattr(start, "shape") else f"a sequence of {len(start)}"
         raise check.value_error(
             f"start must be a scalar, got {got}; use jax.vmap for one start a row"

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -36,17 +36,22 @@ def split_of(x: Array) -> tuple[Any, ...]:
 
 def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Array) -> Array:
     """Leaves explicitly split operands to XLA's partitioner, and gives the result this split."""
-    shardings = (jax.typeof(x).sharding for x in operands)
-    sharding = next((sharding for sharding in shardings if any(sharding.spec)), None)
+    sharding = _first_split(jax.typeof(x).sharding for x in operands)
     if sharding is None:
         return function(*operands)
     wanted = sharding.update(spec=PartitionSpec(*split))
     if wanted.mesh.manual_axes:
         # JAX cannot differentiate auto_axes inside shard_map, so the operands are gathered.
         return jax.sharding.reshard(function(*map(whole, operands)), wanted)
-    return jax.sharding.auto_axes(function, axes=wanted.mesh.explicit_axes, out_sharding=wanted)(
-        *operands
-    )
+    return _partitioned_by_xla(function, wanted)(*operands)
+
+
+def _first_split(shardings: Iterable[Any]) -> Any:
+    return next((sharding for sharding in shardings if any(sharding.spec)), None)
+
+
+def _partitioned_by_xla(function: Callable[..., Any], result: Any) -> Callable[..., Any]:
+    return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
 def batch_sharding(aval: Any, batch_rank: int, core_rank: int) -> Any:
@@ -76,8 +81,7 @@ def spread_batch(operands: Sequence[Array], rank: int, written: int | None) -> l
 
 def _batch_split(arrays: Sequence[Array], rank: int) -> Any:
     """The sharding of the batch dimensions, if they are explicitly split."""
-    shardings = (batch_sharding(jax.typeof(x), rank, 0) for x in arrays)
-    return next((sharding for sharding in shardings if any(sharding.spec)), None)
+    return _first_split(batch_sharding(jax.typeof(x), rank, 0) for x in arrays)
 
 
 def vary_alike(operands: Sequence[Array]) -> list[Array]:
@@ -106,9 +110,6 @@ def over_batch(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
         if split is None:
             return mapped(rank, *arrays)
         # Explicit axes would ask each gather in a reference to spell out its sharding.
-        run = functools.partial(mapped, rank)
-        return jax.sharding.auto_axes(run, axes=split.mesh.explicit_axes, out_sharding=split)(
-            *arrays
-        )
+        return _partitioned_by_xla(functools.partial(mapped, rank), split)(*arrays)
 
     return call

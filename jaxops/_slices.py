@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
-from jaxops._checks import Checks, count_dtype
+from jaxops._checks import INT64_MAX, Checks, count_dtype
 from jaxops._elements import scalar
 from jaxops._linear import LinearOp
 from jaxops._primitive import Default, Implementation
@@ -119,7 +119,7 @@ def _start(check: Checks, start: Any, length: int, room: int) -> Array:
         )
     if isinstance(start, jax.Array):
         return check.integers("start", start)
-    first = check.integer("start", start, -(2**63), 2**63 - 1)
+    first = check.integer("start", start, -INT64_MAX - 1, INT64_MAX)
     if first < -room or (first + room if first < 0 else first) + length > room:
         raise check.value_error(
             f"a slice of length {length} at start={first} overruns an axis of length {room}; "

@@ -1,5 +1,7 @@
-"""Exact nearest neighbours, UMAP, masks and slices, as CUDA and CPU kernels inside ``jax.jit``."""
+"""Attention, exact neighbours, UMAP, masks and slices, as CUDA and CPU kernels inside ``jit``."""
 
+from jaxops._attention.cache import KVCache, cached_attention
+from jaxops._attention.dot_product import dot_product_attention
 from jaxops._distances import pairwise_distances
 from jaxops._info import Device, Info, info
 from jaxops._knn import Neighbors, knn
@@ -16,10 +18,13 @@ __all__ = [
     "Device",
     "FuzzyGraph",
     "Info",
+    "KVCache",
     "Neighbors",
     "Selection",
     "TopK",
     "__version__",
+    "cached_attention",
+    "dot_product_attention",
     "flatnonzero",
     "fuzzy_graph",
     "info",

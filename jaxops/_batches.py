@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -36,22 +36,30 @@ def split_of(x: Array) -> tuple[Any, ...]:
 
 def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Array) -> Array:
     """Leaves explicitly split operands to XLA's partitioner, and gives the result this split."""
-    sharding = _first_split(jax.typeof(x).sharding for x in operands)
+    return split_each_as([split], lambda *xs: [function(*xs)], *operands)[0]
+
+
+def split_each_as(
+    splits: Sequence[Sequence[Any]], function: Callable[..., Sequence[Array]], *operands: Any
+) -> Sequence[Array]:
+    """``split_as`` for several results, and for operands that are pytrees."""
+    sharding = _first_split(jax.typeof(x).sharding for x in jax.tree.leaves(operands))
     if sharding is None:
         return function(*operands)
-    wanted = sharding.update(spec=PartitionSpec(*split))
-    if wanted.mesh.manual_axes:
+    wanted = [sharding.update(spec=PartitionSpec(*split)) for split in splits]
+    if sharding.mesh.manual_axes:
         # JAX cannot differentiate auto_axes inside shard_map, so the operands are gathered.
-        return jax.sharding.reshard(function(*map(whole, operands)), wanted)
-    return _partitioned_by_xla(function, wanted)(*operands)
+        return jax.sharding.reshard(list(function(*jax.tree.map(whole, operands))), wanted)
+    return _partitioned_by_xla(lambda *xs: list(function(*xs)), wanted)(*operands)
 
 
 def _first_split(shardings: Iterable[Any]) -> Any:
     return next((sharding for sharding in shardings if any(sharding.spec)), None)
 
 
-def _partitioned_by_xla(function: Callable[..., Any], result: Any) -> Callable[..., Any]:
-    return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)
+def _partitioned_by_xla(function: Callable[..., Any], shardings: Any) -> Callable[..., Any]:
+    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
 
 
 def batch_sharding(aval: Any, batch_rank: int, core_rank: int) -> Any:
@@ -63,8 +71,8 @@ def batch_shape(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in arrays))
 
 
-def spread_batch(operands: Sequence[Array], rank: int, written: int | None) -> list[Array]:
-    """Copies the operand that is ``written``, and any that nested ``vmap``s leave partly mapped."""
+def spread_batch(operands: Sequence[Array], rank: int, written: Container[int]) -> list[Array]:
+    """Copies the ``written`` operands, and any that nested ``vmap``s leave partly mapped."""
     batch, split = batch_shape(operands, rank), _batch_split(operands, rank)
 
     def spread(x: Array, shareable: bool) -> Array:
@@ -76,7 +84,7 @@ def spread_batch(operands: Sequence[Array], rank: int, written: int | None) -> l
             return x
         return jax.sharding.reshard(x, split)
 
-    return [spread(x, i != written) for i, x in enumerate(operands)]
+    return [spread(x, i not in written) for i, x in enumerate(operands)]
 
 
 def _batch_split(arrays: Sequence[Array], rank: int) -> Any:

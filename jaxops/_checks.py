@@ -59,6 +59,12 @@ class Checks:
             )
         return x
 
+    def floats(self, name: str, value: Any) -> Array:
+        x = self.movable(name, value)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise self.type_error(f"{name} must hold floats, got {x.dtype}; convert it with astype")
+        return x
+
     def movable(self, name: str, value: Any) -> Array:
         """An array of any dtype whose elements are whole bytes."""
         x = self.array(name, value)

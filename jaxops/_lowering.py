@@ -22,7 +22,7 @@ def custom_call(
     present: Sequence[bool],
     batch_rank: int,
     static: Mapping[str, int | float],
-    written: int | None,
+    written: Mapping[int, int],
 ) -> Sequence[Any]:
     """Calls the op's kernel, with scratch as one more result that is then dropped."""
     target = _native.TARGETS[name, platform]
@@ -47,12 +47,12 @@ def custom_call(
     splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
     if any(shared) and splits:
         ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
-    if written is not None:
-        operands = [x if i == written else _own_buffer(x, platform) for i, x in enumerate(operands)]
+    if written:
+        operands = [x if i in written else _own_buffer(x, platform) for i, x in enumerate(operands)]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
     rule = jax.ffi.ffi_lowering(
         name,
-        operand_output_aliases={} if written is None else {written: 0},
+        operand_output_aliases=dict(written),
         extra_attributes=_partitioning(ctx, batch_rank if splits else 0),
     )
     typed = {key: np.asarray(x)[()] for key, x in attributes.items()}

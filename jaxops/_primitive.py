@@ -7,7 +7,7 @@ then shared. ``vmap`` adds a batch dimension, and only batch dimensions are spli
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -44,7 +44,8 @@ class Op:
         recompute: takes the results before the operands, and computes the leading, floating results
             again in plain JAX with the integer ones held fixed. Every derivative of the op is a
             derivative of this. Without it, differentiating raises.
-        written: the operand, if any, whose buffer becomes the first result.
+        written: for each operand that is updated in place, the result that takes its buffer. No
+            operand before it may be absent.
     """
 
     def __init__(
@@ -55,9 +56,9 @@ class Op:
         reference: Callable[..., Sequence[Array]],
         recompute: Callable[..., Sequence[Array]] | None = None,
         default: Default = Default.NATIVE,
-        written: int | None = None,
+        written: Mapping[int, int] | None = None,
     ) -> None:
-        self._name, self._default, self._written = name, default, written
+        self._name, self._default, self._written = name, default, written or {}
         self._results, self._reference, self._recompute = results, reference, recompute
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
@@ -146,23 +147,37 @@ class Op:
     ) -> Callable[..., Any]:
         return reference
 
+    def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
+        """Why no kernel covers this call, if none does."""
+        return None if platform else "native kernels for the CPU and CUDA only"
+
     def _lower(
-        self, platform: str | None, ctx: Any, *operands: Any, batch_rank: int, **params: Any
+        self, platform: str | None, ctx: Any, *operands: Any, **params: Any
     ) -> Sequence[Any]:
         implementation = params["implementation"]
+        missing = self._missing_kernel(platform, ctx.avals_in)
         if implementation is None:
-            implementation = "native" if platform and self._defaults_to_native(ctx) else "xla"
+            implementation = "native" if not missing and self._defaults_to_native(ctx) else "xla"
         if implementation == "xla":
-            reference = over_batch(with_params(self._reference, **params), batch_rank)
-            reference = self._as_lowered(reference, platform, _lowering.device_count(ctx))
-            return mlir.lower_fun(reference, multiple_results=True)(ctx, *operands)
-        if platform is None:
+            return self._lower_reference(platform, ctx, *operands, **params)
+        if missing or platform is None:
             raise NotImplementedError(
-                f"jaxops: {self._name} has native kernels for the CPU and CUDA only. "
-                'Leave implementation out, or pass "xla".'
+                f'jaxops: {self._name} has {missing}. Leave implementation out, or pass "xla".'
             )
         if (self._primitive.name, platform) not in _native.TARGETS:
             raise RuntimeError(f"jaxops: {self._name} is on a GPU, but {_native.NO_CUDA_KERNELS}.")
+        return self._lower_kernel(platform, ctx, *operands, **params)
+
+    def _lower_reference(
+        self, platform: str | None, ctx: Any, *operands: Any, batch_rank: int, **params: Any
+    ) -> Sequence[Any]:
+        reference = over_batch(with_params(self._reference, **params), batch_rank)
+        reference = self._as_lowered(reference, platform, _lowering.device_count(ctx))
+        return mlir.lower_fun(reference, multiple_results=True)(ctx, *operands)
+
+    def _lower_kernel(
+        self, platform: str, ctx: Any, *operands: Any, batch_rank: int, **params: Any
+    ) -> Sequence[Any]:
         return _lowering.custom_call(
             ctx,
             operands,

@@ -189,7 +189,7 @@ _assign = LinearOp(
     reference=_assign_reference,
     linear=(0, 1),
     default=Default.NATIVE_ON_ONE_DEVICE,
-    written=0,
+    written={0: 0},
 )
 _take = LinearOp(
     "take", results=_take_results, reference=_take_reference, linear=(0, 2), default=Default.XLA

@@ -1,5 +1,8 @@
 import os
 
+# Idle BLAS threads spin, which slows the oracles tenfold where test processes share the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import pytest
 
@@ -41,3 +44,18 @@ def implementation(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def variant(request, monkeypatch):
+    """Puts a Variant of attention_checks.py into effect."""
+    chosen = request.param
+    if chosen.platform == "gpu" and not gpus():
+        pytest.skip("JAX finds no GPU")
+    if chosen.gpu_isa:
+        monkeypatch.setenv("JAXOPS_GPU_ISA", chosen.gpu_isa)
+    with (
+        jax.default_device(jax.devices(chosen.platform)[0]),
+        jax.enable_x64(chosen.dtype == "float64"),
+    ):
+        yield chosen

@@ -1,0 +1,105 @@
+"""Attention in plain JAX. It defines what the kernels compute."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._checks import INT32_MAX
+
+NO_LIMIT = -1
+"""For a side of the window."""
+
+
+class Inputs(NamedTuple):
+    """The operands of attention, in the kernels' order."""
+
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None = None
+    mask: Array | None = None
+    query_lengths: Array | None = None
+    key_lengths: Array | None = None
+    query_offset: Array | None = None
+    query_segments: Array | None = None
+    key_segments: Array | None = None
+
+
+def wide_dtype(*dtypes: Any) -> np.dtype[Any]:
+    return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
+
+
+def attend(
+    inputs: Inputs, *, scale: float, softcap: float, left: int, right: int
+) -> tuple[Array, Array]:
+    """The output, and the log-sum-exp of each query's scores."""
+    rows, queries, heads, dims = inputs.query.shape
+    _, keys, key_heads, value_dims = inputs.value.shape
+    group = heads // max(key_heads, 1)
+    dtype, wide = inputs.query.dtype, wide_dtype(inputs.query.dtype)
+    # The fastest product of every backend keeps bfloat16's bits, but not those of other types.
+    precision = None if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    query = zero_past(inputs.query_lengths, inputs.query).astype(wide)
+    key, value = (zero_past(inputs.key_lengths, x).astype(wide) for x in (inputs.key, inputs.value))
+
+    query = query.reshape(rows, queries, key_heads, group, dims)
+    scores = scale * jnp.einsum("btkgh,bskh->bkgts", query, key, precision=precision)
+    scores = scores.reshape(rows, heads, queries, keys)
+    if softcap:
+        scores = softcap * jnp.tanh(scores / softcap)
+    if inputs.bias is not None:
+        scores += inputs.bias.astype(wide)
+    weights, log_sum_exp = _softmax(jnp.where(_visible(inputs, left, right), scores, -jnp.inf))
+
+    weights = weights.reshape(rows, key_heads, group, queries, keys)
+    out = jnp.einsum("bkgts,bskv->btkgv", weights, value, precision=precision)
+    out, log_sum_exp = out.reshape(rows, queries, heads, value_dims), log_sum_exp.swapaxes(1, 2)
+    # Zero weights alone would let a NaN through, from a value or from a cotangent.
+    return jnp.where(jnp.isneginf(log_sum_exp)[..., None], 0, out).astype(dtype), log_sum_exp
+
+
+def zero_past(lengths: Array | None, x: Array) -> Array:
+    """Clears the tokens of ``x`` that lie past each row's length."""
+    if lengths is None:
+        return x
+    return jnp.where(positions(x.shape[1])[..., None, None] < _per_row(lengths), x, 0)
+
+
+def positions(count: int) -> Array:
+    """A row of shape (1, count)."""
+    return jnp.arange(count, dtype=jnp.int32)[None]
+
+
+def _per_row(x: Array) -> Array:
+    return x[:, None, None, None]
+
+
+def _visible(inputs: Inputs, left: int, right: int) -> Array:
+    """Which keys each query sees. It broadcasts to (B, N, T, S)."""
+    query = positions(inputs.query.shape[1])[:, None, :, None]
+    key = positions(inputs.key.shape[1])[:, None, None, :]
+    offset = jnp.int32(0) if inputs.query_offset is None else _per_row(inputs.query_offset)
+    visible = jnp.asarray(True) if inputs.mask is None else inputs.mask
+    if inputs.query_lengths is not None:
+        visible &= query < _per_row(inputs.query_lengths)
+    if inputs.key_lengths is not None:
+        visible &= key < _per_row(inputs.key_lengths)
+    # The window's ends saturate, since an offset may be any int32.
+    if left != NO_LIMIT:
+        visible &= key - query >= jnp.maximum(offset, left - INT32_MAX) - left
+    if right != NO_LIMIT:
+        visible &= key - query <= jnp.minimum(offset, INT32_MAX - right) + right
+    if inputs.query_segments is not None and inputs.key_segments is not None:
+        visible &= inputs.query_segments[:, None, :, None] == inputs.key_segments[:, None, None, :]
+    return visible
+
+
+def _softmax(scores: Array) -> tuple[Array, Array]:
+    """The weights and the log-sum-exp. Where all scores are -inf, they are zeros and -inf."""
+    top = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    blind = jnp.isneginf(top)
+    weights = jnp.exp(scores - jnp.where(blind, 0, top))
+    total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+    return weights / total, (top + jnp.log(total))[..., 0]

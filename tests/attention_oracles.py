@@ -1,0 +1,185 @@
+"""Attention, its gradients and its cache in NumPy, and how far a result may be from them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+
+class Expected(NamedTuple):
+    value: np.ndarray  # In float64.
+    plain_error: np.ndarray  # Of a plain implementation in the operands' dtype.
+    bound: float | np.ndarray
+
+
+def visible(
+    shape,
+    mask=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    query_offset=0,
+    segment_ids=None,
+):
+    """Which keys each query sees, for a shape (B, N, T, S)."""
+    query, key = np.arange(shape[2])[:, None], np.arange(shape[3])
+    seen = np.ones((1, 1, 1, 1), bool) if mask is None else np.asarray(mask) != 0
+    ahead = key - query - np.int64(query_offset).reshape(-1, 1, 1, 1)
+    if is_causal:
+        seen = seen & (ahead <= 0)
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        seen = seen & (-left <= ahead) & (ahead <= right)
+    for index, lengths in ((query, query_seq_lengths), (key, key_value_seq_lengths)):
+        if lengths is not None:
+            seen = seen & (index < np.reshape(lengths, (-1, 1, 1, 1)))
+    if segment_ids is not None:
+        ours, theirs = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        seen = seen & (ours[:, None, :, None] == theirs[:, None, None, :])
+    return np.broadcast_to(seen, shape)
+
+
+def passes(operands, dtype, scale=None, softcap=None, **masks):
+    """The results by name, and for each the error of its sums in units of their roundoff.
+
+    It sums in float32 or wider, and rounds to `dtype` where `jax.nn` does. `operands` has query,
+    key and value, and may have bias, d_out and d_residual. With d_out, gradients are among the
+    results.
+    """
+    wide = np.float64 if dtype == np.float64 else np.float32
+    arrays = {name: np.asarray(x).astype(wide) for name, x in operands.items()}
+    query, key, value = (arrays[name].swapaxes(1, 2) for name in ("query", "key", "value"))
+    rows, heads, queries, dims = query.shape
+    group, bias = heads // key.shape[1], arrays.get("bias", wide(0))
+    scale = wide(dims**-0.5 if scale is None else scale)
+    seen = visible((rows, heads, queries, key.shape[2]), **masks) & (bias != -np.inf)
+    sees, is_seen = seen.any(3, keepdims=True), seen.any(2)[..., None]
+    query = np.where(sees, query, 0)
+    key, value = (np.where(is_seen, x.repeat(group, 1), 0) for x in (key, value))
+
+    def rounded(x):
+        return x.astype(dtype).astype(wide)
+
+    def by_token(x):
+        return rounded(x).swapaxes(1, 2)
+
+    def by_key_head(x):
+        return x.reshape(rows, -1, group, *x.shape[2:]).sum(2)
+
+    scores, slope = scale * (query @ key.mT), scale
+    if softcap:
+        capped = np.tanh(scores / wide(softcap))
+        scores, slope = wide(softcap) * capped, scale * (1 - capped**2)
+    scores = np.where(seen, scores + bias, -np.inf)
+    top = np.where(sees, scores.max(3, keepdims=True), 0)
+    with np.errstate(over="ignore"):
+        weights = np.exp(scores - top)
+    total = np.where(sees, weights.sum(3, keepdims=True), 1)
+    weights /= total
+    results = {
+        "out": by_token(rounded(weights) @ value),
+        "residual": np.where(sees, top + np.log(total), -np.inf)[..., 0].swapaxes(1, 2),
+    }
+    # A weight's relative error is its score's absolute one, and that of a few more operations.
+    roundings = 4 + (abs(scale * query) * (weights @ abs(key))).sum(3, keepdims=True)
+    doubt = weights * roundings
+    sizes = {"out": doubt @ abs(value), "residual": 2 * roundings}
+    if "d_out" in arrays:
+        d_out = np.where(sees, arrays["d_out"].swapaxes(1, 2), 0)
+        d_residual = arrays.get("d_residual", np.zeros((1, 1, 1), wide)).swapaxes(1, 2)[..., None]
+        d_weights = rounded(d_out @ value.mT)
+        shift = (weights * d_weights).sum(3, keepdims=True) - np.where(sees, d_residual, 0)
+        d_scores = weights * (d_weights - shift)
+        d_products = rounded(d_scores * slope)
+        terms = doubt * abs(d_weights - shift) + 2 * weights * (abs(d_out) @ abs(value).mT)
+        results["d_query"] = by_token(d_products @ key)
+        results["d_key"] = by_token(by_key_head(d_products.mT @ query))
+        results["d_value"] = by_token(by_key_head(rounded(weights).mT @ d_out))
+        sizes["d_query"] = abs(scale) * (terms @ abs(key))
+        sizes["d_key"] = abs(scale) * by_key_head(terms.mT @ abs(query))
+        sizes["d_value"] = by_key_head(doubt.mT @ abs(d_out))
+        if "bias" in arrays:
+            d_bias = _sum_to(bias.shape, d_scores)
+            results["d_bias"] = rounded(d_bias) if operands["bias"].dtype == dtype else d_bias
+            sizes["d_bias"] = _sum_to(bias.shape, terms)
+    return results, {name: float(x.max()) for name, x in sizes.items()}
+
+
+def _sum_to(shape, x):
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(i for i, n in enumerate(padded) if n == 1)).reshape(shape)
+
+
+def expect(operands, **options):
+    """For each result, its float64 value and a bound: twice a plain implementation's error.
+
+    That error is measured. It depends on the order of the sums and can be 0 by luck, so it counts
+    as at least one rounding of the result, and those in float32 of the terms that it sums.
+    """
+    dtype = operands["query"].dtype
+    plain_dtype = np.dtype(np.float32) if dtype == np.float64 else dtype
+    exact, sizes = passes(operands, np.float64, **options)
+    plain, _ = passes(operands, plain_dtype, **options)
+    # float64 has 29 more bits than float32, and then this oracle errs as much as what it checks.
+    shrink = 2.0**-28 if dtype == np.float64 else 1
+    expected = {}
+    for name, value in exact.items():
+        finite = np.isfinite(value)
+        error = np.where(finite, plain[name], 0) - np.where(finite, value, 0)
+        magnitude, of_sums = np.where(finite, abs(value), 0), 2.0**-24 * sizes[name]
+        if name == "residual":  # It is float32, and one huge row must not excuse the others.
+            plain_error = np.maximum(abs(error), 2.0**-22 * magnitude + of_sums)
+        else:
+            roundoff = float(jnp.finfo(plain_dtype).eps) / 2
+            plain_error = max(abs(error).max(), roundoff * magnitude.max() + of_sums)
+        expected[name] = Expected(value, error, 2 * shrink * plain_error)
+    return expected
+
+
+def attention(query, key, value, bias=None, **options):
+    operands = {"query": query, "key": key, "value": value}
+    results, _ = passes(operands | ({} if bias is None else {"bias": bias}), np.float64, **options)
+    return results["out"], results["residual"]
+
+
+def slots(cache, row):
+    """For each place of a row, its two indices in the cache. The first is -1 if it has none."""
+    pages, size = cache.keys.shape[:2]
+    if cache.page_table is None:
+        return np.full(size, row), np.arange(size)
+    table = np.asarray(cache.page_table[row])
+    in_pool = np.where((table >= 0) & (table < pages), table, -1)
+    return in_pool.repeat(size), np.tile(np.arange(size), len(table))
+
+
+def cached(query, key, value, cache, new_lengths=None, local_window_size=None, **options):
+    """What `expect` gives for the output, and the cache after the step."""
+    rows, tokens = query.shape[:2]
+    counts = np.clip(
+        np.broadcast_to(tokens if new_lengths is None else new_lengths, rows), 0, tokens
+    )
+    lengths, pools = np.int64(cache.lengths), [np.array(cache.keys), np.array(cache.values)]
+    left = None if local_window_size is None else int(np.ravel(local_window_size)[0])
+    lost, places = np.zeros((rows, tokens), bool), [slots(cache, row) for row in range(rows)]
+    for row, (pages, offsets) in enumerate(places):
+        for token in range(counts[row]):
+            last = lengths[row] + token
+            if 0 <= last < len(pages) and pages[last] >= 0:
+                for pool, new in zip(pools, (key, value), strict=True):
+                    pool[pages[last], offsets[last]] = new[row, token].astype(pool.dtype)
+            first = min(lengths[row], 0) if left is None else max(min(lengths[row], 0), last - left)
+            lost[row, token] = first < 0 or last >= len(pages) or pages[first : last + 1].min() < 0
+    keys, values = (np.stack([pool[place] for place in places]) for pool in pools)
+    expected = expect(
+        {"query": query, "key": keys, "value": values},
+        mask=~lost[:, None, :, None],
+        is_causal=True,
+        query_seq_lengths=counts,
+        query_offset=lengths,
+        local_window_size=local_window_size,
+        **options,
+    )["out"]
+    expected.value[lost] = np.nan
+    lengths = np.minimum(lengths + counts, 2**31 - 1).astype(np.int32)
+    return expected, cache._replace(keys=pools[0], values=pools[1], lengths=lengths)

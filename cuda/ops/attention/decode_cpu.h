@@ -1,0 +1,16 @@
+// The forward pass on the CPU for a few new tokens of a cache.
+#pragma once
+
+#include "common/device.h"
+#include "ops/attention/problem.h"
+
+namespace jaxops {
+
+// With more queries to a key head, the products of whole tiles are faster.
+inline bool HasFewNewTokens(const Problem& problem) {
+  return problem.is_cached && int64_t{problem.query.tokens} * problem.group() <= 12;
+}
+
+void AttendFewTokens(const Cpu&, const Problem&, const Heads& out);
+
+}  // namespace jaxops

@@ -12,7 +12,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax.numpy as jnp
 
 import jaxops as jo
-from benchmarks import data, embedding, fusion, harness, masks, neighbors, selection, slices
+from benchmarks import (
+    attention,
+    data,
+    decoding,
+    embedding,
+    fusion,
+    harness,
+    masks,
+    neighbors,
+    selection,
+    slices,
+)
 from benchmarks.data import normal
 from benchmarks.harness import Workload
 from examples.datasets import DataError
@@ -119,6 +130,58 @@ def slice_workloads(power: int) -> Table:
     }
 
 
+def gpu_attention_cases() -> dict[str, attention.Case]:
+    """Unless its name says otherwise, a case is causal at B=4, T=4,096 and H=128, in bfloat16."""
+    case = attention.Case
+    return {
+        "causal H=128": case(native=True),
+        "causal H=64": case(dims=64, native=True),
+        "softcap": case(softcap=50.0),
+        "H=20": case(dims=20),
+        "T=4,001 and a mask": case(tokens=4001, mask=True),
+        "float32": case(dtype=jnp.float32),
+        "T=4,001": case(tokens=4001),
+        "not causal": case(causal=False),
+        "H=96": case(dims=96),
+        "H=256": case(dims=256),
+        "T=2,048 and a bias": case(tokens=2048, bias=True),
+        "window of 1,024": case(window=1023),
+        "8 packed segments": case(segments=8),
+        "B=32 T=512": case(rows=32, tokens=512),
+    }
+
+
+def gpu_cache_cases() -> dict[str, decoding.Case]:
+    case = decoding.Case
+    prefill = case(rows=4, length=4096, tokens=4096, steps=1)
+    return {
+        "attention prefill, contiguous": prefill,
+        "attention prefill, pages of 16": prefill._replace(page_size=16),
+        "decode B=1 32,768": case(rows=1, length=32_768),
+        **{
+            f"decode B=32 8,192 {filling}, {layout}": case(ragged=ragged, page_size=size)
+            for filling, ragged in [("full", False), ("ragged", True)]
+            for layout, size in [("contiguous", None), ("pages of 16", 16), ("pages of 256", 256)]
+        },
+        "decode 4 tokens a row": case(tokens=4),
+        "decode 1,000 in a cache of 131,072": case(rows=1, length=1000, capacity=131_072),
+        "decode float32 queries": case(query_dtype=jnp.float32),
+    }
+
+
+def attention_workloads() -> Table:
+    if harness.on_gpu():
+        cases, cache_cases = gpu_attention_cases(), gpu_cache_cases()
+    else:
+        cases = {"causal T=2,048": attention.Case(rows=1, tokens=2048, dtype=jnp.float32)}
+        cache_cases = {"decode B=1 8,192": decoding.Case(rows=1, steps=8, dtype=jnp.float32)}
+    return {
+        f"attention {name}, {passes}": partial(attention.workload, case._replace(backward=backward))
+        for name, case in cases.items()
+        for passes, backward in [("forward", False), ("with gradients", True)]
+    } | {name: partial(decoding.workload, case) for name, case in cache_cases.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads whose names hold one of these")
@@ -127,7 +190,7 @@ def main() -> None:
     options = parser.parse_args()
     table = (gpu_workloads if harness.on_gpu() else cpu_workloads)(options.fashion)
     power = 27 if harness.on_gpu() else 24
-    table |= mask_workloads(power) | slice_workloads(power)
+    table |= mask_workloads(power) | slice_workloads(power) | attention_workloads()
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

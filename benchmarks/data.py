@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from examples import datasets
 
@@ -13,6 +14,12 @@ load = functools.cache(datasets.load)
 
 def normal(*shape: int) -> Array:
     return jax.random.normal(jax.random.key(shape[0]), shape)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def independent_normal(seed: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Drawn in float32: a draw in bfloat16 has only 128 different values."""
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
 def clusters(rows: int, dims: int) -> tuple[Array, Array]:

@@ -1,0 +1,234 @@
+"""dot_product_attention. Some queries of the last key head are checked against float64 in NumPy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+import jaxops as jo
+from benchmarks.data import independent_normal
+from benchmarks.harness import Workload, flops_per_second, jitted, on_gpu
+
+HEADS, KEY_HEADS = 32, 8
+GROUP = HEADS // KEY_HEADS
+CHECKED_TOKENS = 48
+# Of the root mean square error, as a share of that of the exact values.
+TOLERANCES = {"bfloat16": 1e-2, "float32": 1e-4}
+
+Backend = Literal["cudnn", "xla"]
+Floats = NDArray[np.float64]
+
+
+class Case(NamedTuple):
+    rows: int = 4
+    tokens: int = 4096
+    dims: int = 128
+    dtype: DTypeLike = jnp.bfloat16
+    causal: bool = True
+    window: int | None = None
+    """How many earlier keys a query sees."""
+    segments: int | None = None
+    """How many sequences are packed into a row."""
+    softcap: float | None = None
+    mask: bool = False
+    """A (B, 1, T, S) one, which hides a random tenth of the pairs."""
+    bias: bool = False
+    """A (1, N, T, S) one."""
+    backward: bool = False
+    native: bool = False
+    """Whether to time ``implementation="native"`` as well as the default."""
+
+
+class Inputs(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None
+    mask: Array | None
+    segment_ids: Array | None
+
+
+def checked_tokens(tokens: int) -> NDArray[np.int32]:
+    return np.unique(np.linspace(0, tokens - 1, CHECKED_TOKENS).round().astype(np.int32))
+
+
+def last_group(queries: Array) -> Array:
+    """From (B, T, N, H), the checked queries as (B, group, checked tokens, H)."""
+    return queries[:, checked_tokens(queries.shape[1]), -GROUP:].swapaxes(1, 2)
+
+
+def last_head(keys: Array) -> Array:
+    """From (B, S, K, H), the checked keys as (B, 1, S, H)."""
+    return keys[:, None, :, -1]
+
+
+def in_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x).astype(np.float64), tree)
+
+
+def softmax(scores: Floats, visible: NDArray[np.bool_]) -> Floats:
+    scores = np.where(visible, scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def verdict(found: Sequence[Array], exact: Sequence[Floats]) -> tuple[bool, str]:
+    errors = [
+        float(np.linalg.norm(x - y) / np.linalg.norm(y))
+        for x, y in zip(in_float64(found), exact, strict=True)
+    ]
+    right = all(error <= TOLERANCES[found[0].dtype.name] for error in errors)
+    return right, "error " + ", ".join(f"{error:.1e}" for error in errors)
+
+
+def _segment_ids(case: Case) -> NDArray[np.int32]:
+    starts = np.random.default_rng(0).integers(case.tokens, size=(case.segments or 1) - 1)
+    return (np.arange(case.tokens)[:, None] >= starts).sum(axis=1, dtype=np.int32)
+
+
+def _visible(case: Case, queries: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Which keys these queries see, but for the mask."""
+    keys, ids = np.arange(case.tokens), _segment_ids(case)
+    visible = ids[queries, None] == ids
+    if case.causal:
+        visible &= keys <= queries[:, None]
+    if case.window is not None:
+        visible &= keys >= queries[:, None] - case.window
+    return visible
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _random_mask(rows: int, tokens: int) -> Array:
+    kept = jax.random.bernoulli(jax.random.key(0), 0.9, (rows, 1, tokens, tokens))
+    return kept | jnp.eye(tokens, dtype=bool)
+
+
+def _inputs(case: Case) -> Inputs:
+    rows, tokens = case.rows, case.tokens
+    return Inputs(
+        independent_normal(0, (rows, tokens, HEADS, case.dims), case.dtype),
+        independent_normal(1, (rows, tokens, KEY_HEADS, case.dims), case.dtype),
+        independent_normal(2, (rows, tokens, KEY_HEADS, case.dims), case.dtype),
+        independent_normal(3, (1, HEADS, tokens, tokens), case.dtype) if case.bias else None,
+        _random_mask(rows, tokens) if case.mask else None,
+        jnp.asarray(np.tile(_segment_ids(case), (rows, 1))) if case.segments else None,
+    )
+
+
+def _cotangent(query: Array) -> Array:
+    """Zero for the last group's unchecked queries, so that its keys' gradients check cheaply."""
+    kept = np.ones((query.shape[1], HEADS, 1), bool)
+    kept[:, -GROUP:] = False
+    kept[checked_tokens(query.shape[1])] = True
+    return jnp.where(kept, independent_normal(4, query.shape, query.dtype), 0)
+
+
+@jax.jit
+def _checked_part(*arrays: Array | None) -> list[Array]:
+    """Of those among (out, query, key, value, bias, mask) that are given, or of their gradients."""
+
+    def of_pairs(pairs: Array) -> Array:
+        return pairs[:, -GROUP:, checked_tokens(pairs.shape[2])]
+
+    parts = [last_group, last_group, last_head, last_head, of_pairs, of_pairs]
+    return [part(x) for part, x in zip(parts, arrays, strict=False) if x is not None]
+
+
+def _exact(case: Case, inputs: Inputs, d_out: Array) -> list[Floats]:
+    d_outs, query, key, value, *pairs = in_float64(_checked_part(d_out, *inputs[:5]))
+    visible = _visible(case, checked_tokens(case.tokens)) & (pairs[-1] != 0 if case.mask else True)
+    scale = case.dims**-0.5
+    scores, slopes = scale * query @ key.swapaxes(2, 3), scale
+    if case.softcap:
+        tanh = np.tanh(scores / case.softcap)
+        scores, slopes = case.softcap * tanh, scale * (1 - tanh**2)
+    weights = softmax(scores + pairs[0] if case.bias else scores, visible)
+    out = weights @ value
+    if not case.backward:
+        return [out]
+    d_scores = weights * (d_outs @ value.swapaxes(2, 3) - (d_outs * out).sum(-1, keepdims=True))
+    d_products = d_scores * slopes
+    d_key = (d_products.swapaxes(2, 3) @ query).sum(axis=1, keepdims=True)
+    d_value = (weights.swapaxes(2, 3) @ d_outs).sum(axis=1, keepdims=True)
+    d_bias = [d_scores.sum(axis=0, keepdims=True)] if case.bias else []
+    return [out, d_products @ key, d_key, d_value, *d_bias]
+
+
+def _options(case: Case) -> dict[str, Any]:
+    window = None if case.window is None else (case.window, case.tokens * (not case.causal))
+    return {"is_causal": case.causal, "local_window_size": window}
+
+
+def _ours(case: Case, implementation: Literal["native"] | None, inputs: Inputs) -> Array:
+    return jo.dot_product_attention(
+        *inputs[:5],
+        softcap=case.softcap,
+        segment_ids=inputs.segment_ids,
+        implementation=implementation,
+        **_options(case),
+    )
+
+
+def _jax_nn(case: Case, backend: Backend, precision: str | None, inputs: Inputs) -> Array:
+    if (ids := inputs.segment_ids) is not None:
+        together = ids[:, None, :, None] == ids[:, None, None, :]
+        inputs = inputs._replace(mask=together if inputs.mask is None else together & inputs.mask)
+    with jax.default_matmul_precision(precision):
+        return jax.nn.dot_product_attention(*inputs[:5], implementation=backend, **_options(case))
+
+
+def _capped_and_causal(case: Case, inputs: Inputs) -> Array:
+    """What ``jax.nn`` would do, if it had a softcap."""
+    assert case.softcap is not None
+    query = inputs.query.reshape(case.rows, case.tokens, KEY_HEADS, GROUP, case.dims)
+    scores = jnp.einsum("btkgh,bskh->bkgts", query, inputs.key, preferred_element_type=jnp.float32)
+    scores = case.softcap * jnp.tanh(scores * (case.dims**-0.5 / case.softcap))
+    weights = jax.nn.softmax(jnp.where(jnp.tri(case.tokens, dtype=bool), scores, -jnp.inf))
+    out = jnp.einsum("bkgts,bskh->btkgh", weights.astype(case.dtype), inputs.value)
+    return out.reshape(inputs.query.shape)
+
+
+def _functions(case: Case) -> Iterator[tuple[str, Callable[[Inputs], Array]]]:
+    yield "jaxops", partial(_ours, case, None)
+    if case.native:
+        yield "jaxops native", partial(_ours, case, "native")
+    if case.softcap:
+        yield "XLA", partial(_capped_and_causal, case)
+        return
+    if on_gpu():
+        yield "cuDNN", partial(_jax_nn, case, "cudnn", None)
+    yield "XLA", partial(_jax_nn, case, "xla", None)
+    if on_gpu() and case.dtype == jnp.float32:
+        yield "XLA highest", partial(_jax_nn, case, "xla", "highest")
+
+
+def workload(case: Case) -> Workload:
+    inputs = _inputs(case)
+    d_out = _cotangent(inputs.query) if case.backward else inputs.query
+    exact = _exact(case, inputs, d_out)
+
+    def run(attend: Callable[[Inputs], Array], inputs: Inputs, d_out: Array) -> tuple[Array, ...]:
+        if not case.backward:
+            return (attend(inputs),)
+        floats, others = inputs[:4], inputs[4:]
+        out, pull_back = jax.vjp(lambda floats: attend(Inputs._make(floats + others)), floats)
+        return (out, *pull_back(d_out)[0])
+
+    contenders = (
+        jitted(name, partial(run, attend), inputs, d_out) for name, attend in _functions(case)
+    )
+    visible = _visible(case, np.arange(case.tokens, dtype=np.int32))
+    pairs = case.rows * HEADS * int(np.count_nonzero(visible))
+    products = 7 if case.backward else 2
+    return Workload(
+        contenders,
+        lambda result: verdict(_checked_part(*result), exact),
+        2 * products * pairs * case.dims / flops_per_second(),
+        "errors are of the output, then of each gradient" if case.backward else "",
+    )

@@ -1,12 +1,14 @@
 """Runs attention on random operands, on each set of kernels, and compares it with the oracle."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxops as jo
 from tests import attention_oracles as oracles
@@ -79,6 +81,31 @@ def random_operands(shape, dtype, seed=0):
         "d_out": (*queries, value_dims),
     }
     return {name: normal(rng, extents, dtype) for name, extents in shapes.items()}
+
+
+def with_bias(shape, dtype, bias_shape=None, bias_dtype=None):
+    bias = normal(np.random.default_rng(1), bias_shape or shape.pairs, bias_dtype or dtype)
+    return random_operands(shape, dtype) | {"bias": bias}
+
+
+def packed_ids(rng, rows, tokens, segments=4):
+    return np.int32(np.sort(rng.integers(segments, size=(rows, tokens))))
+
+
+def every_argument(shape, dtype):
+    rng, rows = np.random.default_rng(3), shape.rows
+    operands = with_bias(shape, dtype, (1, *shape.pairs[1:]))
+    wide = np.float64 if dtype == "float64" else np.float32
+    operands["d_residual"] = normal(rng, operands["query"].shape[:3], wide)
+    return operands, {
+        "mask": rng.random((rows, 1, shape.queries, shape.keys)) < 0.9,
+        "query_seq_lengths": np.int32([shape.queries, 70]),
+        "key_value_seq_lengths": np.int32([150, shape.keys]),
+        "query_offset": np.int32([40, -3]),
+        "local_window_size": (150, 60),
+        "softcap": 4.0,
+        "segment_ids": tuple(packed_ids(rng, rows, n, 2) for n in shape.pairs[2:]),
+    }
 
 
 def jit_arrays(function, options):
@@ -186,3 +213,19 @@ def check_step(variant, tokens, cache, **options):
     assert_same_bits(after[2:], expected_cache[2:])
     assert_within({"out": out}, {"out": expected})
     return out, after
+
+
+def decode(step, cache, *tokens):
+    """One step for each token of (B, T, ...) arrays."""
+
+    def one(cache, token):
+        return step(*(x[:, None] for x in token), cache)[::-1]
+
+    cache, outs = lax.scan(one, cache, [x.swapaxes(0, 1) for x in tokens])
+    return outs[:, :, 0].swapaxes(0, 1), cache
+
+
+def copies_of(x, compiled):
+    """The copies of an array like `x` in a compiled program."""
+    shape = ",".join(map(str, x.shape))
+    return re.findall(rf"\[{shape}\]\S* copy\(.*", compiled.as_text())

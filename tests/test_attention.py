@@ -14,13 +14,16 @@ from tests.attention_checks import (
     REFERENCES,
     Shape,
     check_attention,
+    every_argument,
     normal,
     on,
     on_every_dtype,
     on_kernels,
     on_kernels_and_reference,
+    packed_ids,
     random_operands,
     run_attention,
+    with_bias,
 )
 from tests.compare import assert_same_bits
 
@@ -28,15 +31,6 @@ RAGGED = Shape(rows=3, queries=130, keys=257)
 INT32 = np.iinfo(np.int32)
 causal_or_not = pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
 each_gpu_bucket = pytest.mark.parametrize("dims", [64, 128, 256])
-
-
-def with_bias(shape, dtype, bias_shape=None, bias_dtype=None):
-    bias = normal(np.random.default_rng(1), bias_shape or shape.pairs, bias_dtype or dtype)
-    return random_operands(shape, dtype) | {"bias": bias}
-
-
-def packed_ids(rng, rows, tokens, segments=4):
-    return np.int32(np.sort(rng.integers(segments, size=(rows, tokens))))
 
 
 @on_every_dtype
@@ -237,26 +231,10 @@ def test_a_constant_bias(variant):
     check_attention(variant, operands, bias=operands.pop("bias"))
 
 
-def everything(shape, dtype):
-    rng, rows = np.random.default_rng(3), shape.rows
-    operands = with_bias(shape, dtype, (1, *shape.pairs[1:]))
-    wide = np.float64 if dtype == "float64" else np.float32
-    operands["d_residual"] = normal(rng, operands["query"].shape[:3], wide)
-    return operands, {
-        "mask": rng.random((rows, 1, shape.queries, shape.keys)) < 0.9,
-        "query_seq_lengths": np.int32([shape.queries, 70]),
-        "key_value_seq_lengths": np.int32([150, shape.keys]),
-        "query_offset": np.int32([40, -3]),
-        "local_window_size": (150, 60),
-        "softcap": 4.0,
-        "segment_ids": tuple(packed_ids(rng, rows, n, 2) for n in shape.pairs[2:]),
-    }
-
-
 @on(*CPU_FLOAT32, *CPU_OTHERS, *REFERENCES, *GPU)
 @pytest.mark.parametrize("dims", [40, 128, 256])
 def test_every_argument_at_once(variant, dims):
-    operands, options = everything(Shape(2, 200, 257, 2, 1, dims), variant.dtype)
+    operands, options = every_argument(Shape(2, 200, 257, 2, 1, dims), variant.dtype)
     check_attention(variant, operands, **options)
 
 
@@ -306,7 +284,7 @@ def test_the_error_is_at_most_twice_a_plain_implementations(variant, is_causal):
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "everything"])
 def test_gradients_repeat_bit_for_bit(variant, plain):
     shape = Shape(2, 520, 520, 8, 2, 64)
-    operands, options = everything(shape, variant.dtype)
+    operands, options = every_argument(shape, variant.dtype)
     if plain:
         operands, options = random_operands(shape, variant.dtype), {"is_causal": True}
     first, *others = (run_attention("native", operands, **options) for _ in range(3))

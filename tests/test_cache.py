@@ -1,13 +1,11 @@
 """Cached attention, against float64 and against one causal pass."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jaxops as jo
 from tests import attention_oracles as oracles
@@ -17,6 +15,8 @@ from tests.attention_checks import (
     Shape,
     assert_within,
     check_step,
+    copies_of,
+    decode,
     filled_cache,
     new_tokens,
     on,
@@ -201,16 +201,6 @@ def test_random_steps(variant, seed):
     check_random_step(variant, shape, rng.integers(0, capacity, rows).tolist(), **options)
 
 
-def decode(step, cache, *tokens):
-    """One step for each token of (B, T, ...) arrays."""
-
-    def one(cache, token):
-        return step(*(x[:, None] for x in token), cache)[::-1]
-
-    cache, outs = lax.scan(one, cache, [x.swapaxes(0, 1) for x in tokens])
-    return outs[:, :, 0].swapaxes(0, 1), cache
-
-
 @on_kernels_and_reference
 @paged_or_not
 def test_prefill_then_decode_equals_one_causal_pass(variant, page_size):
@@ -243,12 +233,6 @@ def test_paged_equals_contiguous(variant, tokens):
     assert_within({"out": outs[0]}, {"out": expected._replace(value=np.float64(outs[1]))})
 
 
-def copies_of(x, compiled):
-    """The copies of an array like `x` in a compiled program."""
-    shape = ",".join(map(str, x.shape))
-    return re.findall(rf"\[{shape}\]\S* copy\(.*", compiled.as_text())
-
-
 @paged_or_not
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_decode_loop_does_not_copy_the_cache(device, page_size, dtype):
@@ -261,6 +245,19 @@ def test_a_decode_loop_does_not_copy_the_cache(device, page_size, dtype):
     assert memory.alias_size_in_bytes >= cache.keys.nbytes + cache.values.nbytes
     assert memory.temp_size_in_bytes < cache.keys.nbytes / 2
     assert compiled(cache, *tokens)[1].lengths.tolist() == [5, 5]
+
+
+@paged_or_not
+def test_vmap_gives_each_element_a_cache_of_its_own(device, page_size):
+    shape = Shape(2, 3, 48)
+    cache = filled_cache(shape, "float32", [40, 7], page_size)
+    each = [new_tokens(shape, "float32", seed) for seed in range(3)]
+    step = jax.jit(jax.vmap(jo.cached_attention, (0, 0, 0, None)))
+    outs, caches = jax.device_get(step(*map(np.stack, zip(*each, strict=True)), cache))
+    for i, tokens in enumerate(each):
+        expected, expected_cache = oracles.cached(*tokens, cache)
+        assert_within({"out": outs[i]}, {"out": expected})
+        assert_close([x[i] for x in caches[:3]], expected_cache[:3])
 
 
 def test_a_cache_that_is_not_donated_stays_as_it_was(device, implementation):

@@ -65,9 +65,10 @@ class AttentionChecks(Checks):
             )
         return jnp.broadcast_to(saturated_int32(x), (rows,))
 
-    def scale(self, value: Any, dims: int) -> float | Array:
+    def scale(self, value: Any, dims: int) -> tuple[float, Array | None]:
+        """The kernels' constant, and for a JAX array a factor that the query must take."""
         if value is None:
-            return 1 / math.sqrt(max(dims, 1))
+            return 1 / math.sqrt(max(dims, 1)), None
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             x = self.numbers("scale", value)
             if x.ndim:
@@ -75,10 +76,10 @@ class AttentionChecks(Checks):
                     f"scale must be a scalar, got shape {x.shape}; multiply query by it instead"
                 )
             if isinstance(value, jax.Array):
-                return x
+                return 1.0, x
         if not math.isfinite(value):
             raise self.value_error(f"scale must be finite, got {value}")
-        return float(value)
+        return float(value), None
 
     def softcap(self, value: Any) -> float:
         """To the kernels, 0 is no cap."""
@@ -103,12 +104,9 @@ def saturated_int32(x: Array) -> Array:
     return x.astype(jnp.int32)
 
 
-def with_static_scale(
-    query: Array, lengths: Array | None, scale: float | Array
-) -> tuple[Array, float]:
-    """Folds a traced scale into the query, since the kernels take a constant."""
-    if isinstance(scale, float):
-        return query, scale
+def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:
+    if factor is None:
+        return query
     wide = wide_dtype(query.dtype)
-    # A NaN in the padding would reach the scale's gradient.
-    return (zero_past(lengths, query).astype(wide) * scale.astype(wide)).astype(query.dtype), 1.0
+    # A NaN in the padding would reach the factor's gradient.
+    return (zero_past(lengths, query).astype(wide) * factor.astype(wide)).astype(query.dtype)

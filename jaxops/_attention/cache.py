@@ -11,7 +11,7 @@ from jaxops._attention.arguments import (
     MOST_TOKENS,
     AttentionChecks,
     saturated_int32,
-    with_static_scale,
+    scaled,
 )
 from jaxops._attention.cache_reference import append_and_attend
 from jaxops._attention.kernels import AttentionOp
@@ -111,26 +111,28 @@ def cached_attention(
     checked = _checked(check, cache, key, value)
     rows, tokens, _, dims = query.shape
     new_lengths = check.per_row("new_lengths", new_lengths, rows)
-    scale = check.scale(scale, dims)
+    scale, factor = check.scale(scale, dims)
     left, _ = check.window(local_window_size)
-    static: dict[str, Any] = {"softcap": check.softcap(softcap), "left": left}
+    static: dict[str, Any] = {"scale": scale, "softcap": check.softcap(softcap), "left": left}
 
-    def run(query: Array, new: Sequence[Array], cache: KVCache, counts: Any) -> list[Array]:
+    def run(
+        query: Array, new: Sequence[Array], cache: KVCache, counts: Any, factor: Any
+    ) -> list[Array]:
         stored = cache.keys.dtype
         common = stored if query.dtype == stored else wide_dtype(query.dtype, stored)
-        scaled, factor = with_static_scale(query.astype(common), counts, scale)
-        operands: tuple[Any, ...] = (scaled, *(x.astype(stored) for x in new), *cache, counts)
+        widened = scaled(query.astype(common), counts, factor)
+        operands: tuple[Any, ...] = (widened, *(x.astype(stored) for x in new), *cache, counts)
         if all(x.size for x in operands if x is not None):
-            out, *pools = _step(*operands, scale=factor, implementation=implementation, **static)
+            out, *pools = _step(*operands, implementation=implementation, **static)
         else:
-            out, *pools = append_and_attend(*operands, scale=factor, **static)
+            out, *pools = append_and_attend(*operands, **static)
         added = tokens if counts is None else jnp.clip(counts, 0, tokens)
         lengths = jnp.minimum(cache.lengths, INT32_MAX - added) + added
         return [out.astype(query.dtype), *pools, lengths]
 
     splits = [(*split_of(query)[:3], None), *map(split_of, checked[:3])]
     out, keys, values, lengths = split_each_as(
-        splits, run, query, (key, value), checked, new_lengths
+        splits, run, query, (key, value), checked, new_lengths, factor
     )
     return out, KVCache(keys, values, lengths, checked.page_table)
 
@@ -182,13 +184,18 @@ def _results(query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, 
     return [ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), keys, values]
 
 
+def _axes(*operands: Any, **_: Any) -> str:
+    *_others, page_table, _new_lengths = operands
+    pools = "bskh,bskv" if page_table is None else "pskh,pskv"
+    return f"btnh,btkh,btkv,{pools},b,bp,b->btnv,{pools}"
+
+
 _step = AttentionOp(
     "cached_attention",
     results=_results,
     reference=append_and_attend,
     recompute=from_operands(append_and_attend),
     written={3: 1, 4: 2},
-    operand_axes="btnh btkh btkv bskh bskv b bp b",
-    result_axes="btnv bskh bskv",
+    axes=_axes,
     pads_heads=False,
 )

@@ -1,10 +1,9 @@
 """A step of cached attention in plain JAX. It defines what the kernels compute."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._attention.reference import NO_LIMIT, Inputs, attend, positions
-from jaxops._slices import gather
 
 # Lengths and windows beyond this act alike, and sums of positions within it fit an int32.
 _FAR = 2**30
@@ -58,21 +57,47 @@ def append_and_attend(
 def _store(pool: Array, page_table: Array | None, new: Array, places: Array, fits: Array) -> Array:
     if not (pool.size and new.size) or (page_table is not None and not page_table.size):
         return pool
+    indexed: tuple[int, ...]
+    batch: tuple[int, ...]
     if page_table is None:
-        pages, slots = positions(len(pool)).T, places
+        indices, indexed, batch = [places], (1,), (0, 2)
     else:
         entries, slots = jnp.divmod(places, pool.shape[1])
         pages = jnp.take_along_axis(page_table, entries, axis=1, mode="clip")
-    slot = pool.at[pages, jnp.where(fits, slots, -1)]
-    return slot.set(new, mode="drop", wrap_negative_indices=False)
+        indices, indexed, batch = [pages, slots], (0, 1), (2,)
+    index = jnp.where(fits[..., None], jnp.stack(indices, axis=-1), -1)
+    dimensions = lax.ScatterDimensionNumbers(
+        update_window_dims=(3,),
+        inserted_window_dims=indexed,
+        scatter_dims_to_operand_dims=indexed,
+        operand_batching_dims=batch,
+        scatter_indices_batching_dims=batch,
+    )
+    return lax.scatter(pool, _for_each_head(index, pool), new, dimensions, mode="drop")
 
 
 def _rows(pool: Array, page_table: Array | None) -> Array:
     """The tokens of each row in order. A page outside the pool reads as zeros."""
     if page_table is None:
         return pool
-    pages = gather(pool, page_table, jnp.zeros((), pool.dtype), axis=0)
-    return pages.reshape(len(pages), pages.shape[1] * pages.shape[2], *pages.shape[3:])
+    _, page_size, heads, dims = pool.shape
+    shape = len(page_table), page_table.shape[1] * page_size, heads, dims
+    if not pool.size:
+        return jnp.zeros(shape, pool.dtype)
+    dimensions = lax.GatherDimensionNumbers(
+        offset_dims=(2, 4),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+        operand_batching_dims=(2,),
+        start_indices_batching_dims=(2,),
+    )
+    index, page = _for_each_head(page_table[..., None], pool), (1, page_size, 1, dims)
+    return lax.gather(pool, index, dimensions, page, mode="fill", fill_value=0).reshape(shape)
+
+
+def _for_each_head(index: Array, pool: Array) -> Array:
+    """Makes the heads a batch. As part of a slice, split heads can abort XLA's partitioner."""
+    return jnp.broadcast_to(index[:, :, None], (*index.shape[:2], pool.shape[2], index.shape[2]))
 
 
 def _spans_a_lost_page(pool: Array, page_table: Array, first: Array, last: Array) -> Array:

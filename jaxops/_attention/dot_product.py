@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._attention.arguments import AttentionChecks, with_static_scale
+from jaxops._attention.arguments import AttentionChecks, scaled
 from jaxops._attention.primitives import forward
 from jaxops._attention.reference import Inputs, attend, wide_dtype
 from jaxops._batches import split_each_as, split_of
@@ -70,21 +70,21 @@ def dot_product_attention(
         key_lengths=check.per_row("key_value_seq_lengths", key_value_seq_lengths, rows),
         query_offset=None if at_start else check.per_row("query_offset", query_offset, rows),
     )
-    scale = check.scale(scale, query.shape[-1])
+    scale, factor = check.scale(scale, query.shape[-1])
     left, right = check.window(local_window_size)
     right = 0 if check.flag("is_causal", is_causal) else right
-    static: dict[str, Any] = {"softcap": check.softcap(softcap), "left": left, "right": right}
+    softcap = check.softcap(softcap)
+    static: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": right}
     return_residual = check.flag("return_residual", return_residual)
 
-    def run(inputs: Inputs) -> Sequence[Array]:
-        scaled, factor = with_static_scale(inputs.query, inputs.query_lengths, scale)
-        inputs = inputs._replace(query=scaled)
+    def run(inputs: Inputs, factor: Array | None) -> Sequence[Array]:
+        inputs = inputs._replace(query=scaled(inputs.query, inputs.query_lengths, factor))
         if not (inputs.query.size and inputs.value.size):
-            return attend(inputs, scale=factor, **static)
-        return forward(*inputs, scale=factor, implementation=implementation, **static)[:2]
+            return attend(inputs, **static)
+        return forward(*inputs, implementation=implementation, **static)[:2]
 
     split = split_of(inputs.query)
-    results = split_each_as([(*split[:3], None), split[:3]], run, inputs)
+    results = split_each_as([(*split[:3], None), split[:3]], run, inputs, factor)
     out, log_sum_exp = results if query.ndim == 4 else (x[0] for x in results)
     return (out, log_sum_exp) if return_residual else out
 
@@ -106,8 +106,7 @@ def _inputs(
     keys = key.shape[1]
 
     def for_pairs(name: str, x: Array) -> Array:
-        padding = f"pass {name}[:, None, None, None]"
-        check.broadcasts(name, x, (rows, heads, queries, keys), padding)
+        check.broadcasts(name, x, (rows, heads, queries, keys))
         return jnp.expand_dims(x, range(4 - x.ndim))
 
     if bias is not None:

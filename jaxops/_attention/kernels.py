@@ -1,6 +1,7 @@
 """Which calls the attention kernels cover, and how a call is fitted to them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
-from jaxops._primitive import Op
+from jaxops import _partitioner
+from jaxops._attention import sharding
+from jaxops._primitive import Op, with_params
 
 _DTYPES = {
     "cpu": ("float16", "bfloat16", "float32", "float64"),
@@ -22,17 +25,14 @@ class AttentionOp(Op):
     """An op whose first operands are a query, a key and a value.
 
     Args:
-        operand_axes, result_axes: a word for each array, with a letter for each of its dimensions.
-            The letters are those of the package's docstring, in lower case.
+        axes: takes the operands, and names the dimensions of them and of the results as
+            ``jnp.einsum`` would. The letters are the package's, in lower case, and p counts pages.
         pads_heads: whether heads are padded to the sizes that the fast GPU kernels take.
     """
 
-    def __init__(
-        self, name: str, *, operand_axes: str, result_axes: str, pads_heads: bool, **op: Any
-    ) -> None:
+    def __init__(self, name: str, *, axes: Callable[..., str], pads_heads: bool, **op: Any) -> None:
         super().__init__(name, **op)
-        self._operand_axes, self._result_axes = operand_axes.split(), result_axes.split()
-        self._pads_heads = pads_heads
+        self._axes, self._pads_heads = axes, pads_heads
 
     def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
         if platform is None:
@@ -50,12 +50,21 @@ class AttentionOp(Op):
     ) -> Sequence[Any]:
         """Each adaptation binds the primitive again, on operands that no longer need it."""
         call = functools.partial(self._primitive.bind, **params)
-        axes = [x for x, there in zip(self._operand_axes, params["present"], strict=True) if there]
+        given, made = with_params(self._axes, **params)(*ctx.avals_in).split("->")
+        axes = list(itertools.compress(given.split(","), params["present"]))
+        if _partitioner.can_partition(ctx):
+            return sharding.lower(
+                ctx,
+                operands,
+                call,
+                label=f"{self._name} {params}",
+                axes=[*axes, *made.split(",")[: len(ctx.avals_out)]],
+                cache=min(self._written, default=None),
+            )
         if platform == "cuda" and self._pads_heads and any(map(_padding, ctx.avals_in[:3])):
-            adapted = functools.partial(_with_padded_heads, call, axes, ctx.avals_out)
-        else:
-            return super()._lower_kernel(platform, ctx, *operands, **params)
-        return mlir.lower_fun(adapted, multiple_results=True)(ctx, *operands)
+            padded = functools.partial(_with_padded_heads, call, axes, ctx.avals_out)
+            return mlir.lower_fun(padded, multiple_results=True)(ctx, *operands)
+        return super()._lower_kernel(platform, ctx, *operands, **params)
 
 
 def _padding(x: Any) -> int:

@@ -21,7 +21,7 @@ from jaxops._attention.kernels import AttentionOp
 from jaxops._attention.reference import Inputs, attend, wide_dtype
 from jaxops._primitive import Op, with_params
 
-_INPUT_AXES = "btnh bskh bskv bnts bnts b b b bt bs"
+_INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs"
 _INPUTS = len(Inputs._fields)
 _SAVED = _INPUTS + 2
 _FLOATS = Inputs._fields[:4]
@@ -141,8 +141,7 @@ forward = _Forward(
     "attention",
     results=_forward_results,
     reference=_forward_reference,
-    operand_axes=_INPUT_AXES,
-    result_axes="btnv btn btn2",
+    axes=lambda *_, **__: f"{_INPUT_AXES}->btnv,btn,btn2",
     pads_heads=True,
 )
 _tangent = _Tangent(
@@ -156,7 +155,6 @@ _backward = AttentionOp(
     results=_backward_results,
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
-    operand_axes=f"{_INPUT_AXES} btnv btn2 btnv btn",
-    result_axes="btnh bskh bskv bnts",
+    axes=lambda *_, **__: f"{_INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv,bnts",
     pads_heads=True,
 )

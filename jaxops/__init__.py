@@ -1,5 +1,6 @@
 """Attention, exact neighbours, UMAP, masks and slices, as CUDA and CPU kernels inside ``jit``."""
 
+from jaxops import flax as flax
 from jaxops._attention.cache import KVCache, cached_attention
 from jaxops._attention.dot_product import dot_product_attention
 from jaxops._distances import pairwise_distances

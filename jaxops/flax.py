@@ -1,0 +1,113 @@
+"""Attention for Flax's layers. This module does not import Flax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._attention.dot_product import dot_product_attention
+from jaxops._checks import Checks
+from jaxops._primitive import Implementation
+
+__all__ = ["attention_fn"]
+
+
+def attention_fn(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: Any = None,
+    module: Any = None,
+    *,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Array] | None = None,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    promote_dtype: Callable[..., Any] | None = None,
+    is_causal: bool = False,
+    implementation: Implementation = None,
+    **options: Any,
+) -> Array:
+    """``dot_product_attention`` as the ``attention_fn`` of a linen or nnx ``MultiHeadAttention``.
+
+    The attention weights are never stored. So active dropout, sowing them through ``module`` and
+    custom products raise.
+
+    Args:
+        query, key, value: (batch..., tokens, heads, dims), with any number of batch dimensions.
+        bias, mask: broadcast to (batch..., heads, queries, keys). A mask may hold floats, and
+            nonzero is true.
+        dtype: the dtype to compute in, by default the operands' common one.
+        precision, force_fp32_for_softmax: change nothing. Products keep the precision of their
+            dtype, and the softmax is in float32 or wider.
+        options: go to ``dot_product_attention``, as ``softcap`` or ``local_window_size``.
+    """
+    check = Checks("flax.attention_fn")
+    if dropout_rate > 0 and not deterministic:
+        raise check.value_error(
+            f"dropout of attention weights is not supported, got dropout_rate={dropout_rate}; "
+            "set it to 0, or pass deterministic=True"
+        )
+    if module is not None:
+        raise check.value_error(
+            f"there are no attention weights to sow into module, got {type(module).__name__}; "
+            "pass sow_weights=False"
+        )
+    products = {
+        "einsum_dot_general": einsum_dot_general,
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+    }
+    for name, product in products.items():
+        if product is not None:
+            raise check.value_error(
+                f"{name} cannot replace a product inside the kernel, got {product!r}; leave it out"
+            )
+
+    given = {"query": query, "key": key, "value": value}
+    heads = [check.numbers(name, x) for name, x in given.items()]
+    query, key, value = (promote_dtype or _promote)(heads, dtype=dtype)
+    attend = functools.partial(
+        dot_product_attention, is_causal=is_causal, implementation=implementation, **options
+    )
+    if mask is not None:
+        mask = check.array("mask", mask).astype(bool)
+    return _over_batch(check, attend, query, key, value, bias, mask)
+
+
+def _promote(arrays: list[Array], *, dtype: DTypeLike | None) -> list[Array]:
+    common = jnp.result_type(*arrays, float) if dtype is None else dtype
+    return [x.astype(common) for x in arrays]
+
+
+def _over_batch(check: Checks, attend: Callable[..., Array], *operands: Any) -> Array:
+    """Maps all batch dimensions but the last. Merging them would lose how each is sharded."""
+    query, key, value, *pairs = operands
+    if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        raise check.value_error(
+            f"query, key and value have the shapes {query.shape}, {key.shape} and {value.shape}; "
+            "give them the same batch dimensions"
+        )
+    if query.ndim <= 4:
+        return attend(*operands)
+    scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
+    axes: list[int | None] = [None, None]
+    for i, name in enumerate(("bias", "mask")):
+        if pairs[i] is not None:
+            x = check.array(name, pairs[i])
+            check.broadcasts(name, x, scores)
+            if x.ndim == query.ndim:
+                pairs[i], axes[i] = (x[0], None) if len(x) == 1 else (x, 0)
+    inner = functools.partial(_over_batch, check, attend)
+    return jax.vmap(inner, (0, 0, 0, *axes))(query, key, value, *pairs)

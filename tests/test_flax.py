@@ -1,0 +1,102 @@
+"""Flax's attention layers, with ours plugged in."""
+
+import functools
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import jaxops as jo
+from jaxops.flax import attention_fn
+from tests.attention_checks import normal
+from tests.compare import assert_close, assert_same_bits
+
+X = normal(np.random.default_rng(0), (4, 12, 16), "float32")
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def linen_layer(**options):
+    layer = linen.MultiHeadDotProductAttention(num_heads=2, **options)
+    mask = linen.make_causal_mask(X[..., 0])
+    return lambda weights: layer.apply(weights, X, mask=mask), lambda: layer.init(
+        jax.random.key(0), X
+    )
+
+
+def nnx_layer(**options):
+    def make():
+        return nnx.MultiHeadAttention(
+            4, 16, num_kv_heads=2, decode=False, rngs=nnx.Rngs(0), **options
+        )
+
+    graph = nnx.graphdef(nnx.eval_shape(make))
+    return lambda weights: nnx.merge(graph, weights)(X, is_causal=True), lambda: nnx.state(make())
+
+
+@pytest.mark.parametrize("layer", [linen_layer, nnx_layer])
+def test_a_layer_trains_as_with_flaxs_attention(layer):
+    def losses(apply, weights):
+        def descend(weights, _):
+            loss, slopes = jax.value_and_grad(lambda w: jnp.mean((apply(w) - X) ** 2))(weights)
+            return jax.tree.map(lambda w, slope: w - 0.5 * slope, weights, slopes), loss
+
+        return jax.lax.scan(descend, weights, length=30)[1]
+
+    (theirs, initialize), (ours, _) = layer(), layer(attention_fn=attention_fn)
+    weights, train = jax.jit(initialize)(), jax.jit(functools.partial(losses, ours))
+    assert "@jaxops_attention_backward(" in train.lower(weights).as_text()
+    history = train(weights)
+    assert history[-1] < history[0] / 2
+    assert_close(history, jax.jit(functools.partial(losses, theirs))(weights), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("batch", "bias_batch", "mask_batch"),
+    [((), (), ()), ((2, 3), (1, 3), (2, 1)), ((2, 1, 3), (3,), (2, 1, 3))],
+    ids=str,
+)
+def test_batch_dimensions_and_float_masks(batch, bias_batch, mask_batch):
+    rng = np.random.default_rng(0)
+    heads = [normal(rng, (*batch, tokens, 2, 8), "float32") for tokens in (5, 7, 7)]
+    bias = normal(rng, (*bias_batch, 2, 5, 7), "float32")
+    mask = np.float32(rng.random((*mask_batch, 1, 5, 7)) < 0.7)
+    mask[..., 0] = 0.5
+    ours, theirs = (
+        jax.jit(f)(*heads, bias, mask) for f in (attention_fn, linen.dot_product_attention)
+    )
+    assert_close(ours, theirs, 1e-5)
+
+
+def test_dtypes_and_options():
+    x = X.reshape(4, 12, 2, 8)
+    half = x.astype(jnp.bfloat16)
+    assert jax.eval_shape(attention_fn, half, x, half).dtype == jnp.float32
+    ours = attention_fn(x, x, x, dtype=jnp.bfloat16, softcap=1.0)
+    assert_same_bits(ours, jo.dot_product_attention(half, half, half, softcap=1.0))
+
+
+def test_dropout_and_sowing_raise_only_when_asked_for():
+    layer = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, attention_fn=attention_fn)
+
+    def trace(**options):
+        return jax.eval_shape(functools.partial(layer.init, **options), jax.random.key(0), X)
+
+    trace(deterministic=True)
+    with pytest.raises(ValueError, match=r"dropout_rate=0\.1"):
+        trace(deterministic=False)
+    with pytest.raises(ValueError, match="sow_weights=False"):
+        trace(deterministic=True, sow_weights=True)
+
+
+def test_the_adapter_does_not_import_flax():
+    program = "import sys, jaxops.flax; sys.exit('flax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

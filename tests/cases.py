@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from tests import mask_oracles, oracles
+from tests import attention_oracles, mask_oracles, oracles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +114,36 @@ def fill_second(op, x, fill, chooser, **more):
     return op(x, chooser, fill_value=fill, **more)
 
 
+def padded_attention(attend, query, key, value, bias, lengths, mask, **more):
+    options = {"key_value_seq_lengths": lengths, "is_causal": True, "query_offset": 2}
+    return attend(query, key, value, bias, mask=mask, **options, **more)
+
+
+def make_attention(rng):
+    floats = normal((4, 5, 4, 3), (4, 7, 2, 3), (4, 7, 2, 2), (4, 5, 7))(rng)
+    return *floats, rng.integers(2, 8, 4, np.int32), rng.random((4, 1, 1, 7)) < 0.8
+
+
+def cache_step(query, key, value, keys, values, *integers, implementation):
+    cache = jo.KVCache(keys, values, *integers)
+    out, cache = jo.cached_attention(query, key, value, cache, implementation=implementation)
+    return out, *cache[:3]
+
+
+def expected_cache_step(query, key, value, *cache):
+    out, cache = attention_oracles.cached(query, key, value, jo.KVCache(*cache))
+    return out.value, *cache[:3]
+
+
+def make_cache_step(rng):
+    floats = normal((4, 2, 4, 3), (4, 2, 2, 3), (4, 2, 2, 2), (8, 3, 2, 3), (8, 3, 2, 2))(rng)
+    return (
+        *floats,
+        rng.integers(5, size=4, dtype=np.int32),
+        np.int32(rng.permutation(8)).reshape(4, 2),
+    )
+
+
 top_k_case = functools.partial(
     with_options, target="top_k", function=jo.top_k, oracle=oracles.top_k
 )
@@ -169,6 +199,14 @@ CASES = [
         axis=1,
     ),
     moving("take", "take", with_indices((4, 3), -2, 10, (8, 5), ()), "xla", fill_second),
+    Case(
+        "attention",
+        ("attention",),
+        functools.partial(padded_attention, jo.dot_product_attention, return_residual=True),
+        make_attention,
+        functools.partial(padded_attention, attention_oracles.attention),
+    ),
+    Case("cache_step", ("cached_attention",), cache_step, make_cache_step, expected_cache_step),
 ]
 
 # Tests of the default run once more on the kernels, where the default is not always them.

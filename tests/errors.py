@@ -1,5 +1,7 @@
 """The table of bad calls, which test_ops.py runs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,9 @@ MASK = X > 0
 BYTES = X.astype(np.uint8)
 KEY = np.zeros(2, np.uint32)
 NEIGHBORS = jo.Neighbors(X, X.astype(np.int32))
+Q, KV = np.zeros((2, 5, 4, 3), np.float32), np.zeros((2, 5, 2, 3), np.float32)
+IDS = np.zeros((2, 5), np.int32)
+CACHE = jo.KVCache(KV, KV, IDS[:, 0])
 
 
 def traced(function, **values):
@@ -19,6 +24,26 @@ def traced(function, **values):
 
 def shaped(function, *shape, dtype=np.float32):
     return lambda: jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))
+
+
+def attend(query=Q, key=KV, value=KV, **options):
+    return lambda: jo.dot_product_attention(query, key, value, **options)
+
+
+def step(query=Q, key=KV, value=KV, cache=CACHE, **options):
+    return lambda: jo.cached_attention(query, key, value, cache, **options)
+
+
+def step_on(**parts):
+    return step(cache=CACHE._replace(**parts))
+
+
+def create(*arguments, **options):
+    return functools.partial(jo.KVCache.create, *arguments, **options)
+
+
+def for_flax(query=Q, key=KV, **options):
+    return functools.partial(jo.flax.attention_fn, query, key, key, **options)
 
 
 # A call, its error, and a pattern for its message: the op, the argument, the value, the remedy.
@@ -124,4 +149,61 @@ ERRORS = [
     (lambda: jo.take(X, 0, wrap_negative=1), TypeError, "take: wrap_negative.*got 1"),
     (lambda: jo.take(BYTES, 0, fill_value=-1), ValueError, "take: fill_value is -1.*uint8"),
     (lambda: jo.take(jax.random.split(jax.random.key(0)), 0), TypeError, "take: x.*key_data"),
+    (attend(X), ValueError, r"dot_product_attention: query.*\(6, 3\).*reshape"),
+    (attend(Q.astype(int)), TypeError, "dot_product_attention: query.*floats, got int32"),
+    (attend(key=KV.astype("f2")), TypeError, "attention: key.*float32, got float16.*astype"),
+    (attend(value=KV.astype("f2")), TypeError, "attention: value.*float32, got float16"),
+    (attend(key=KV[:1]), ValueError, r"attention: key.*\(1, 5, 2, 3\).*\(2, any, any, 3\)"),
+    (attend(value=KV[:, :4]), ValueError, r"attention: value.*\(2, 4, 2, 3\).*\(2, 5, 2, any\)"),
+    (attend(Q[:, :, :3]), ValueError, "attention: query has 3 heads and key has 2.*multiple"),
+    (attend(mask=MASK), ValueError, r"attention: mask.*\(6, 3\).*\(2, 4, 5, 5\)"),
+    (attend(mask=X[:5, :1]), TypeError, "attention: mask.*got float32.*comparison"),
+    (attend(bias=Q), ValueError, r"attention: bias.*\(2, 5, 4, 3\).*\(2, 4, 5, 5\)"),
+    (attend(bias=True), TypeError, "attention: bias.*got bool"),
+    (attend(scale=X[0]), ValueError, r"attention: scale.*scalar.*\(3,\).*multiply"),
+    (attend(scale=np.inf), ValueError, "attention: scale.*finite, got inf"),
+    (attend(softcap=0), ValueError, "attention: softcap.*above 0, got 0"),
+    (attend(is_causal="yes"), TypeError, "attention: is_causal.*got 'yes'"),
+    (attend(query_seq_lengths=IDS), ValueError, r"query_seq_lengths.*\(2,\), got \(2, 5\)"),
+    (attend(key_value_seq_lengths=[1.0, 2]), TypeError, "key_value_seq_lengths.*got float32"),
+    (attend(query_offset=2**40), ValueError, "query_offset.*too large, got 1099511627776"),
+    (attend(local_window_size=(3, -1)), ValueError, "local_window_size.*at least 0, got -1"),
+    (attend(local_window_size=(1, 2, 3)), ValueError, r"window_size.*\(1, 2, 3\).*\(left, right\)"),
+    (attend(segment_ids=IDS.T), ValueError, r"attention: segment_ids.*\(5, 2\).*\(2, 5\)"),
+    (attend(Q[:, :3], segment_ids=IDS), ValueError, "segment_ids.*3 queries and 5 keys.*tuple"),
+    (attend(segment_ids=(IDS,) * 3), ValueError, "attention: segment_ids is a tuple of 3"),
+    (attend(segment_ids=(IDS, IDS.astype("u4"))), TypeError, r"segment_ids\[1\].*got uint32"),
+    (attend(implementation="cudnn"), ValueError, "attention: implementation.*got 'cudnn'"),
+    (
+        traced(jo.dot_product_attention, query=Q, key=KV, value=KV, local_window_size=2),
+        TypeError,
+        "attention: local_window_size.*static",
+    ),
+    (
+        shaped(lambda x: jo.dot_product_attention(x, x, x), 1, 2**29 + 1, 1, 1),
+        ValueError,
+        "attention: query has 536870913 tokens.*536870912",
+    ),
+    (step(Q[0]), ValueError, r"cached_attention: query.*four dimensions.*\(5, 4, 3\)"),
+    (step(Q[:, :1]), ValueError, r"cached_attention: key.*\(2, 5, 2, 3\).*\(2, 1, any, any\)"),
+    (step(cache=(KV, KV)), TypeError, "cached_attention: cache.*got tuple.*KVCache.create"),
+    (step(new_lengths=IDS[0]), ValueError, r"cached_attention: new_lengths.*\(2,\), got \(5,\)"),
+    (step_on(keys=Q), ValueError, r"cache.keys.*\(2, 5, 4, 3\).*\(2, any, 2, 3\)"),
+    (step_on(values=KV[:, :4]), ValueError, r"cache.values.*\(2, 4, 2, 3\).*\(2, 5, 2, 3\)"),
+    (step_on(values=KV.astype("f2")), TypeError, "cache.values.*float32, got float16"),
+    (step_on(lengths=0), ValueError, r"cache.lengths has shape \(\).*\(2,\)"),
+    (step_on(page_table=IDS.T), ValueError, r"cache.page_table.*\(5, 2\).*\(2, any\)"),
+    (
+        shaped(lambda x: step_on(page_table=x)(), 2, 2**27, dtype=np.int32),
+        ValueError,
+        "cached_attention: cache has 671088640 tokens",
+    ),
+    (create(1, 2**29 + 1, 1, 1), ValueError, "KVCache.create: capacity.*got 536870913"),
+    (create(1, 8, 1, 1, jnp.int8), TypeError, "KVCache.create: dtype.*got int8"),
+    (create(1, 8, 1, 1, page_size=0), ValueError, "KVCache.create: page_size.*got 0"),
+    (create(1, 8, 1, 1, num_pages=4), ValueError, "KVCache.create: num_pages=4.*page_size"),
+    (for_flax(dropout_rate=0.1), ValueError, "attention_fn: dropout.*0.1.*deterministic=True"),
+    (for_flax(module=object()), ValueError, "attention_fn.*module, got object.*sow_weights"),
+    (for_flax(einsum_dot_general=max), ValueError, "attention_fn: einsum_dot_general.*max"),
+    (for_flax(Q[None]), ValueError, r"attention_fn.*\(1, 2, 5, 4, 3\).*same batch dimensions"),
 ]

@@ -3,6 +3,7 @@
 Arguments name the families to run. By default, all do.
 """
 
+import itertools
 import os
 import sys
 
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxops as jo
+from tests import attention_checks as checks
 from tests import oracles
 from tests import random_arrays as random
 from tests.compare import assert_as_numpy, assert_close, assert_exact
@@ -75,9 +77,33 @@ def slices(rng):
                 run("slice_assign", x, x[:, :5], np.int32(start), axis=1)
 
 
+def attention(rng):
+    for variant, dims in itertools.product(checks.GPU, (20, 64, 128, 256)):
+        os.environ.pop("JAXOPS_GPU_ISA", None)
+        if variant.gpu_isa:
+            os.environ["JAXOPS_GPU_ISA"] = variant.gpu_isa
+        shape = checks.Shape(2, 131, 149, 4, 2, dims)
+        checks.check_attention(variant, shape, is_causal=True, query_offset=9)
+        operands, options = checks.every_argument(shape, variant.dtype)
+        checks.check_attention(variant, operands, **options)
+        for tokens in (1, 3, 70):
+            cache_steps(variant, checks.Shape(4, tokens, 700, 4, 2, dims))
+
+
+def cache_steps(variant, shape):
+    cache = checks.filled_cache(shape, variant.dtype, [698, -2, 2**31 - 1, 63])
+    checks.check_step(variant, shape, cache)
+    cache = checks.filled_cache(shape, variant.dtype, [702, 36, 300, 0], page_size=37)
+    cache.page_table[1, 1], cache.page_table[2, 7] = len(cache.keys), -1
+    counts = np.int32([99, 3, shape.queries, -1])
+    checks.check_step(variant, shape, cache, new_lengths=counts, local_window_size=50)
+    if variant.dtype != "float32":
+        checks.check_step(variant, checks.new_tokens(shape, "float32"), cache)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    families = {family.__name__: family for family in (top_k, knn, umap, masks, slices)}
+    families = {family.__name__: family for family in (top_k, knn, umap, masks, slices, attention)}
     with jax.enable_x64():
         for name in sys.argv[1:] or families:
             families[name](np.random.default_rng(0))

@@ -39,8 +39,12 @@ def test_narrower_instruction_sets_are_as_exact(name):
         pytest.skip("not narrower than the set that the other tests use")
     environment = {"JAXOPS_CPU_ISA": name, "JAX_PLATFORMS": "cpu"}
     assert f"CPU kernels: {name}" in python("-m", "jaxops", **environment).stdout
-    chosen = "cpu and (random_searches or random_shapes or rounded_float64 or at_every_width)"
-    files = [f"tests/test_{part}.py" for part in ("knn_exact", "top_k", "distances", "masks")]
+    chosen = (
+        "cpu and (random_searches or random_shapes or rounded_float64 or at_every_width"
+        " or native and (random_problems or random_steps or every_argument_at_once))"
+    )
+    parts = ("knn_exact", "top_k", "distances", "masks", "attention", "cache")
+    files = [f"tests/test_{part}.py" for part in parts]
     result = python("-m", "pytest", "-q", "-k", chosen, *files, **environment)
     assert result.returncode == 0, result.stdout
 

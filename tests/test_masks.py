@@ -250,3 +250,12 @@ def test_counts_widen_only_where_they_must(implementation):
     for places, dtype in [(2**31 - 1, np.int32), (2**31, np.int64)]:
         count = jo.masked_count(True, shape=places, implementation=implementation)
         assert_same_bits(count, dtype(places))
+
+
+def test_a_cuda_graph_clears_the_states_of_a_long_mask_in_each_replay(device):
+    if device.platform != "gpu":
+        pytest.skip("CUDA graphs need a GPU")
+    recorded = jax.jit(jo.flatnonzero, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    for seed, density in enumerate([0.9, 0.01, 0.5, 0.2]):
+        mask = random.mask(np.random.default_rng(seed), (3_000_017,), density, "bool")
+        assert_same_bits(recorded(mask), mask_oracles.flatnonzero(mask))

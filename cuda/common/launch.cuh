@@ -7,11 +7,9 @@
 #include <string>
 
 #include "common/device.h"
+#include "common/warp.cuh"
 
 namespace jaxops {
-
-inline constexpr int kWarp = 32;
-inline constexpr unsigned kAllLanes = 0xffffffffu;
 
 inline void Check(cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -26,18 +24,53 @@ inline void Check(cudaError_t error) {
   throw std::runtime_error(message);
 }
 
-inline int Multiprocessors() {
-  int device, count;
+inline int DeviceAttribute(cudaDeviceAttr attribute) {
+  int device, value;
   Check(cudaGetDevice(&device));
-  Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  Check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
 }
+
+inline int Multiprocessors() { return DeviceAttribute(cudaDevAttrMultiProcessorCount); }
 
 struct Grid {
   int64_t blocks;
   int threads;
   int64_t shared_bytes = 0;
+  // The kernel may start once all blocks of the one before have called ReleaseNextKernel. It must
+  // call AwaitPreviousKernel before it touches what that one writes.
+  bool starts_early = false;
 };
+
+// Code for older chips has no instruction to wait with, even where it runs on a newer one.
+template <class Kernel>
+bool CanStartEarly(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  Check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90;
+}
+
+__device__ inline void ReleaseNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Launches may race, so all of one kernel set the same limit: either one that fits sm_86's 99 KB
+// beside static memory, or a larger size, which the kernel must then always ask for.
+template <class Kernel>
+void AllowShared(Kernel kernel, int64_t bytes) {
+  constexpr int kDefaultShared = 48 << 10, kCommonShared = 88 << 10;
+  if (bytes <= kDefaultShared) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Max<int64_t>(bytes, kCommonShared)));
+}
 
 template <class... Parameters, class... Arguments>
 void Launch(const Gpu& gpu, Grid grid, void (*kernel)(Parameters...), Arguments... arguments) {
@@ -45,13 +78,17 @@ void Launch(const Gpu& gpu, Grid grid, void (*kernel)(Parameters...), Arguments.
   if (grid.blocks > kLargest<int32_t>) {
     throw std::length_error("a launch of " + std::to_string(grid.blocks) + " blocks is too large");
   }
-  // One limit for all launches, as they may race. With static memory, it fits sm_86's 99 KB.
-  constexpr int kDefaultShared = 48 << 10, kMostShared = 88 << 10;
-  if (grid.shared_bytes > kDefaultShared) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared));
-  }
-  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, gpu.stream>>>(arguments...);
-  Check(cudaGetLastError());
+  AllowShared(kernel, grid.shared_bytes);
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = static_cast<unsigned>(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = gpu.stream,
+                                  .attrs = &early,
+                                  .numAttrs = grid.starts_early && CanStartEarly(kernel)};
+  Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 // For kernels that stride over their items: enough blocks to fill a GPU many times over.
@@ -65,21 +102,8 @@ inline Grid WarpGrid(int64_t items, int64_t warp_bytes) {
   return {StridingBlocks(items, warps), warps * kWarp, warps * warp_bytes};
 }
 
-__device__ inline int Lane() { return threadIdx.x % kWarp; }
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t GlobalThreads() { return int64_t{gridDim.x} * blockDim.x; }
-
-// How many of the lanes in `ballot` come before this one.
-__device__ inline int RankInBallot(unsigned ballot) {
-  return __popc(ballot & ((1u << Lane()) - 1));
-}
-
-// Sums over each aligned group of `lanes` lanes, a power of two. All of `callers` must call it.
-template <class T>
-__device__ T GroupSum(T value, int lanes, unsigned callers = kAllLanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(callers, value, step);
-  return value;
-}
 
 // This warp's part of the dynamic shared memory, when each has `count` elements.
 template <class T>
@@ -102,6 +126,23 @@ void ForEach(const Gpu& gpu, int64_t count, Body body) {
 
 inline void Clear(const Gpu& gpu, void* memory, int64_t bytes) {
   Check(cudaMemsetAsync(memory, 0, bytes, gpu.stream));
+}
+
+inline void Copy(const Gpu& gpu, void* to, const void* from, int64_t bytes) {
+  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, gpu.stream));
+}
+
+template <class T>
+__global__ void ClearKernel(T* elements, int64_t count) {
+  ReleaseNextKernel();
+  if (GlobalThread() < count) elements[GlobalThread()] = 0;
+}
+
+// As Clear, but a kernel that starts early hides the time that it takes.
+template <class T>
+void ClearAhead(const Gpu& gpu, T* elements, int64_t count) {
+  constexpr int kThreads = 256;
+  Launch(gpu, {CeilDiv(count, kThreads), kThreads}, ClearKernel<T>, elements, count);
 }
 
 // A team shares one item's inner loop. On the GPU it is as many lanes as read one sector.

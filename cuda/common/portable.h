@@ -7,20 +7,7 @@
 #include <limits>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define JAXOPS_HD __host__ __device__
-#else
-#define JAXOPS_HD
-#endif
-
-#ifdef __CUDA_ARCH__
-#define JAXOPS_PRAGMA(text) _Pragma(#text)
-#define JAXOPS_UNROLL JAXOPS_PRAGMA(unroll)
-#define JAXOPS_UNROLL_BY(count) JAXOPS_PRAGMA(unroll count)
-#else
-#define JAXOPS_UNROLL
-#define JAXOPS_UNROLL_BY(count)
-#endif
+#include "common/basics.h"
 
 namespace jaxops {
 
@@ -30,24 +17,6 @@ template <class T>
 inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 template <class T>
 inline constexpr T kLargest = std::numeric_limits<T>::max();
-
-JAXOPS_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-JAXOPS_HD constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
-
-template <class T>
-JAXOPS_HD constexpr T Min(T a, std::type_identity_t<T> b) {
-  return b < a ? b : a;
-}
-
-template <class T>
-JAXOPS_HD constexpr T Max(T a, std::type_identity_t<T> b) {
-  return a < b ? b : a;
-}
-
-template <class T>
-JAXOPS_HD constexpr T Clamp(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
-  return Min(Max(value, low), high);
-}
 
 template <class T>
 JAXOPS_HD bool IsFinite(T value) {
@@ -60,10 +29,6 @@ JAXOPS_HD To BitCast(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
-}
-
-JAXOPS_HD inline bool IsAligned(const void* address, size_t bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
 // One wide load on the GPU. `from` must be aligned as a Block is.
@@ -93,11 +58,6 @@ JAXOPS_HD inline int CountBits(uint32_t bits) {
 #else
   return __builtin_popcount(bits);
 #endif
-}
-
-// A word with its `count` lowest bits set: none below 0, and all from 32.
-JAXOPS_HD constexpr uint32_t LowBits(int count) {
-  return count >= 32 ? ~0u : (1u << Max(count, 0)) - 1;
 }
 
 // A cheap bijection whose every output bit depends on every input bit: MurmurHash3's finaliser.

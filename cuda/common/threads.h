@@ -24,6 +24,8 @@ void ForEach(const Cpu& cpu, int64_t count, Body body) {
 
 inline void Clear(const Cpu&, void* memory, int64_t bytes) { memset(memory, 0, bytes); }
 
+inline void Copy(const Cpu&, void* to, const void* from, int64_t bytes) { memcpy(to, from, bytes); }
+
 // A team shares one item's inner loop. On the CPU it is a single thread.
 struct CpuTeam {
   static constexpr int kSize = 1;

@@ -107,9 +107,10 @@ __global__ __launch_bounds__(kTileThreads, Body::kResidentBlocks) void ScanKerne
     const int index = AtomicAdd(*drawn, 1);
     ticket = {index < tiles ? states + index : nullptr, tiling.Locate(index)};
   };
-  if (threadIdx.x == 0) draw(tickets[0]);
   // Some block is about to draw this tile, so the memory need not idle until the tickets arrive.
   PrefetchStart(mask, tiling.Locate(blockIdx.x));
+  AwaitPreviousKernel();
+  if (threadIdx.x == 0) draw(tickets[0]);
   __syncthreads();
   for (unsigned turn = 0;; ++turn) {
     const Ticket& ranking = tickets[turn % 3];
@@ -149,10 +150,11 @@ void ScanTiles(const Gpu& gpu, const Broadcast& mask, const Tiling& tiling, Aren
   if (tiling.has_short_rows())
     return Launch(gpu, {tiles, kTileThreads}, TileKernel<true, Body>, mask, tiling, body);
   int64_t* words = scratch.take<int64_t>(tiles + 1);
-  Clear(gpu, words, (tiles + 1) * sizeof *words);
-  const int64_t blocks = Min(tiles, Multiprocessors() * Body::kResidentBlocks);
-  Launch(gpu, {blocks, kTileThreads}, ScanKernel<Body>, mask, tiling, tiles, words, words + 1,
-         body);
+  ClearAhead(gpu, words, tiles + 1);
+  const Grid grid{.blocks = Min(tiles, Multiprocessors() * Body::kResidentBlocks),
+                  .threads = kTileThreads,
+                  .starts_early = true};
+  Launch(gpu, grid, ScanKernel<Body>, mask, tiling, tiles, words, words + 1, body);
 }
 
 // Calls visit(i, is set, row, rank) for the kCount places from `offset`, a multiple of kCount. The

@@ -38,11 +38,11 @@ struct Tile {
 
 class Tiling {
  public:
-  Tiling(int64_t batch, int64_t length, int rounds = kMostRounds)
-      : batch_(batch), length_(length), by_length_(length) {
+  Tiling(int64_t batch, int64_t length) : batch_(batch), length_(length), by_length_(length) {
     const int64_t lead = batch == 1 || length % kWordBits == 0 ? 0 : kWordBits - 1;
     // Large tiles spread their fixed costs, and small ones leave no core idle on a small input.
     constexpr int64_t kEnoughTiles = 1024;
+    int rounds = kMostRounds;
     while (rounds > 1 && batch * length < kEnoughTiles * rounds * kRound) rounds /= 2;
     rows_per_tile_ = Min<int64_t>((kRound - lead) / Max<int64_t>(length, 1), kMostRows);
     parts_ = CeilDiv(lead + length, rounds * kRound);

@@ -1,0 +1,65 @@
+// The helpers that need no standard library, for headers that NVRTC must be able to compile.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+#else
+#include <cstdint>
+#endif
+
+#ifdef __CUDACC__
+#define JAXOPS_HD __host__ __device__
+#else
+#define JAXOPS_HD
+#endif
+
+#ifdef __CUDA_ARCH__
+#define JAXOPS_PRAGMA(text) _Pragma(#text)
+#define JAXOPS_UNROLL JAXOPS_PRAGMA(unroll)
+#define JAXOPS_UNROLL_BY(count) JAXOPS_PRAGMA(unroll count)
+#else
+#define JAXOPS_UNROLL
+#define JAXOPS_UNROLL_BY(count)
+#endif
+
+namespace jaxops {
+
+// An argument of type Same<T>::Type takes no part in deducing T.
+template <class T>
+struct Same {
+  using Type = T;
+};
+
+JAXOPS_HD constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+JAXOPS_HD constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+template <class T>
+JAXOPS_HD constexpr T Min(T a, typename Same<T>::Type b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAXOPS_HD constexpr T Max(T a, typename Same<T>::Type b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+JAXOPS_HD constexpr T Clamp(T value, typename Same<T>::Type low, typename Same<T>::Type high) {
+  return Min(Max(value, low), high);
+}
+
+JAXOPS_HD inline bool IsAligned(const void* address, uint64_t bytes) {
+  return reinterpret_cast<uint64_t>(address) % bytes == 0;
+}
+
+// A word with its `count` lowest bits set: none below 0, and all from 32.
+JAXOPS_HD constexpr uint32_t LowBits(int count) {
+  return count >= 32 ? ~0u : (1u << Max(count, 0)) - 1;
+}
+
+}  // namespace jaxops

@@ -18,6 +18,7 @@ include(cmake/Cuda.cmake)
 
 # Drivers put an op's steps in order, and are compiled once for each platform.
 set(drivers
+    cuda/ops/attention/cached.cc
     cuda/ops/distances/pairwise.cc
     cuda/ops/knn/knn.cc
     cuda/ops/masks/count.cc
@@ -31,6 +32,13 @@ set(drivers
 set(cpu_sources
     cuda/common/simd.cc
     cuda/common/threads.cc
+    cuda/ops/attention/attention.cc
+    cuda/ops/attention/backward_cpu.cc
+    cuda/ops/attention/bias_cpu.cc
+    cuda/ops/attention/decode_cpu.cc
+    cuda/ops/attention/forward_cpu.cc
+    cuda/ops/attention/matrix_cpu.cc
+    cuda/ops/attention/tiles_cpu.cc
     cuda/ops/distances/distances_cpu.cc
     cuda/ops/knn/filter_cpu.cc
     cuda/ops/knn/rows_cpu.cc
@@ -43,6 +51,12 @@ set(cpu_sources
     cuda/ops/slices/assign_cpu.cc
     cuda/ops/slices/take_cpu.cc)
 set(gpu_sources
+    cuda/ops/attention/bias_gradient.cu
+    cuda/ops/attention/coverage.cu
+    cuda/ops/attention/decode.cu
+    cuda/ops/attention/passes.cu
+    cuda/ops/attention/portable_backward.cu
+    cuda/ops/attention/portable_forward.cu
     cuda/ops/distances/distances.cu
     cuda/ops/knn/filter.cu
     cuda/ops/knn/rows.cu
@@ -53,6 +67,9 @@ set(gpu_sources
     cuda/ops/masks/select.cu
     cuda/ops/slices/assign.cu
     cuda/ops/slices/take.cu)
+set(hopper_sources
+    cuda/ops/attention/hopper_backward.cu
+    cuda/ops/attention/hopper_forward.cu)
 
 nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})
@@ -63,10 +80,18 @@ target_compile_definitions(_jaxops_core PRIVATE
 # Without contraction, a sum has the same bits under every instruction set.
 target_compile_options(_jaxops_core PRIVATE
     -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
-set_source_files_properties(cuda/ops/knn/filter_cpu.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(
+    cuda/ops/attention/backward_cpu.cc
+    cuda/ops/attention/bias_cpu.cc
+    cuda/ops/attention/decode_cpu.cc
+    cuda/ops/attention/forward_cpu.cc
+    cuda/ops/attention/matrix_cpu.cc
+    cuda/ops/attention/tiles_cpu.cc
+    cuda/ops/knn/filter_cpu.cc
+    PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(JAXOPS_HAS_CUDA)
-  jaxops_add_gpu_code(_jaxops_core SOURCES ${gpu_sources} DRIVERS ${drivers})
+  jaxops_add_gpu_code(_jaxops_core SOURCES ${gpu_sources} DRIVERS ${drivers} HOPPER ${hopper_sources})
 endif()
 
 install(TARGETS _jaxops_core LIBRARY DESTINATION .)

@@ -38,16 +38,23 @@ if(JAXOPS_HAS_CUDA)
 endif()
 
 function(jaxops_add_gpu_code target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DRIVERS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DRIVERS;HOPPER")
   # CMake gives a file one language, so nvcc sees each driver through a file that includes it.
   foreach(driver IN LISTS arg_DRIVERS)
     file(CONFIGURE OUTPUT ${driver}.cu CONTENT "#include \"${PROJECT_SOURCE_DIR}/${driver}\"\n")
     list(APPEND arg_SOURCES ${PROJECT_BINARY_DIR}/${driver}.cu)
   endforeach()
   add_library(jaxops_gpu OBJECT ${arg_SOURCES})
-  target_include_directories(jaxops_gpu PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
-  target_compile_options(jaxops_gpu PRIVATE --extended-lambda -Xcompiler=-Wall,-Wextra)
-  target_link_libraries(${target} PRIVATE jaxops_gpu)
+  # wgmma exists on sm_90a alone, which CUDAARCHS=native would not name. These kernels are always
+  # built for it, and launched only there.
+  add_library(jaxops_hopper OBJECT ${arg_HOPPER})
+  set_target_properties(jaxops_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(jaxops_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  foreach(objects jaxops_gpu jaxops_hopper)
+    target_include_directories(${objects} PRIVATE ${PROJECT_SOURCE_DIR}/cuda)
+    target_compile_options(${objects} PRIVATE --extended-lambda -Xcompiler=-Wall,-Wextra)
+    target_link_libraries(${target} PRIVATE ${objects})
+  endforeach()
   # NVIDIA's wheels keep their libraries in lib, where nvcc does not look.
   target_link_directories(${target} PRIVATE ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
   string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")

@@ -93,7 +93,9 @@ def attention(rng):
 def cache_steps(variant, shape):
     cache = checks.filled_cache(shape, variant.dtype, [698, -2, 2**31 - 1, 63])
     checks.check_step(variant, shape, cache)
-    cache = checks.filled_cache(shape, variant.dtype, [702, 36, 300, 0], page_size=37)
+    cache = checks.filled_cache(
+        shape, variant.dtype, [702, 36, 300, 0], page_size=37 + 3 * (shape.dims > 64)
+    )
     cache.page_table[1, 1], cache.page_table[2, 7] = len(cache.keys), -1
     counts = np.int32([99, 3, shape.queries, -1])
     checks.check_step(variant, shape, cache, new_lengths=counts, local_window_size=50)

@@ -206,13 +206,22 @@ def test_a_huge_negative_bias_hides_nothing(variant, lowest):
     check_attention(variant, operands)
 
 
-@on_kernels_and_reference
+@on(*CPU_FLOAT32, CPU_OTHERS[0], *GPU)
 @pytest.mark.parametrize("scale", [0.0, -0.3, 40.0])
 def test_scales(variant, scale):
     check_attention(variant, RAGGED, scale=scale, is_causal=True)
 
 
-@on_kernels
+@on(CPU_OTHERS[0], *GPU)
+@pytest.mark.parametrize(("dims", "softcap"), [(64, None), (128, None), (256, None), (64, 60.0)])
+def test_one_key_has_nearly_all_the_weight(variant, dims, softcap):
+    """The rounding of the output would then be most of the gradients' error."""
+    operands = random_operands(Shape(2, 200, 300, 2, 1, dims), variant.dtype)
+    operands["query"][..., 0], operands["key"][:, 137, :, 0] = 4, 3 * dims**0.5
+    check_attention(variant, operands, softcap=softcap)
+
+
+@on(CPU_FLOAT32[0], CPU_OTHERS[0], *GPU)
 def test_huge_biases(variant):
     operands = with_bias(RAGGED, variant.dtype, bias_dtype="float32")
     operands["bias"] *= 1000
@@ -235,6 +244,15 @@ def test_a_constant_bias(variant):
 @pytest.mark.parametrize("dims", [40, 128, 256])
 def test_every_argument_at_once(variant, dims):
     operands, options = every_argument(Shape(2, 200, 257, 2, 1, dims), variant.dtype)
+    check_attention(variant, operands, **options)
+
+
+@on_kernels
+@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (7, 90), (30, 1100)])
+def test_every_argument_with_few_queries(variant, queries, keys):
+    operands, options = every_argument(Shape(2, queries, keys, 6, 2, 64), variant.dtype)
+    options |= {"query_offset": keys - 50, "local_window_size": (500, 20)}
+    options["key_value_seq_lengths"][0] = keys - 45
     check_attention(variant, operands, **options)
 
 

@@ -60,6 +60,12 @@ def test_pages(variant, tokens, page_size):
 
 
 @on(*GPU)
+@pytest.mark.parametrize(("page_size", "dims"), [(8, 128), (24, 256), (64, 256), (384, 64)])
+def test_prefill_from_pages_smaller_and_larger_than_a_tile(variant, page_size, dims):
+    check_random_step(variant, Shape(4, 150, 768, dims=dims), [0, 106, 301, 618], page_size)
+
+
+@on(*GPU)
 @paged_or_not
 @pytest.mark.parametrize(
     ("shape", "lengths", "window"),

@@ -21,12 +21,12 @@ class QuerySums {
       : problem_(problem), tile_(tile), d_query_(problem.query.dims, tile.lanes()) {}
 
   void Add(const ScoreGradients<T>& gradients, Range keys) {
-    Product<T>{.left = gradients.keys().view().Transposed(),
-               .right = gradients.d_scores().view(),
-               .rows = problem_.query.dims,
-               .depth = keys.size(),
-               .columns = tile_.lanes(),
-               .scale = static_cast<T>(problem_.scale)}
+    MatrixProduct<T>{.left = gradients.keys().view().Transposed(),
+                     .right = gradients.d_scores().view(),
+                     .rows = problem_.query.dims,
+                     .depth = keys.size(),
+                     .columns = tile_.lanes(),
+                     .scale = static_cast<T>(problem_.scale)}
         .AddTo(d_query_.view());
   }
 
@@ -73,18 +73,18 @@ class KeySums {
   }
 
   void Add(const ScoreGradients<T>& gradients, Range keys) {
-    Product<T>{.left = gradients.d_scores().view(),
-               .right = queries_.view(),
-               .rows = keys.size(),
-               .depth = lanes_,
-               .columns = backward_.problem.key.dims,
-               .scale = static_cast<T>(backward_.problem.scale)}
+    MatrixProduct<T>{.left = gradients.d_scores().view(),
+                     .right = queries_.view(),
+                     .rows = keys.size(),
+                     .depth = lanes_,
+                     .columns = backward_.problem.key.dims,
+                     .scale = static_cast<T>(backward_.problem.scale)}
         .AddTo(d_key_.view(keys.begin - keys_.begin));
-    Product<T>{.left = gradients.weights().view(),
-               .right = d_out_.view(),
-               .rows = keys.size(),
-               .depth = lanes_,
-               .columns = backward_.out.dims}
+    MatrixProduct<T>{.left = gradients.weights().view(),
+                     .right = d_out_.view(),
+                     .rows = keys.size(),
+                     .depth = lanes_,
+                     .columns = backward_.out.dims}
         .AddTo(d_value_.view(keys.begin - keys_.begin));
   }
 
@@ -113,6 +113,15 @@ class HeadGradients {
         d_query_(d_query),
         d_key_(d_key),
         d_value_(d_value) {}
+
+  void FindCorrections(const Cpu& cpu, float* corrections) const {
+    ForEachTask(cpu, tiling_.count(), [&](auto& gradients, int row, int head, int64_t index) {
+      const Band band = problem_.BandOf(row);
+      const QueryTile tile = tiling_.Tile(row, head, tiling_.count() - 1 - index).Within(band);
+      const Range keys = band.SeenByAny(tile.tokens);
+      if (!keys.empty()) gradients.FindCorrections(tile, keys, corrections);
+    });
+  }
 
   void Run(const Cpu& cpu) const {
     const int64_t heads = int64_t{problem_.rows} * problem_.key.heads;
@@ -189,16 +198,25 @@ class HeadGradients {
 
 }  // namespace
 
-int64_t AttentionBackward::ScratchBytes(const Cpu&) const { return 0; }
+int64_t AttentionBackward::ScratchBytes(const Cpu&) const {
+  return d_query.dtype.bytes == 2 ? d_query.batch * d_query.size(0, 3) * sizeof(float) : 0;
+}
 
-void AttentionBackward::Run(const Cpu& cpu, Arena) const {
-  const BackwardProblem backward{.problem = inputs.Describe(d_query.batch),
-                                 .out = HeadsOf(out),
-                                 .normalizers = HeadsOf(normalizers),
-                                 .d_out = HeadsOf(d_out),
-                                 .d_log_sum_exp = HeadsOf(d_log_sum_exp)};
+void AttentionBackward::Run(const Cpu& cpu, Arena scratch) const {
+  BackwardProblem backward{.problem = inputs.Describe(d_query.batch),
+                           .out = HeadsOf(out),
+                           .normalizers = HeadsOf(normalizers),
+                           .d_out = HeadsOf(d_out),
+                           .d_log_sum_exp = HeadsOf(d_log_sum_exp),
+                           .corrections = nullptr};
   WithWideType(backward.problem.query.type, [&]<class T>(T) {
-    HeadGradients<T>(backward, HeadsOf(d_query), HeadsOf(d_key), HeadsOf(d_value)).Run(cpu);
+    const HeadGradients<T> gradients(backward, HeadsOf(d_query), HeadsOf(d_key), HeadsOf(d_value));
+    if (const int64_t count = ScratchBytes(cpu) / sizeof(float)) {
+      float* corrections = scratch.take<float>(count);
+      gradients.FindCorrections(cpu, corrections);
+      backward.corrections = corrections;
+    }
+    gradients.Run(cpu);
   });
   if (d_bias.present) BiasGradient(cpu, backward, PairsOf(d_bias));
 }

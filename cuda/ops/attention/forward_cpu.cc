@@ -45,11 +45,11 @@ class RunningSoftmax {
       }
       for (int lane = 0; lane < width; ++lane) sums_[lane] += sums[lane];
     });
-    Product<T>{.left = values.view().Transposed(),
-               .right = scores.view(),
-               .rows = dims_,
-               .depth = keys,
-               .columns = lanes_}
+    MatrixProduct<T>{.left = values.view().Transposed(),
+                     .right = scores.view(),
+                     .rows = dims_,
+                     .depth = keys,
+                     .columns = lanes_}
         .AddTo(weighted_values_.view());
   }
 

@@ -12,7 +12,7 @@ struct Multiplier {
   static constexpr int kLanes = kBytes / sizeof(T);
   using Vector = jaxops::Vector<T, kBytes>;
 
-  Product<T> product;
+  MatrixProduct<T> product;
   MatrixView<T> to;
   bool adds;
 
@@ -61,23 +61,23 @@ struct Multiplier {
 };
 
 template <class T>
-void Multiply(const Product<T>& product, MatrixView<T> to, bool adds) {
+void Multiply(const MatrixProduct<T>& product, MatrixView<T> to, bool adds) {
   WithSimd([&](auto bytes) { Multiplier<T, bytes()>{product, to, adds}.Run(); });
 }
 
 }  // namespace
 
 template <class T>
-void Product<T>::WriteTo(MatrixView<T> to) const {
+void MatrixProduct<T>::WriteTo(MatrixView<T> to) const {
   Multiply(*this, to, false);
 }
 
 template <class T>
-void Product<T>::AddTo(MatrixView<T> to) const {
+void MatrixProduct<T>::AddTo(MatrixView<T> to) const {
   Multiply(*this, to, true);
 }
 
-template struct Product<float>;
-template struct Product<double>;
+template struct MatrixProduct<float>;
+template struct MatrixProduct<double>;
 
 }  // namespace jaxops

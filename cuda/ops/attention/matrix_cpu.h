@@ -61,7 +61,7 @@ class Matrix {
 // scale * left * right, of (rows, depth) and (depth, columns). Each element is summed in the order
 // of depth, so its bits do not depend on its place. Only `left` may be transposed.
 template <class T>
-struct Product {
+struct MatrixProduct {
   MatrixView<T> left, right;
   int rows, depth, columns;
   T scale = 1;

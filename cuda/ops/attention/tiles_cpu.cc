@@ -78,12 +78,12 @@ bool Scorer<T>::Score(Range tile) {
   if (has_offsets && (SegmentsAreApart(tile) || !FillOffsets(tile))) return false;
   Read(problem_.key, tile, keys);
   Read(problem_.value, tile, values);
-  Product<T>{.left = keys.view(),
-             .right = queries_.view(),
-             .rows = tile.size(),
-             .depth = problem_.key.dims,
-             .columns = tile_.lanes(),
-             .scale = static_cast<T>(problem_.scale)}
+  MatrixProduct<T>{.left = keys.view(),
+                   .right = queries_.view(),
+                   .rows = tile.size(),
+                   .depth = problem_.key.dims,
+                   .columns = tile_.lanes(),
+                   .scale = static_cast<T>(problem_.scale)}
       .WriteTo(scores.view());
   if (problem_.softcap > 0) Cap(tile.size());
   if (has_offsets) AddOffsets(tile.size());

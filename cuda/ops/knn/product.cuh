@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/mma.cuh"
 #include "ops/knn/filter.h"
 
 namespace jaxops {
@@ -53,7 +54,7 @@ class TileProduct {
         CopySlab(stage + kSlabBytes, fetch_data, fetch_step);
         if (++fetch_step == steps) fetch_step = 0, fetch_data = data_tile(++fetch_tile);
       }
-      asm volatile("cp.async.commit_group;");
+      CommitCopies();
       fetch_stage = (fetch_stage + 1) % kStages;
     };
 
@@ -105,24 +106,11 @@ class TileProduct {
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
         for (int r = 0; r < 8; ++r) {
-          float (&sum)[4] = products.fragments[i][r];
-          const uint32_t (&q)[4] = queries[i];
-          const uint32_t* x = &rows[r / 2][r % 2 * 2];
-          asm volatile(
-              "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-              "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-              : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-              : "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3]), "r"(x[0]), "r"(x[1]));
+          MultiplyAdd<Fp16>(products.fragments[i][r], queries[i], &rows[r / 2][r % 2 * 2]);
         }
       }
     }
   };
-
-  __device__ static void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address));
-  }
 
   // A slab lies in global memory just as it does in shared memory.
   __device__ static void CopySlab(uint32_t to, const Element* tile, int step) {
@@ -130,14 +118,13 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < kSlabBytes / (kThreads * 16); ++i) {
       const int offset = threadIdx.x * 16 + i * kThreads * 16;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + offset),
-                   "l"(from + offset));
+      CopyAsync(to + offset, from + offset);
     }
   }
 
   // Waits for the oldest stage in flight. All warps have then also left the stage before it.
   __device__ static void AwaitStage() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    AwaitCopies<kStages - 2>();
     __syncthreads();
   }
 };

@@ -1,0 +1,72 @@
+// The floating types of tensor cores, and conversions to and from float. NVRTC can compile this
+// header.
+#pragma once
+
+#include "common/basics.h"
+
+namespace jaxops {
+
+enum class Fp16 : uint16_t {};
+enum class Bf16 : uint16_t {};
+
+template <class T>
+inline constexpr bool kIsNarrow = sizeof(T) == 2;
+template <class T>
+inline constexpr bool kIsFp16 = false;
+template <>
+inline constexpr bool kIsFp16<Fp16> = true;
+
+__device__ inline float Infinity() { return __int_as_float(0x7f800000); }
+
+__device__ inline float Widen(float x) { return x; }
+__device__ inline float Widen(Bf16 x) { return __uint_as_float(static_cast<uint32_t>(x) << 16); }
+
+__device__ inline float Widen(Fp16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(static_cast<uint16_t>(x)));
+  return wide;
+}
+
+// Element 0 or 1 of a word that holds two narrow ones.
+template <class T>
+__device__ float WidenFromPair(uint32_t pair, int i) {
+  return Widen(static_cast<T>(static_cast<uint16_t>(pair >> 16 * i)));
+}
+
+template <class T>
+__device__ uint32_t RoundToPair(float first, float second) {
+  uint32_t pair;
+  if constexpr (kIsFp16<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+template <class T>
+__device__ T RoundTo(float x) {
+  if constexpr (kIsNarrow<T>) {
+    return static_cast<T>(static_cast<uint16_t>(RoundToPair<T>(x, 0)));
+  } else {
+    return x;
+  }
+}
+
+__device__ inline uint32_t RoundToTf32(float x) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+#else
+  return (__float_as_uint(x) + 0x1000) & ~0x1fffu;
+#endif
+}
+
+// Within 2 units in the last place. Subnormal results are 0.
+__device__ inline float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace jaxops

@@ -1,0 +1,132 @@
+// Chooses the GPU's kernels for a problem, and prepares what they read.
+#include <cstdlib>
+#include <string_view>
+
+#include "common/divider.h"
+#include "ops/attention/attention.h"
+#include "ops/attention/cached.h"
+#include "ops/attention/passes.cuh"
+
+namespace jaxops {
+namespace {
+
+bool UsesHopper() {
+  const char* setting = std::getenv("JAXOPS_GPU_ISA");
+  const std::string_view wanted = setting ? setting : "";
+  if (wanted == "sm_80") return false;
+  if (!wanted.empty()) {
+    throw std::invalid_argument("JAXOPS_GPU_ISA is '" + std::string(wanted) +
+                                "'; set it to sm_80, or unset it");
+  }
+  return DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
+}
+
+// TMA takes aligned heads, in pieces of at least the 8 rows of its swizzle.
+bool SuitsHopper(const Problem& problem) {
+  return UsesHopper() && BytesOf(problem.query.type) == 2 && problem.pages.size % 8 == 0 &&
+         problem.query.is_aligned() && problem.key.is_aligned() && problem.value.is_aligned();
+}
+
+template <class T>
+__device__ float DotShare(const Heads& a, const char* x, const Heads& b, const char* y,
+                          GpuTeam team) {
+  constexpr int kCount = 16 / sizeof(T);
+  struct alignas(16) Wide {
+    T at[kCount];
+  };
+  float sum = 0;
+  if (a.is_aligned() && b.is_aligned()) {
+#pragma unroll 2
+    for (int i = team.rank(); i < a.dims / kCount; i += team.kSize) {
+      const Wide u = reinterpret_cast<const Wide*>(x)[i], v = reinterpret_cast<const Wide*>(y)[i];
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) sum += Widen(u.at[j]) * Widen(v.at[j]);
+    }
+    return sum;
+  }
+  for (int i = team.rank(); i < a.dims; i += team.kSize) {
+    sum += Widen(reinterpret_cast<const T*>(x)[i]) * Widen(reinterpret_cast<const T*>(y)[i]);
+  }
+  return sum;
+}
+
+template <class T>
+struct FindQueryTerms {
+  Gradients gradients;
+  Heads out, normalizers, d_log_sum_exp;
+  Divider heads, tokens;
+  float unit_log2;
+
+  __device__ void operator()(int64_t query, GpuTeam team) const {
+    const auto [slot, head] = heads.Divide(query);
+    const auto [row, token] = tokens.Divide(slot);
+    const auto in = [&](const Heads& array) { return array.At(array.Slot(row, token), head); };
+    const auto floats = [&](const Heads& array) {
+      return reinterpret_cast<const float*>(in(array));
+    };
+    QueryTerms terms{.exponent = {0, Infinity()}, .mean = 0, .d_log_sum_exp = 0};
+    const float mean =
+        team.Sum(DotShare<T>(out, in(out), gradients.d_out, in(gradients.d_out), team));
+    // The cotangents of a query that sees nothing may be anything.
+    if (const float log2_sum = floats(normalizers)[1]; log2_sum != Infinity()) {
+      const float slope = d_log_sum_exp.data ? *floats(d_log_sum_exp) : 0;
+      terms = {Exponent::From<T>(floats(normalizers)[0], unit_log2), mean - slope, slope};
+      terms.exponent.offset += log2_sum;
+    }
+    if (team.rank() == 0) gradients.Terms(row, head, token) = terms;
+  }
+};
+
+// Lays the scratch out, or with an empty arena measures it.
+struct BackwardPlan {
+  AttentionPass pass;
+  Gradients gradients;
+
+  BackwardPlan(const AttentionBackward& op, Arena& scratch)
+      : pass(op.inputs.Describe(op.d_query.batch), true, scratch),
+        gradients{HeadsOf(op.d_out), HeadsOf(op.d_query), HeadsOf(op.d_key), HeadsOf(op.d_value),
+                  scratch.take<QueryTerms>(op.d_query.total() / op.d_query.dim(3))} {}
+};
+
+}  // namespace
+
+int64_t ForwardScratchBytes(const Gpu&, const Problem& problem) {
+  if (Decodes(problem)) return DecodeScratchBytes(problem);
+  Arena scratch;
+  AttentionPass(problem, false, scratch);
+  return scratch.used();
+}
+
+void Forward(const Gpu& gpu, const Problem& problem, const ForwardResults& results, Arena scratch) {
+  if (Decodes(problem)) return Decode(gpu, {problem, {}, {}}, results, scratch);
+  const AttentionPass pass(problem, false, scratch);
+  pass.coverage.Fill(gpu, problem);
+  SuitsHopper(problem) ? HopperForward(gpu, pass, results) : PortableForward(gpu, pass, results);
+}
+
+int64_t AttentionBackward::ScratchBytes(const Gpu&) const {
+  Arena scratch;
+  const BackwardPlan plan(*this, scratch);
+  return scratch.used() +
+         (d_bias.present ? BiasGradientScratchBytes(PairsOf(d_bias), plan.pass.problem) : 0);
+}
+
+void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
+  const BackwardPlan plan(*this, scratch);
+  const Problem& problem = plan.pass.problem;
+  plan.pass.coverage.Fill(gpu, problem);
+  WithFloat(problem.query.type, [&]<class T>(T) {
+    ForEachWithTeam(gpu, d_query.total() / problem.query.dims,
+                    FindQueryTerms<T>{plan.gradients, HeadsOf(out), HeadsOf(normalizers),
+                                      HeadsOf(d_log_sum_exp), Divider(problem.query.heads),
+                                      Divider(problem.query.tokens), plan.pass.scoring.unit_log2});
+  });
+  if (SuitsHopper(problem) && plan.gradients.d_out.is_aligned()) {
+    HopperBackward(gpu, plan.pass, plan.gradients);
+  } else {
+    PortableBackward(gpu, plan.pass, plan.gradients);
+  }
+  if (d_bias.present) BiasGradient(gpu, plan.pass, plan.gradients, PairsOf(d_bias), scratch);
+}
+
+}  // namespace jaxops

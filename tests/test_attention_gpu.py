@@ -1,0 +1,101 @@
+"""What only attention on a GPU has: launches that depend on each other, a switch, and NVRTC."""
+
+import ctypes
+import functools
+import importlib.metadata
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops as jo
+from tests.attention_checks import (
+    GPU,
+    Shape,
+    both_passes,
+    filled_cache,
+    new_tokens,
+    on,
+    random_operands,
+)
+from tests.compare import assert_same_bits
+
+IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}
+NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
+
+
+@on(GPU[0])
+def test_a_graph_draws_its_tiles_afresh_in_each_replay(variant):
+    function = functools.partial(both_passes, is_causal=True)
+    recorded, plain = (jax.jit(function, compiler_options=x) for x in (IN_A_GRAPH, NO_GRAPHS))
+    for seed in range(4):
+        operands = random_operands(Shape(20, 300, 300, 8, 8), variant.dtype, seed)
+        assert_same_bits(recorded(operands), plain(operands))
+
+
+@on(GPU[0])
+def test_a_graph_merges_the_parts_of_its_own_step(variant):
+    shape = Shape(3, 1, 3000, 8, 2, 128)
+    recorded, plain = (
+        jax.jit(jo.cached_attention, compiler_options=x) for x in (IN_A_GRAPH, NO_GRAPHS)
+    )
+    cache = filled_cache(shape, variant.dtype, [2900, 0, 700])
+    for seed in range(4):
+        tokens = new_tokens(shape, variant.dtype, seed)
+        result = recorded(*tokens, cache)
+        assert_same_bits(result, plain(*tokens, cache))
+        cache = result[1]
+
+
+@on(GPU[0])
+def test_an_unknown_gpu_instruction_set_is_refused(variant, monkeypatch):
+    monkeypatch.setenv("JAXOPS_GPU_ISA", "sm_20")
+    x = np.ones((1, 77, 1, 8), np.float16)
+    with pytest.raises(Exception, match="JAXOPS_GPU_ISA is 'sm_20'"):
+        jo.dot_product_attention(x, x, x).block_until_ready()
+
+
+OWN_KERNEL = b"""
+#include "ops/attention/decode_merge.cuh"
+#include "ops/attention/decode_part.cuh"
+
+using namespace jaxops;
+
+extern "C" __global__ void step(const __grid_constant__ Decoding job, ForwardResults results) {
+  using Part = PartAttention<Bf16, Bf16, 128>;
+  __shared__ alignas(128) char shared[Part::kSharedBytes];
+  for (int task = 0; task < job.attend_tasks(); ++task) Part(job, task, shared).Run();
+  __syncthreads();
+  for (int task = 0; task < job.merge_tasks(); ++task) PartMerge<Bf16>(job, task).Run(results);
+}
+"""
+
+
+def load_nvrtc():
+    files = importlib.metadata.files("nvidia-cuda-nvrtc")
+    for prefix in ("libnvrtc-builtins.so", "libnvrtc.so"):
+        library = ctypes.CDLL(next(x.locate() for x in files if x.name.startswith(prefix)))
+    return library
+
+
+def test_nvrtc_compiles_the_decode_headers_with_no_others():
+    try:
+        nvrtc = load_nvrtc()
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("nvidia-cuda-nvrtc is not installed")
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert (
+        nvrtc.nvrtcCreateProgram(ctypes.byref(program), OWN_KERNEL, b"own.cu", 0, None, None) == 0
+    )
+    options = [b"-std=c++20", b"-arch=sm_80", b"-I" + bytes(Path(__file__).parents[1] / "cuda")]
+    status = nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
+
+    def output(kind):
+        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, text)
+        return text.value.decode()
+
+    assert (status, output("ProgramLog")) == (0, "")
+    assert "mma.sync" in output("PTX")

@@ -134,8 +134,8 @@ def gpu_attention_cases() -> dict[str, attention.Case]:
     """Unless its name says otherwise, a case is causal at B=4, T=4,096 and H=128, in bfloat16."""
     case = attention.Case
     return {
-        "causal H=128": case(native=True),
-        "causal H=64": case(dims=64, native=True),
+        "causal H=128": case(),
+        "causal H=64": case(dims=64),
         "softcap": case(softcap=50.0),
         "H=20": case(dims=20),
         "T=4,001 and a mask": case(tokens=4001, mask=True),

@@ -41,8 +41,6 @@ class Case(NamedTuple):
     bias: bool = False
     """A (1, N, T, S) one."""
     backward: bool = False
-    native: bool = False
-    """Whether to time ``implementation="native"`` as well as the default."""
 
 
 class Inputs(NamedTuple):
@@ -165,12 +163,11 @@ def _options(case: Case) -> dict[str, Any]:
     return {"is_causal": case.causal, "local_window_size": window}
 
 
-def _ours(case: Case, implementation: Literal["native"] | None, inputs: Inputs) -> Array:
+def _ours(case: Case, inputs: Inputs) -> Array:
     return jo.dot_product_attention(
         *inputs[:5],
         softcap=case.softcap,
         segment_ids=inputs.segment_ids,
-        implementation=implementation,
         **_options(case),
     )
 
@@ -195,9 +192,7 @@ def _capped_and_causal(case: Case, inputs: Inputs) -> Array:
 
 
 def _functions(case: Case) -> Iterator[tuple[str, Callable[[Inputs], Array]]]:
-    yield "jaxops", partial(_ours, case, None)
-    if case.native:
-        yield "jaxops native", partial(_ours, case, "native")
+    yield "jaxops", partial(_ours, case)
     if case.softcap:
         yield "XLA", partial(_capped_and_causal, case)
         return

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._attention.dot_product import dot_product_attention
+from jaxops._batches import split_of
 from jaxops._checks import Checks
 from jaxops._primitive import Implementation
 
@@ -51,6 +53,7 @@ def attention_fn(
         dtype: the dtype to compute in, by default the operands' common one.
         precision, force_fp32_for_softmax: change nothing. Products keep the precision of their
             dtype, and the softmax is in float32 or wider.
+        is_causal: nnx passes its own, from the layer's call, over one that ``partial`` has bound.
         options: go to ``dot_product_attention``, as ``softcap`` or ``local_window_size``.
     """
     check = Checks("flax.attention_fn")
@@ -78,12 +81,22 @@ def attention_fn(
     given = {"query": query, "key": key, "value": value}
     heads = [check.numbers(name, x) for name, x in given.items()]
     query, key, value = (promote_dtype or _promote)(heads, dtype=dtype)
+    positional = is_causal or options.get("local_window_size") is not None
+    if positional and "query_offset" not in options and _is_decoding(query, key):
+        raise check.value_error(
+            "is_causal and local_window_size need the query's position, which a decoding layer "
+            f"does not pass, got one query for {key.shape[-3]} keys; pass a mask instead"
+        )
     attend = functools.partial(
         dot_product_attention, is_causal=is_causal, implementation=implementation, **options
     )
     if mask is not None:
         mask = check.array("mask", mask).astype(bool)
     return _over_batch(check, attend, query, key, value, bias, mask)
+
+
+def _is_decoding(query: Array, key: Array) -> bool:
+    return min(query.ndim, key.ndim) >= 3 and query.shape[-3] == 1 < key.shape[-3]
 
 
 def _promote(arrays: list[Array], *, dtype: DTypeLike | None) -> list[Array]:
@@ -110,4 +123,20 @@ def _over_batch(check: Checks, attend: Callable[..., Array], *operands: Any) -> 
             if x.ndim == query.ndim:
                 pairs[i], axes[i] = (x[0], None) if len(x) == 1 else (x, 0)
     inner = functools.partial(_over_batch, check, attend)
-    return jax.vmap(inner, (0, 0, 0, *axes))(query, key, value, *pairs)
+    axes = [0, 0, 0, *axes]
+    mapped = (
+        x if axis is None else _split_first_like(query, x)
+        for x, axis in zip((query, key, value, *pairs), axes, strict=True)
+    )
+    return jax.vmap(inner, axes)(*mapped)
+
+
+def _split_first_like(query: Array, x: Array) -> Array:
+    """On an explicit mesh, ``vmap`` needs all that it maps to be split alike."""
+    first, (own, *others) = split_of(query)[0], split_of(x)
+    if own == first:
+        return x
+    sharding = jax.typeof(x if first is None else query).sharding
+    taken = set(jax.tree.leaves(first))
+    rest = [None if taken & set(jax.tree.leaves(along)) else along for along in others]
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(first, *rest)))

@@ -13,6 +13,7 @@ from tests.attention_checks import (
     GPU,
     REFERENCES,
     Shape,
+    Variant,
     check_attention,
     every_argument,
     normal,
@@ -187,9 +188,34 @@ def test_a_query_that_sees_no_key(variant, by):
     operands, options = random_operands(RAGGED, variant.dtype), {"mask": seen}
     if by == "bias":
         operands["bias"], options = np.where(seen, 0, -np.inf).astype(np.float32), {}
+    # As the gradient of the norm of a zero output is.
+    operands["d_out"][:, [0, 64]] = np.nan
     results = check_attention(variant, operands, **options)
     assert not results["out"][:, [0, 64, 129]].any()
     assert not results["d_query"][:, [0, 64, 129]].any()
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "query_offset": -140},
+        {"local_window_size": 9},
+        {"key_value_seq_lengths": np.int32([0, 0])},
+        {"segment_ids": (np.int32([range(150)] * 2) // 100, np.zeros((2, 70), np.int32))},
+    ],
+    ids=["offset", "window", "length", "segments"],
+)
+def test_the_cotangent_of_a_query_that_sees_no_key_is_not_read(variant, options):
+    operands = random_operands(Shape(2, 150, 70), variant.dtype)
+    operands["d_out"][:, 135] = np.nan
+    check_attention(variant, operands, **options)
+
+
+@on(Variant("gpu", "native", "float32", "sm_80"))
+def test_wide_heads_on_a_card_with_little_shared_memory(variant):
+    operands, options = every_argument(Shape(2, 100, 170, 2, 1, 256), variant.dtype)
+    check_attention(variant, operands, **options)
 
 
 @on_kernels_and_reference
@@ -217,7 +243,7 @@ def test_scales(variant, scale):
 def test_one_key_has_nearly_all_the_weight(variant, dims, softcap):
     """The rounding of the output would then be most of the gradients' error."""
     operands = random_operands(Shape(2, 200, 300, 2, 1, dims), variant.dtype)
-    operands["query"][..., 0], operands["key"][:, 137, :, 0] = 4, 3 * dims**0.5
+    operands["query"][..., -1], operands["key"][:, 137, :, -1] = 4, 3 * dims**0.5
     check_attention(variant, operands, softcap=softcap)
 
 

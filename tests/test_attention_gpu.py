@@ -10,14 +10,18 @@ import numpy as np
 import pytest
 
 import jaxops as jo
+from jaxops import _native
+from tests import attention_oracles as oracles
 from tests.attention_checks import (
     GPU,
     Shape,
+    assert_within,
     both_passes,
     filled_cache,
     new_tokens,
     on,
     random_operands,
+    with_bias,
 )
 from tests.compare import assert_same_bits
 
@@ -46,6 +50,36 @@ def test_a_graph_merges_the_parts_of_its_own_step(variant):
         result = recorded(*tokens, cache)
         assert_same_bits(result, plain(*tokens, cache))
         cache = result[1]
+
+
+@pytest.mark.parametrize(
+    ("batch", "shape", "bias"),
+    [
+        (16, Shape(1, 32, 1024, 8, 8, 16), None),
+        (96, Shape(1, 1, 600, 16, 4, 128), None),
+        (16, Shape(1, 512, 512, 8, 8, 8), (1, 1, 512, 512)),
+    ],
+    ids=["tiled_when_whole", "decode", "bias_gradient"],
+)
+@on(GPU[0])
+def test_a_part_of_a_batch_runs_in_the_scratch_of_the_whole(
+    variant, batch, shape, bias, monkeypatch
+):
+    """As it must when XLA splits an exported program among devices."""
+    operands = (
+        with_bias(shape, variant.dtype, bias) if bias else random_operands(shape, variant.dtype)
+    )
+    for key, target in _native.TARGETS.items():
+
+        def for_whole(*described, size=target.scratch_bytes):
+            *arrays, attributes = described
+            grown = ([x and (*x[:2], (batch, *x[2][1:])) for x in xs] for xs in arrays)
+            return size(*grown, attributes)
+
+        monkeypatch.setitem(_native.TARGETS, key, target._replace(scratch_bytes=for_whole))
+    part = jax.tree.map(lambda x: np.stack([x] * (batch // 4)), operands)
+    results = jax.jit(jax.vmap(lambda xs: both_passes(xs)))(part)
+    assert_within({name: x[-1] for name, x in results.items()}, oracles.expect(operands))
 
 
 @on(GPU[0])

@@ -284,3 +284,18 @@ def test_create():
     assert cache.page_table.tolist() == [[0, 1, 2], [3, 4, 5]]
     cache = jo.KVCache.create(2, 8, 2, 8, page_size=4, num_pages=3)
     assert (len(cache.keys), cache.page_table.tolist()) == (3, [[-1, -1], [-1, -1]])
+
+
+def test_one_length_frees_every_row():
+    shape = Shape(2, 3, 20)
+    tokens, cache = new_tokens(shape, "float32"), filled_cache(shape, "float32", [9, 4])
+    freed = (jo.cached_attention(*tokens, cache._replace(lengths=x)) for x in (0, np.int32([0, 0])))
+    assert_same_bits(*freed)
+
+
+def test_a_loop_can_carry_a_cache_of_int64_lengths_and_pages(x64):
+    shape = Shape(2, 1, 20)
+    tokens, cache = new_tokens(shape, "float32"), filled_cache(shape, "float32", [9, 4], 4)
+    cache = cache._replace(lengths=np.int64(cache.lengths), page_table=np.int64(cache.page_table))
+    after = jax.lax.fori_loop(0, 3, lambda _, x: jo.cached_attention(*tokens, x)[1], cache)
+    assert_same_bits(after.lengths, np.int64([12, 7]))

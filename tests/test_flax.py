@@ -100,3 +100,22 @@ def test_dropout_and_sowing_raise_only_when_asked_for():
 def test_the_adapter_does_not_import_flax():
     program = "import sys, jaxops.flax; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": (2, 0)}])
+def test_a_decoding_layer_refuses_what_needs_its_position(options):
+    bound = functools.partial(attention_fn, **options)
+    layer = linen.MultiHeadDotProductAttention(num_heads=2, decode=True, attention_fn=bound)
+    variables = layer.init(jax.random.key(0), X)
+    with pytest.raises(ValueError, match="one query for 12 keys; pass a mask"):
+        layer.apply(variables, X[:, :1], mutable=["cache"])
+
+
+def test_batch_dimensions_that_an_explicit_mesh_splits_in_the_query_alone():
+    x = normal(np.random.default_rng(0), (2, 3, 5, 4, 8), "float32")
+    mask = linen.make_causal_mask(x[..., 0, 0])
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), explicit, devices=jax.devices("cpu")[:2])):
+        split, whole = (jax.device_put(x, jax.P(*spec)) for spec in (["a"], []))
+        result = jax.jit(attention_fn)(split, whole, whole, mask=np.asarray(mask))
+    assert_close(result, linen.dot_product_attention(x, x, x, mask=mask), 1e-5)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxops as jo
+from tests import attention_checks as checks
+from tests import attention_oracles
 
 NEEDED_BYTES = 36 << 30
 LENGTH = 2**31 + 2**27 + 12_345
@@ -69,6 +71,31 @@ def check_the_most_that_int32_counts():
     assert_everywhere(values, lambda i: i + length - count)
 
 
+def repeated(rows, arrays):
+    return jax.jit(
+        lambda xs: jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), xs)
+    )(arrays)
+
+
+def check_attention():
+    shape = checks.Shape(1, 256, 130, 16, 1, 128)
+    operands, rows = checks.random_operands(shape, "bfloat16"), LENGTH // (256 * 16 * 128)
+    last = jax.jit(lambda xs: jax.tree.map(lambda x: x[-1:], checks.both_passes(xs)))
+    checks.assert_within(last(repeated(rows, operands)), attention_oracles.expect(operands))
+
+
+def check_cache():
+    shape, rows = checks.Shape(1, 1, 512, 8, 8, 128), LENGTH // (512 * 8 * 128)
+    one = checks.filled_cache(shape, "bfloat16", [300])
+    for count in (1, 70):
+        tokens = checks.new_tokens(shape._replace(queries=count), "bfloat16")
+        out, after = jax.jit(jo.cached_attention, donate_argnums=3)(*repeated(rows, (*tokens, one)))
+        expected, _ = attention_oracles.cached(*tokens, one)
+        checks.assert_within({"out": out[-1:]}, {"out": expected})
+        assert jnp.array_equal(after.values[-1:, 300 : 300 + count], tokens[2])
+        del out, after
+
+
 def test_more_than_int32_can_index(device, x64):
     """One test, so that parallel workers do not all need the memory at once."""
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < NEEDED_BYTES:
@@ -78,3 +105,6 @@ def test_more_than_int32_can_index(device, x64):
     check_moves(x, mask)
     check_slices(x)
     check_the_most_that_int32_counts()
+    del x, mask
+    check_attention()
+    check_cache()

@@ -102,6 +102,10 @@ inline Grid WarpGrid(int64_t items, int64_t warp_bytes) {
   return {StridingBlocks(items, warps), warps * kWarp, warps * warp_bytes};
 }
 
+__device__ inline void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t GlobalThreads() { return int64_t{gridDim.x} * blockDim.x; }
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike, DTypeLike
@@ -67,8 +68,12 @@ class KVCache(NamedTuple):
         heads = check.integer("num_kv_heads", num_kv_heads, 0)
         head_dim = check.integer("head_dim", head_dim, 0)
         value_dim = head_dim if value_dim is None else check.integer("value_dim", value_dim, 0)
+        try:
+            dtype = jnp.dtype(dtype)
+        except TypeError as error:
+            raise check.type_error(f"dtype must be a dtype, got {dtype!r}; use bfloat16") from error
         if not jnp.issubdtype(dtype, jnp.floating):
-            raise check.type_error(f"dtype must be floating, got {jnp.dtype(dtype)}; use bfloat16")
+            raise check.type_error(f"dtype must be floating, got {dtype}; use bfloat16")
         slots, table = _slots_and_table(check, batch, capacity, page_size, num_pages)
         keys, values = (jnp.zeros((*slots, heads, dims), dtype) for dims in (head_dim, value_dim))
         return cls(keys, values, jnp.zeros(batch, jnp.int32), table)
@@ -134,7 +139,11 @@ def cached_attention(
     out, keys, values, lengths = split_each_as(
         splits, run, query, (key, value), checked, new_lengths, factor
     )
-    return out, KVCache(keys, values, lengths, checked.page_table)
+    # A loop that carries the cache needs its types kept.
+    if getattr(cache.lengths, "dtype", None) == jnp.int64:
+        lengths = lengths.astype(jax.dtypes.canonicalize_dtype(jnp.int64))
+    table = None if cache.page_table is None else jnp.asarray(cache.page_table)
+    return out, KVCache(keys, values, lengths, table)
 
 
 def _slots_and_table(
@@ -170,6 +179,8 @@ def _checked(check: AttentionChecks, cache: Any, key: Array, value: Array) -> KV
         "cache.values", values, keys.shape[:2] + value.shape[2:], f"cache.keys and {new_values}"
     )
     lengths = check.integers("cache.lengths", cache.lengths)
+    if not lengths.ndim:
+        lengths = jnp.broadcast_to(lengths, (rows,))
     check.shaped("cache.lengths", lengths, (rows,), new_keys)
     if not paged:
         return KVCache(keys, values, saturated_int32(lengths))

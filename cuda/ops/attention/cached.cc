@@ -67,7 +67,8 @@ void CachedAttention::Run(const Device& device, Arena scratch) const {
   }
   const CacheStep step = Describe(*this);
 #ifdef __CUDACC__
-  if (Decodes(step.problem)) return Decode(device, step, {HeadsOf(out), nullptr, nullptr}, scratch);
+  if (Decodes(step.problem, scratch))
+    return Decode(device, step, {HeadsOf(out), nullptr, nullptr}, scratch);
 #endif
   Prefill(device, step, HeadsOf(out), scratch);
 }

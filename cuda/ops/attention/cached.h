@@ -27,7 +27,7 @@ struct CachedAttention {
 
 // The GPU has a kernel of its own for a few new tokens. It appends them too, if the problem is
 // cached.
-bool Decodes(const Problem&);
+bool Decodes(const Problem&, const Arena& scratch);
 int64_t DecodeScratchBytes(const Problem&);
 void Decode(const Gpu&, const CacheStep&, const ForwardResults&, Arena);
 

@@ -36,7 +36,19 @@ int SumDims(const Problem& problem) {
   return std::bit_ceil<unsigned>(Max(problem.value.dims, Decoding::kMergeDims));
 }
 
-int GangParts(const Problem& problem) {
+// The scratch for each part that a gang may have.
+int64_t PartBytes(const Problem& problem) {
+  const int64_t queries = CeilDiv(problem.rows, kWarp) * problem.query.tokens * problem.query.heads;
+  return queries * (sizeof(Total) + SumDims(problem) * sizeof(float));
+}
+
+// A batch that has been split among devices wants more parts for each row, and must make do with
+// the scratch of the whole.
+int64_t AffordableParts(const Problem& problem, const Arena& scratch) {
+  return scratch.left() / PartBytes(problem);
+}
+
+int WantedParts(const Problem& problem) {
   // Scratch is sized with no GPU to ask, so this suits the largest cards: ten warps on each of
   // their multiprocessors keep the memory busy, and all start at once.
   constexpr int64_t kWave = 1280, kMostRowParts = 128, kLongRow = 512;
@@ -50,9 +62,10 @@ int GangParts(const Problem& problem) {
   return Max(Min(share, useful), keys > kLongRow ? 2 * rows : rows);
 }
 
-Decoding Plan(const CacheStep& step, Arena& scratch) {
+Decoding Plan(const CacheStep& step, Arena scratch) {
   const Problem& problem = step.problem;
-  const int gang_parts = GangParts(problem), sum_dims = SumDims(problem);
+  const int gang_parts = Min<int64_t>(WantedParts(problem), AffordableParts(problem, scratch)),
+            sum_dims = SumDims(problem);
   // As few lanes to a part as let each load all of its parts at once, but a whole sector's worth.
   const int turns = std::bit_ceil<unsigned>(
       CeilDiv(gang_parts / Min(problem.rows, kWarp), Decoding::kMergeDepth));
@@ -65,8 +78,9 @@ Decoding Plan(const CacheStep& step, Arena& scratch) {
       kLargest<int32_t>) {
     throw std::length_error("too many queries");
   }
-  job.totals = scratch.take<Total>(job.parts() * job.row_queries());
-  job.sums = scratch.take<float>(job.parts() * job.row_queries() * sum_dims);
+  const int64_t places = job.parts() * job.row_queries();
+  job.sums = reinterpret_cast<float*>(scratch.take<char>(gang_parts * PartBytes(problem)));
+  job.totals = reinterpret_cast<Total*>(job.sums + places * sum_dims);
   return job;
 }
 
@@ -82,7 +96,8 @@ void LaunchParts(const Gpu& gpu, const Decoding& job) {
 
 // Every 16 queries of a key head take a pass over the keys here. The tiled kernels take one for up
 // to 128 tokens, but cannot split a long row when there are too few heads to fill the card.
-bool Decodes(const Problem& problem) {
+bool Decodes(const Problem& problem, const Arena& scratch) {
+  if (AffordableParts(problem, scratch) < Min(problem.rows, kWarp)) return false;
   constexpr int kAlways = 8, kOverLongRows = 16, kEnoughHeads = 128, kLongRow = 32;
   const int tokens = problem.query.tokens;
   const int64_t idle =
@@ -91,9 +106,7 @@ bool Decodes(const Problem& problem) {
 }
 
 int64_t DecodeScratchBytes(const Problem& problem) {
-  Arena scratch;
-  Plan({problem, {}, {}}, scratch);
-  return scratch.used();
+  return WantedParts(problem) * PartBytes(problem);
 }
 
 void Decode(const Gpu& gpu, const CacheStep& step, const ForwardResults& results, Arena scratch) {

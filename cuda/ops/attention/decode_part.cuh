@@ -28,7 +28,8 @@ class PartAttention {
         ring_{queries_.From(kFragmentRows).memory} {}
 
   __device__ void Run() {
-    const int gang = part_ / job_.gang_parts;
+    // Most batches are one gang, and then the lengths are loaded without waiting for a division.
+    const int gang = problem_.rows <= kWarp ? 0 : part_ / job_.gang_parts;
     const RowParts all = RowParts::OfLane(job_, gang);
     const unsigned holders =
         __ballot_sync(kAllLanes, all.first <= part_ && part_ < all.first + all.count);

@@ -15,7 +15,7 @@
 namespace jaxops {
 
 struct Decoding {
-  static constexpr int kStepKeys = 16, kLeastPartSteps = 4;
+  static constexpr int kStepKeys = 16, kLeastPartSteps = 2;
   // A lane of PartMerge loads so many parts at once, kMergeDims of each.
   static constexpr int kMergeDepth = 8, kMergeDims = 4;
 
@@ -44,6 +44,7 @@ struct Decoding {
 struct RowParts {
   Band band;
   int first, count;
+  int size;  // In steps. Only a row's last part is shorter, so most end together.
 
   __device__ static RowParts OfLane(const Decoding& job, int gang) {
     const int rows = Min(job.step.problem.rows - gang * kWarp, kWarp);
@@ -53,6 +54,7 @@ struct RowParts {
     // Rounding up adds less than a part to each row.
     const unsigned size = Max<unsigned>((__reduce_add_sync(kAllLanes, steps) + spare - 1) / spare,
                                         Decoding::kLeastPartSteps);
+    parts.size = size;
     parts.count = (steps + size - 1) / size;
     int end = parts.count;
     for (int distance = 1; distance < rows; distance *= 2) {
@@ -67,7 +69,8 @@ struct RowParts {
     const auto get = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
     return {{get(band.own_end), get(band.other_end), get(band.low), get(band.high)},
             get(first),
-            get(count)};
+            get(count),
+            size};
   }
 
   __device__ Range keys() const { return band.SeenByAny({0, band.own_end}); }
@@ -76,11 +79,9 @@ struct RowParts {
   }
 
   __device__ Range KeysOf(int part) const {
-    const int even = steps() / count, longer = steps() % count;
-    const auto edge = [&](int i) {
-      return keys().begin + (i * even + Min(i, longer)) * Decoding::kStepKeys;
-    };
-    return {edge(part - first), Min(edge(part - first + 1), keys().end)};
+    const int begin = keys().begin + (part - first) * size * Decoding::kStepKeys;
+    return {begin, begin + static_cast<int>(Min<int64_t>(int64_t{size} * Decoding::kStepKeys,
+                                                         keys().end - begin))};
   }
 };
 

@@ -43,8 +43,9 @@ class QueryGradients : public WarpItem<T, false, kMayShape> {
       : WarpItem<T, false, kMayShape>(pass, item, warp),
         gradients_(gradients),
         terms_{TermsOf(0), TermsOf(1)},
-        is_far_(__any_sync(kAllLanes, terms_[0].exponent.is_far() || terms_[1].exponent.is_far())) {
-  }
+        is_far_(__any_sync(kAllLanes, terms_[0].exponent.is_far() || terms_[1].exponent.is_far())),
+        may_have_leader_(kIsNarrow<T> &&
+                         __any_sync(kAllLanes, MayHaveLeader(0) || MayHaveLeader(1))) {}
 
   // As that of KeyGradients. With kOfBias the gradients stop short of the cap.
   template <bool kOfBias = false, int kColumns>
@@ -64,7 +65,7 @@ class QueryGradients : public WarpItem<T, false, kMayShape> {
       sums_[scores.Side(i)] += slopes.at[i];
       slopes.at[i] *= of_cap.at[i], scores.at[i] *= of_cap.at[i];
     }
-    if (kIsNarrow<T> && !kOfBias) FindLeaders(scores, step);
+    if (!kOfBias && may_have_leader_) FindLeaders(scores, step);
   }
 
   template <int kDims>
@@ -92,6 +93,15 @@ class QueryGradients : public WarpItem<T, false, kMayShape> {
 
   __device__ QueryTerms& TermsOf(int side) const {
     return gradients_.Terms(this->item_.row, this->item_.head, this->position(side));
+  }
+
+  // No weight was above 2^kMostLag when the forward pass summed them.
+  __device__ bool MayHaveLeader(int side) const {
+    if (!this->exists(side)) return false;
+    const Heads& normalizers = gradients_.normalizers;
+    const char* own =
+        normalizers.At(normalizers.Slot(this->item_.row, this->position(side)), this->item_.head);
+    return reinterpret_cast<const float*>(own)[1] < kMostLag + 1;
   }
 
   template <int kColumns>
@@ -126,7 +136,7 @@ class QueryGradients : public WarpItem<T, false, kMayShape> {
 
   const Gradients& gradients_;
   QueryTerms terms_[2];
-  bool is_far_;  // Whether any of the warp's queries is.
+  bool is_far_, may_have_leader_;  // For any of the warp's queries.
   float sums_[2] = {};
   Leader leaders_[2] = {};
 };

@@ -10,6 +10,7 @@ namespace {
 constexpr StreamShape BackwardShape(int dims, bool keys_own, bool shapes) {
   const int step = keys_own || shapes || dims == 256 ? 64 : 128;
   StreamShape shape{.keys_own = keys_own,
+                    .shapes = shapes,
                     .dims = dims,
                     .groups = 2,
                     .own_tiles = 2,
@@ -121,12 +122,12 @@ __device__ void ForEachStep(Stream& stream, Prepare prepare, Differentiate diffe
   }
 }
 
-template <class T, class Stream, bool kShapes>
+template <class T, class Stream>
 __global__ __launch_bounds__(Stream::kThreads, 1) void HopperQueryGradientKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ ItemOrder order,
     const __grid_constant__ StreamSources sources, const __grid_constant__ Gradients gradients) {
   Stream::Run(pass, order, sources, nullptr, [&](Stream& stream, const Item& item, int warp_index) {
-    QueryGradients<T, kShapes> warp(pass, item, warp_index, gradients);
+    QueryGradients<T, Stream::kShapes> warp(pass, item, warp_index, gradients);
     Fragment<Stream::kDims> d_query = {};
     const auto differentiate = [&](auto place, const Step& step, auto& scores, auto& slopes) {
       warp.Differentiate(scores, slopes, step);
@@ -139,13 +140,13 @@ __global__ __launch_bounds__(Stream::kThreads, 1) void HopperQueryGradientKernel
   });
 }
 
-template <class T, class Stream, bool kShapes>
+template <class T, class Stream>
 __global__ __launch_bounds__(Stream::kThreads, 1) void HopperKeyGradientKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ ItemOrder order,
     const __grid_constant__ StreamSources sources, const __grid_constant__ Gradients gradients) {
   Stream::Run(
       pass, order, sources, &gradients, [&](Stream& stream, const Item& item, int warp_index) {
-        const KeyGradients<T, kShapes> warp(pass, item, warp_index);
+        const KeyGradients<T, Stream::kShapes> warp(pass, item, warp_index);
         Fragment<Stream::kSummed> d_key = {}, d_value = {};
         const int first_dim = stream.first_summed();
         ColumnTerms<typename Stream::Memory::Note> terms;
@@ -175,10 +176,9 @@ void HopperBackward(const Gpu& gpu, const AttentionPass& pass, const Gradients& 
       WithShaping(pass.scoring, [&]<bool kShapes>() {
         using ByQuery = HopperStream<BackwardShape(kDims, false, kShapes)>;
         using ByKey = HopperStream<BackwardShape(kDims, true, kShapes)>;
-        ByQuery::Start(gpu, HopperQueryGradientKernel<T, ByQuery, kShapes>, pass, of_queries,
-                       of_keys, gradients);
-        ByKey::Start(gpu, HopperKeyGradientKernel<T, ByKey, kShapes>, pass, of_keys, of_queries,
-                     gradients);
+        ByQuery::Start(gpu, HopperQueryGradientKernel<T, ByQuery>, pass, of_queries, of_keys,
+                       gradients);
+        ByKey::Start(gpu, HopperKeyGradientKernel<T, ByKey>, pass, of_keys, of_queries, gradients);
       });
     });
   });

@@ -7,9 +7,10 @@
 namespace jaxops {
 namespace {
 
-constexpr StreamShape ForwardShape(int dims) {
+constexpr StreamShape ForwardShape(int dims, bool shapes) {
   const int stages = dims == 64 ? 4 : 2;
   return {.keys_own = false,
+          .shapes = shapes,
           .dims = dims,
           .groups = 2,
           .own_tiles = 1,
@@ -20,10 +21,10 @@ constexpr StreamShape ForwardShape(int dims) {
           .reads_pages = true};
 }
 
-template <class T, class Stream, bool kShapes>
+template <class T, class Stream>
 __device__ void Attend(const AttentionPass& pass, const ForwardResults& results, Stream& stream,
                        const Item& item, int warp_index) {
-  const WarpItem<T, false, kShapes> warp(pass, item, warp_index);
+  const WarpItem<T, false, Stream::kShapes> warp(pass, item, warp_index);
   RunningSoftmax<T> softmax;
   Fragment<Stream::kDims> sums = {};
   if (!stream.is_empty()) {
@@ -77,12 +78,12 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
   warp.StoreResults(sums, softmax, results);
 }
 
-template <class T, class Stream, bool kShapes>
+template <class T, class Stream>
 __global__ __launch_bounds__(Stream::kThreads, 1) void HopperForwardKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ ItemOrder order,
     const __grid_constant__ StreamSources sources, const __grid_constant__ ForwardResults results) {
   Stream::Run(pass, order, sources, nullptr, [&](Stream& stream, const Item& item, int warp) {
-    Attend<T, Stream, kShapes>(pass, results, stream, item, warp);
+    Attend<T>(pass, results, stream, item, warp);
   });
 }
 
@@ -93,8 +94,8 @@ void HopperForward(const Gpu& gpu, const AttentionPass& pass, const ForwardResul
   WithNarrow(problem.query.type, [&]<class T>(T) {
     WithDims(problem, [&]<int kDims>() {
       WithShaping(pass.scoring, [&]<bool kShapes>() {
-        using Stream = HopperStream<ForwardShape(kDims)>;
-        Stream::Start(gpu, HopperForwardKernel<T, Stream, kShapes>, pass, {problem.query},
+        using Stream = HopperStream<ForwardShape(kDims, kShapes)>;
+        Stream::Start(gpu, HopperForwardKernel<T, Stream>, pass, {problem.query},
                       {problem.key, problem.value}, results);
       });
     });

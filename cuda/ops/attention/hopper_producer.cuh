@@ -14,6 +14,7 @@ namespace jaxops {
 
 struct StreamShape {
   bool keys_own;
+  bool shapes;  // Whether its scores need shaping.
   int dims;
   int groups;     // Of consumers.
   int own_tiles;  // Of an item. A step has two tiles.
@@ -175,6 +176,26 @@ class Producer {
     }
   }
 
+  // The consumers read the bias from global memory, at a time when nothing hides their wait.
+  __device__ void PrefetchBias(const Item& item, const Step& step) const {
+    const Problem& problem = pass_.problem;
+    const Pairs& bias = problem.bias;
+    if (bias.queries <= 1) return;
+    const Range streamed{step.begin, step.begin + kStep};
+    const Range queries = kShape.keys_own ? streamed : item.own,
+                keys = kShape.keys_own ? item.own : streamed;
+    const int bytes = BytesOf(problem.bias_type),
+              width = Max(Min(keys.end, bias.keys) - keys.begin, 0) * bytes;
+    const int64_t first =
+        bias.Matrix(item.row, problem.rows_per_element, step.head) * bias.matrix_size() +
+        keys.begin;
+    for (int query = queries.begin + Lane(); query < Min(queries.end, bias.queries);
+         query += kWarp) {
+      const char* line = bias.data + (first + int64_t{query} * bias.keys) * bytes;
+      for (int offset = 0; offset < width; offset += 128) PrefetchToL2(line + offset);
+    }
+  }
+
   // For lane 0.
   __device__ int Draw(const ItemOrder& order) const {
     if (order.items() == gridDim.x || Lane() > 0) return gridDim.x;
@@ -185,6 +206,7 @@ class Producer {
   __device__ void Send(const Item& item, int head, const Step& step, bool is_last) {
     Memory& memory = Memory::Get();
     auto& note = place_.note();
+    if (kShape.shapes) PrefetchBias(item, step);
     const int row = item.row, page = is_paged() ? PageOfPiece(item, step) : 0;
     constexpr int kOwnTerms = kShape.keys_own ? kStep / kWarp : 0;
     QueryTerms terms[Max(kOwnTerms, 1)];

@@ -19,7 +19,8 @@ class HopperStream {
   static constexpr int kRegisters = (512 - kProducerRegisters) / kShape.groups / 8 * 8;
   static constexpr int kOwnRows = kShape.own_rows();
   static constexpr int kSummed = kDims / kShape.slices;  // The dimensions of a group's sums.
-  static constexpr bool kKeysOwn = kShape.keys_own, kHasOneSecond = kShape.second_stages == 1;
+  static constexpr bool kKeysOwn = kShape.keys_own, kShapes = kShape.shapes;
+  static constexpr bool kHasOneSecond = kShape.second_stages == 1;
 
   using Memory = StreamMemory<kShape>;
   using Place = StepPlace<kShape>;

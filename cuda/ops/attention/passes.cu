@@ -10,15 +10,17 @@
 namespace jaxops {
 namespace {
 
-bool UsesHopper() {
+// JAXOPS_GPU_ISA=sm_80 makes any card run as the least that is supported does.
+bool ActsAsOldestCard() {
   const char* setting = std::getenv("JAXOPS_GPU_ISA");
   const std::string_view wanted = setting ? setting : "";
-  if (wanted == "sm_80") return false;
-  if (!wanted.empty()) {
-    throw std::invalid_argument("JAXOPS_GPU_ISA is '" + std::string(wanted) +
-                                "'; set it to sm_80, or unset it");
-  }
-  return DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  if (wanted.empty() || wanted == "sm_80") return !wanted.empty();
+  throw std::invalid_argument("JAXOPS_GPU_ISA is '" + std::string(wanted) +
+                              "'; set it to sm_80, or unset it");
+}
+
+bool UsesHopper() {
+  return !ActsAsOldestCard() && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
 // TMA takes aligned heads, in pieces of at least the 8 rows of its swizzle.
@@ -53,7 +55,7 @@ __device__ float DotShare(const Heads& a, const char* x, const Heads& b, const c
 template <class T>
 struct FindQueryTerms {
   Gradients gradients;
-  Heads out, normalizers, d_log_sum_exp;
+  Heads out, d_out, d_log_sum_exp;
   Divider heads, tokens;
   float unit_log2;
 
@@ -64,18 +66,35 @@ struct FindQueryTerms {
     const auto floats = [&](const Heads& array) {
       return reinterpret_cast<const float*>(in(array));
     };
+    const float* normalizers = floats(gradients.normalizers);
+    const float mean = team.Sum(DotShare<T>(out, in(out), d_out, in(d_out), team));
+    // The cotangents of a query that sees nothing may be anything. The norm of its zeros gives NaN.
+    const bool sees = normalizers[1] != Infinity();
     QueryTerms terms{.exponent = {0, Infinity()}, .mean = 0, .d_log_sum_exp = 0};
-    const float mean =
-        team.Sum(DotShare<T>(out, in(out), gradients.d_out, in(gradients.d_out), team));
-    // The cotangents of a query that sees nothing may be anything.
-    if (const float log2_sum = floats(normalizers)[1]; log2_sum != Infinity()) {
+    if (sees) {
       const float slope = d_log_sum_exp.data ? *floats(d_log_sum_exp) : 0;
-      terms = {Exponent::From<T>(floats(normalizers)[0], unit_log2), mean - slope, slope};
-      terms.exponent.offset += log2_sum;
+      terms = {Exponent::From<T>(normalizers[0], unit_log2), mean - slope, slope};
+      terms.exponent.offset += normalizers[1];
+    }
+    if (gradients.d_out.data != d_out.data) {
+      const auto copy = [&]<class Unit>(Unit) {
+        for (int i = team.rank(); i < d_out.head_bytes() / sizeof(Unit); i += team.kSize) {
+          reinterpret_cast<Unit*>(in(gradients.d_out))[i] =
+              sees ? reinterpret_cast<const Unit*>(in(d_out))[i] : Unit{};
+        }
+      };
+      d_out.is_aligned() ? copy(uint4{}) : copy(T{});
     }
     if (team.rank() == 0) gradients.Terms(row, head, token) = terms;
   }
 };
+
+// Within its row's length.
+bool QueryMaySeeNothing(const Problem& problem) {
+  return problem.bias.present() || problem.mask.present() || problem.query_segments.present() ||
+         problem.key_lengths.present() || problem.query_offset.present() ||
+         problem.left < problem.query.tokens - problem.keys;
+}
 
 // Lays the scratch out, or with an empty arena measures it.
 struct BackwardPlan {
@@ -84,21 +103,35 @@ struct BackwardPlan {
 
   BackwardPlan(const AttentionBackward& op, Arena& scratch)
       : pass(op.inputs.Describe(op.d_query.batch), true, scratch),
-        gradients{HeadsOf(op.d_out), HeadsOf(op.d_query), HeadsOf(op.d_key), HeadsOf(op.d_value),
-                  scratch.take<QueryTerms>(op.d_query.total() / op.d_query.dim(3))} {}
+        gradients{HeadsOf(op.normalizers),
+                  HeadsOf(op.d_out),
+                  HeadsOf(op.d_query),
+                  HeadsOf(op.d_key),
+                  HeadsOf(op.d_value),
+                  scratch.take<QueryTerms>(op.d_query.batch * op.d_query.size(0, 3))} {
+    if (!QueryMaySeeNothing(pass.problem)) return;
+    // The kernels then read a copy of d_out that has zeros for such queries.
+    Heads& copy = gradients.d_out;
+    copy.rows = pass.problem.rows;
+    copy.data = scratch.take<char>(int64_t{copy.rows} * copy.tokens * copy.slot_bytes());
+  }
 };
 
 }  // namespace
 
+int MostSharedBytes() {
+  return ActsAsOldestCard() ? 99 << 10 : DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+}
+
 int64_t ForwardScratchBytes(const Gpu&, const Problem& problem) {
-  if (Decodes(problem)) return DecodeScratchBytes(problem);
   Arena scratch;
+  if (Decodes(problem, scratch)) return DecodeScratchBytes(problem);
   AttentionPass(problem, false, scratch);
   return scratch.used();
 }
 
 void Forward(const Gpu& gpu, const Problem& problem, const ForwardResults& results, Arena scratch) {
-  if (Decodes(problem)) return Decode(gpu, {problem, {}, {}}, results, scratch);
+  if (Decodes(problem, scratch)) return Decode(gpu, {problem, {}, {}}, results, scratch);
   const AttentionPass pass(problem, false, scratch);
   pass.coverage.Fill(gpu, problem);
   SuitsHopper(problem) ? HopperForward(gpu, pass, results) : PortableForward(gpu, pass, results);
@@ -117,7 +150,7 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
   plan.pass.coverage.Fill(gpu, problem);
   WithFloat(problem.query.type, [&]<class T>(T) {
     ForEachWithTeam(gpu, d_query.total() / problem.query.dims,
-                    FindQueryTerms<T>{plan.gradients, HeadsOf(out), HeadsOf(normalizers),
+                    FindQueryTerms<T>{plan.gradients, HeadsOf(out), HeadsOf(d_out),
                                       HeadsOf(d_log_sum_exp), Divider(problem.query.heads),
                                       Divider(problem.query.tokens), plan.pass.scoring.unit_log2});
   });

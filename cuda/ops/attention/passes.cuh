@@ -27,7 +27,7 @@ struct AttentionPass {
 };
 
 struct Gradients {
-  Heads d_out, d_query, d_key, d_value;
+  Heads normalizers, d_out, d_query, d_key, d_value;
   QueryTerms* terms;  // (rows, query heads, queries)
 
   JAXOPS_HD QueryTerms& Terms(int row, int head, int query) const {
@@ -35,6 +35,8 @@ struct Gradients {
                  Clamp(query, 0, d_query.tokens - 1)];
   }
 };
+
+int MostSharedBytes();  // Of a block.
 
 void PortableForward(const Gpu&, const AttentionPass&, const ForwardResults&);
 void PortableBackward(const Gpu&, const AttentionPass&, const Gradients&);
@@ -52,7 +54,9 @@ __device__ inline char* AlignedShared() {
   return aligned_shared;
 }
 
-inline int WidestHead(const Problem& problem) { return Max(problem.key.dims, problem.value.dims); }
+JAXOPS_HD inline int WidestHead(const Problem& problem) {
+  return Max(problem.key.dims, problem.value.dims);
+}
 
 // Calls `f` with a value of a narrow type.
 template <class F>

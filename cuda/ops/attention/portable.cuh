@@ -59,7 +59,7 @@ class PortableStream {
     const auto bytes = [](int warps) {
       return (kOwnTiles * warps * kFragmentRows + 4 * kStep) * Tile::kBytes;
     };
-    const int most = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    const int most = MostSharedBytes();
     int warps = kPortableWarps;
     while (warps > 1 && bytes(warps) > most) warps /= 2;
     const ItemOrder order(problem, kKeysOwn, warps * kFragmentRows, Multiprocessors());

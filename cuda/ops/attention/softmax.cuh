@@ -43,8 +43,10 @@ struct Exponent {
   __device__ bool is_far() const { return far_base != 0; }
 };
 
-// A row's peak may lag behind its greatest score by a few powers of two. Then most steps change no
-// peak, and need neither the other lanes' scores nor a rescaling of their sums.
+inline constexpr float kMostLag = 3;
+
+// A row's peak may lag behind its greatest score by kMostLag powers of two. Then most steps change
+// no peak, and need neither the other lanes' scores nor a rescaling of their sums.
 template <class T>
 class RunningSoftmax {
  public:
@@ -100,8 +102,6 @@ class RunningSoftmax {
   }
 
  private:
-  static constexpr float kMostLag = 3;
-
   Total totals_[2] = {{-Infinity(), 0}, {-Infinity(), 0}};  // The sums are this thread's share.
   float offsets_[2] = {}, decays_[2] = {};
   bool has_decayed_ = false, is_far_ = false;

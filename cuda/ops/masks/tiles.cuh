@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kTileThreads, Min(Body::kResidentBlocks + 1, 6)) vo
 __device__ inline void PrefetchStart(const Broadcast& mask, const Tile& tile) {
   const int offset = threadIdx.x * 64;
   if (offset < tile.end() && IsPlainMask(mask, tile.origin + tile.end())) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(mask.data<uint8_t>() + tile.origin + offset));
+    PrefetchToL2(mask.data<uint8_t>() + tile.origin + offset);
   }
 }
 

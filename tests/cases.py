@@ -24,6 +24,7 @@ class Case:
     tolerance: float = 1e-5
     default: str = "native"  # What implementation=None runs on one device.
     instead_of_default: str | None = None
+    gpu_has_float64: bool = True
 
     def operands(self, seed=0):
         return self.make(np.random.default_rng(seed))
@@ -205,8 +206,16 @@ CASES = [
         functools.partial(padded_attention, jo.dot_product_attention, return_residual=True),
         make_attention,
         functools.partial(padded_attention, attention_oracles.attention),
+        gpu_has_float64=False,
     ),
-    Case("cache_step", ("cached_attention",), cache_step, make_cache_step, expected_cache_step),
+    Case(
+        "cache_step",
+        ("cached_attention",),
+        cache_step,
+        make_cache_step,
+        expected_cache_step,
+        gpu_has_float64=False,
+    ),
 ]
 
 # Tests of the default run once more on the kernels, where the default is not always them.

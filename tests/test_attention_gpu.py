@@ -122,8 +122,9 @@ def test_nvrtc_compiles_the_decode_headers_with_no_others():
     assert (
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), OWN_KERNEL, b"own.cu", 0, None, None) == 0
     )
-    options = [b"-std=c++20", b"-arch=sm_80", b"-I" + bytes(Path(__file__).parents[1] / "cuda")]
-    status = nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options))
+    sources = bytes(Path(__file__).parents[1] / "cuda")
+    options = [b"-std=c++20", b"-default-device", b"-arch=sm_80", b"-I" + sources]
+    status = nvrtc.nvrtcCompileProgram(program, 4, (ctypes.c_char_p * 4)(*options))
 
     def output(kind):
         getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
@@ -131,5 +132,6 @@ def test_nvrtc_compiles_the_decode_headers_with_no_others():
         getattr(nvrtc, f"nvrtcGet{kind}")(program, text)
         return text.value.decode()
 
-    assert (status, output("ProgramLog")) == (0, "")
+    log = output("ProgramLog")
+    assert (status, log) == (0, ""), log
     assert "mma.sync" in output("PTX")

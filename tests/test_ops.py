@@ -137,6 +137,10 @@ def test_cuda_graphs_replay_on_new_inputs(case, device):
 @over(differentiable(CASES))
 def test_two_derivatives_match_finite_differences(case, device, implementation, x64):
     function, operands = floating_part(case, implementation)
+    if (device.platform, implementation) == ("gpu", "native") and not case.gpu_has_float64:
+        with pytest.raises(NotImplementedError, match="got float64"):
+            jax.jit(function)(*operands)
+        function, _ = floating_part(case, None)
     check_grads(jax.jit(function), operands, order=2, eps=1e-7, atol=1e-5, rtol=1e-5)
 
 

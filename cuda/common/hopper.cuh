@@ -79,13 +79,14 @@ struct Cursor {
   }
 };
 
-// The barriers of a ring of buffers that TMA fills and some warps read.
+// The barriers of a ring of buffers that TMA fills and some threads read. Every thread that touches
+// a buffer arrives for itself: one lane could for its warp, but racecheck cannot follow that.
 template <int kSize>
 class Ring {
  public:
-  // One thread calls this, before a barrier of the block.
-  __device__ void Init(int reading_warps) {
-    for (int i = 0; i < kSize; ++i) full_[i].Init(1), empty_[i].Init(reading_warps);
+  // One thread calls this, before a barrier of the block. `writers` arrive beside Fill's caller.
+  __device__ void Init(int readers, int writers = 0) {
+    for (int i = 0; i < kSize; ++i) full_[i].Init(1 + writers), empty_[i].Init(readers);
     FenceAsyncUnits();
   }
 
@@ -100,10 +101,7 @@ class Ring {
 
   __device__ Barrier& full(Cursor<kSize> at) { return full_[at.index]; }
 
-  __device__ void Release(Cursor<kSize> at) {
-    __syncwarp();
-    if (Lane() == 0) empty_[at.index].Arrive();
-  }
+  __device__ void Release(Cursor<kSize> at) { empty_[at.index].Arrive(); }
 
  private:
   Barrier full_[kSize], empty_[kSize];

@@ -162,7 +162,6 @@ class Producer {
   __device__ void FetchStep(typename Memory::StepTile& tile, const TileSource& source, int row,
                             int head, int origin, int page, Ring<kStages>& ring,
                             Cursor<kStages> place) const {
-    __syncwarp();
     if (!is_paged()) {
       if (ElectOne()) Fetch(tile, source, row, head, origin, ring.Fill(place, sizeof tile));
       return;
@@ -223,7 +222,8 @@ class Producer {
       is_far |= terms[i].exponent.is_far();
     }
     is_far = Uniform(is_far);
-    if (Lane() == 0) note.step = step, note.is_last = is_last, note.is_far = is_far;
+    if (kShape.keys_own) memory.first_ring.full(place_.in_first).Arrive();
+    if (ElectOne()) note.step = step, note.is_last = is_last, note.is_far = is_far;
     FetchStep(place_.first(), sources_.streamed[0], row, head, step.origin, page, memory.first_ring,
               place_.in_first);
     memory.second_ring.AwaitEmpty(place_.in_second);

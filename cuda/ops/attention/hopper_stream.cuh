@@ -56,9 +56,9 @@ class HopperStream {
     constexpr int kConsumerWarps = kShape.groups * kGroupWarps;
     Memory& memory = Memory::Get();
     if (threadIdx.x == 0) {
-      memory.own_ring.Init(kConsumerWarps);
-      memory.first_ring.Init(kConsumerWarps);
-      memory.second_ring.Init(kConsumerWarps);
+      memory.own_ring.Init(kConsumerWarps * kWarp);
+      memory.first_ring.Init(kConsumerWarps * kWarp, kKeysOwn ? kWarp : 0);
+      memory.second_ring.Init(kConsumerWarps * kWarp);
     }
     __syncthreads();
     const int warp = Uniform<int>(threadIdx.x / kWarp);

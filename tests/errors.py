@@ -191,7 +191,7 @@ ERRORS = [
     (step_on(keys=Q), ValueError, r"cache.keys.*\(2, 5, 4, 3\).*\(2, any, 2, 3\)"),
     (step_on(values=KV[:, :4]), ValueError, r"cache.values.*\(2, 4, 2, 3\).*\(2, 5, 2, 3\)"),
     (step_on(values=KV.astype("f2")), TypeError, "cache.values.*float32, got float16"),
-    (step_on(lengths=0), ValueError, r"cache.lengths has shape \(\).*\(2,\)"),
+    (step_on(lengths=np.int32([0])), ValueError, r"cache.lengths has shape \(1,\).*\(2,\)"),
     (step_on(page_table=IDS.T), ValueError, r"cache.page_table.*\(5, 2\).*\(2, any\)"),
     (
         shaped(lambda x: step_on(page_table=x)(), 2, 2**27, dtype=np.int32),

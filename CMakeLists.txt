@@ -29,18 +29,21 @@ set(drivers
     cuda/ops/umap/layout.cc
     cuda/ops/umap/memberships.cc
     cuda/ops/umap/smooth.cc)
-set(cpu_sources
-    cuda/common/simd.cc
-    cuda/common/threads.cc
-    cuda/ops/attention/attention.cc
+# These may fuse multiplications with additions.
+set(fused_cpu_sources
     cuda/ops/attention/backward_cpu.cc
     cuda/ops/attention/bias_cpu.cc
     cuda/ops/attention/decode_cpu.cc
     cuda/ops/attention/forward_cpu.cc
     cuda/ops/attention/matrix_cpu.cc
     cuda/ops/attention/tiles_cpu.cc
+    cuda/ops/knn/filter_cpu.cc)
+set(cpu_sources
+    ${fused_cpu_sources}
+    cuda/common/simd.cc
+    cuda/common/threads.cc
+    cuda/ops/attention/attention.cc
     cuda/ops/distances/distances_cpu.cc
-    cuda/ops/knn/filter_cpu.cc
     cuda/ops/knn/rows_cpu.cc
     cuda/ops/masks/count_cpu.cc
     cuda/ops/masks/fill_cpu.cc
@@ -80,15 +83,7 @@ target_compile_definitions(_jaxops_core PRIVATE
 # Without contraction, a sum has the same bits under every instruction set.
 target_compile_options(_jaxops_core PRIVATE
     -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
-set_source_files_properties(
-    cuda/ops/attention/backward_cpu.cc
-    cuda/ops/attention/bias_cpu.cc
-    cuda/ops/attention/decode_cpu.cc
-    cuda/ops/attention/forward_cpu.cc
-    cuda/ops/attention/matrix_cpu.cc
-    cuda/ops/attention/tiles_cpu.cc
-    cuda/ops/knn/filter_cpu.cc
-    PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(${fused_cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(JAXOPS_HAS_CUDA)
   jaxops_add_gpu_code(_jaxops_core SOURCES ${gpu_sources} DRIVERS ${drivers} HOPPER ${hopper_sources})

@@ -1,7 +1,7 @@
 // The filter on the CPU. A thread owns a pair of tiles at a time. It multiplies a few queries by
 // two vectors of rows in registers, and looks at single pairs only where one of the block passes.
 //
-// This file alone is compiled with fused multiply-adds, which the error bound allows for.
+// This file is compiled with fused multiply-adds, which the error bound allows for.
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/knn/filter.h"

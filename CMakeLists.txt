@@ -16,63 +16,20 @@ find_package(nanobind CONFIG REQUIRED)
 include(cmake/Jaxlib.cmake)
 include(cmake/Cuda.cmake)
 
-# Drivers put an op's steps in order, and are compiled once for each platform.
-set(drivers
-    cuda/ops/attention/cached.cc
-    cuda/ops/distances/pairwise.cc
-    cuda/ops/knn/knn.cc
-    cuda/ops/masks/count.cc
-    cuda/ops/masks/scatter.cc
-    cuda/ops/masks/select.cc
-    cuda/ops/top_k/top_k.cc
-    cuda/ops/umap/components.cc
-    cuda/ops/umap/layout.cc
-    cuda/ops/umap/memberships.cc
-    cuda/ops/umap/smooth.cc)
+# A source's name says how it is compiled. Drivers put an op's steps in order, and are compiled once
+# for each platform.
+function(find_sources variable)
+  file(GLOB found RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+find_sources(cpu_sources cuda/common/*.cc cuda/ops/*/*_cpu.cc cuda/ops/attention/attention.cc)
+find_sources(drivers cuda/ops/*/*.cc)
+find_sources(gpu_sources cuda/ops/*/*.cu)
+find_sources(hopper_sources cuda/ops/*/hopper_*.cu)
+list(REMOVE_ITEM drivers ${cpu_sources})
+list(REMOVE_ITEM gpu_sources ${hopper_sources})
 # These may fuse multiplications with additions.
-set(fused_cpu_sources
-    cuda/ops/attention/backward_cpu.cc
-    cuda/ops/attention/bias_cpu.cc
-    cuda/ops/attention/decode_cpu.cc
-    cuda/ops/attention/forward_cpu.cc
-    cuda/ops/attention/matrix_cpu.cc
-    cuda/ops/attention/tiles_cpu.cc
-    cuda/ops/knn/filter_cpu.cc)
-set(cpu_sources
-    ${fused_cpu_sources}
-    cuda/common/simd.cc
-    cuda/common/threads.cc
-    cuda/ops/attention/attention.cc
-    cuda/ops/distances/distances_cpu.cc
-    cuda/ops/knn/rows_cpu.cc
-    cuda/ops/masks/count_cpu.cc
-    cuda/ops/masks/fill_cpu.cc
-    cuda/ops/masks/prefix_sum_cpu.cc
-    cuda/ops/masks/scatter_cpu.cc
-    cuda/ops/masks/select_cpu.cc
-    cuda/ops/masks/tiles_cpu.cc
-    cuda/ops/slices/assign_cpu.cc
-    cuda/ops/slices/take_cpu.cc)
-set(gpu_sources
-    cuda/ops/attention/bias_gradient.cu
-    cuda/ops/attention/coverage.cu
-    cuda/ops/attention/decode.cu
-    cuda/ops/attention/passes.cu
-    cuda/ops/attention/portable_backward.cu
-    cuda/ops/attention/portable_forward.cu
-    cuda/ops/distances/distances.cu
-    cuda/ops/knn/filter.cu
-    cuda/ops/knn/rows.cu
-    cuda/ops/masks/count.cu
-    cuda/ops/masks/fill.cu
-    cuda/ops/masks/prefix_sum.cu
-    cuda/ops/masks/scatter.cu
-    cuda/ops/masks/select.cu
-    cuda/ops/slices/assign.cu
-    cuda/ops/slices/take.cu)
-set(hopper_sources
-    cuda/ops/attention/hopper_backward.cu
-    cuda/ops/attention/hopper_forward.cu)
+find_sources(fused_cpu_sources cuda/ops/attention/*_cpu.cc cuda/ops/knn/filter_cpu.cc)
 
 nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})

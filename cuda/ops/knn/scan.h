@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/driver.h"
-#include "ops/knn/plan.h"
+#include "ops/knn/scan_plan.h"
 #include "ops/knn/search.h"
 #include "ops/top_k/order.h"
 #include "ops/top_k/select.h"

@@ -3,6 +3,7 @@
 #include "common/driver.h"
 #include "ops/knn/filtered.h"
 #include "ops/knn/scan.h"
+#include "ops/knn/tree_search.h"
 
 namespace jaxops {
 namespace {
@@ -54,8 +55,8 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
                    Indices(op.indices),
                    op.candidates.as<int32_t>()};
   const QueryRange all{0, shape.queries};
-  BeginScan(device, search);
   if (op.metric == Metric::kPrecomputed) {
+    BeginScan(device, search);
     return Select(device, DistanceRows<T>{search, all, op.data.batched<const T>()}, scratch);
   }
 
@@ -64,6 +65,11 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   search.queries =
       op.queries.present ? ScaledPoints<T>(device, op.queries, lasting.query_scales) : search.data;
   search.queries.count = shape.queries;
+  if (TreeSearchBytes(device, shape, scratch.left()) > 0) {
+    return SearchByTree(device, shape, search, scratch);
+  }
+
+  BeginScan(device, search);
   const Points<T> unit_queries = search.queries;
   if (op.metric == Metric::kDot) search.data.scales = search.queries.scales = nullptr;
   const int64_t filtered_bytes = FilteredBytes(device, shape);
@@ -90,6 +96,9 @@ int64_t Knn::ScratchBytes(const Device& device) const {
   Arena counter;
   Lasting(counter, *this, shape);
   const ScanPlan scan{Device::kPlatform, shape.rows, k, shape.real_bytes};
+  const int64_t tree_bytes =
+      TreeSearchBytes(device, shape, shape.batch * shape.Allowance() - counter.used());
+  if (tree_bytes > 0) return counter.used() + Max(tree_bytes, scan.Bytes(1));
   const int64_t filtered_bytes = FilteredBytes(device, shape);
   if (filtered_bytes > 0) return counter.used() + Max(filtered_bytes, scan.Bytes(1));
   const int64_t room = Min(shape.batch * shape.Allowance(), ScanPlan::kAmpleBytes);

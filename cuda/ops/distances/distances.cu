@@ -1,36 +1,17 @@
 // Distances on the GPU: (queries, dims) and (rows, dims) to (queries, rows), in float64.
 //
-// Many queries: a block owns a 64 x 64 tile and a thread 4 x 4 of it. Sixteen dimensions at a time
-// are widened into shared memory. A few queries: a group of lanes owns a data row, read once.
+// A block owns a 64 x 64 tile and a thread 4 x 4 of it. Sixteen dimensions at a time are widened
+// into shared memory. few_queries.cu serves the queries that would leave a tile mostly empty.
 #include "ops/distances/distances.h"
-#include "ops/distances/pair.cuh"
+#include "ops/distances/norms.cuh"
 
 namespace jaxops {
 namespace {
 
 constexpr int kThreads = 256, kSide = 16, kPerThread = 4, kTile = kSide * kPerThread, kStep = 16;
-// Blocks stride over the work, so that a launch that finds its list empty is over at once.
-constexpr int64_t kMostBlocks = 2048;
 
 // The odd stride spreads the transposing stores over the banks.
 using Slab = double[kStep][kTile + 1];
-
-template <class T>
-__device__ void PairByPair(const DistanceBlock<T>& block, int64_t live) {
-  const int lanes = LanesPerPair(block.data.dims), per_warp = kWarp / lanes;
-  const int64_t rows = block.data.count, groups = CeilDiv(rows, per_warp);
-  for (int64_t item = GlobalThread() / kWarp; item < block.batch * groups;
-       item += GlobalThreads() / kWarp) {
-    const int64_t element = block.batch == 1 ? 0 : item / groups;
-    const int64_t row = (item - element * groups) * per_warp + Lane() / lanes;
-    const Point<T> x = block.data.from(element)[Min(row, rows - 1)];
-    for (int64_t i = 0; i < live; ++i) {
-      const Point<T> q = block.queries.from(element)[block.range[i]];
-      const T distance = PairDistance(block.metric, q, x, block.data.dims, lanes);
-      if (row < rows && Lane() % lanes == 0) block.at(element, i, row) = distance;
-    }
-  }
-}
 
 template <class T, class Term>
 __device__ void SumTile(const Point<T>* queries, const Point<T>* data, int64_t dims, Slab* slabs,
@@ -60,7 +41,18 @@ __device__ void SumTile(const Point<T>* queries, const Point<T>* data, int64_t d
 }
 
 template <class T>
-__device__ void ByTiles(const DistanceBlock<T>& block, int64_t live) {
+__device__ void AddScales(Point<T>* data, int64_t dims) {
+  const int lanes = LanesPerRow<T>(dims);
+  for (int i = threadIdx.x; i < kTile * lanes; i += kThreads) {
+    const double scale = UnitScale(data[i / lanes].values, dims);
+    if (i % lanes == 0) data[i / lanes].scale = scale;
+  }
+  __syncthreads();
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 3) TilesKernel(DistanceBlock<T> block) {
+  const int64_t live = block.range.live();
   __shared__ Slab slabs[2];
   __shared__ Point<T> queries[kTile], data[kTile];
   const int64_t rows = block.data.count, down = CeilDiv(live, kTile), across = CeilDiv(rows, kTile);
@@ -72,6 +64,7 @@ __device__ void ByTiles(const DistanceBlock<T>& block, int64_t live) {
       data[i] = block.data.from(element)[Min(first_row + i, rows - 1)];
     }
     __syncthreads();
+    if (LacksScales(block.metric, block.data)) AddScales(data, block.data.dims);
     double sums[kPerThread][kPerThread] = {};
     WithTerm(block.metric,
              [&](auto term) { SumTile(queries, data, block.data.dims, slabs, term, sums); });
@@ -90,26 +83,12 @@ __device__ void ByTiles(const DistanceBlock<T>& block, int64_t live) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 3) DistancesKernel(DistanceBlock<T> block) {
-  const int64_t live = block.range.live();
-  if (live == 0) return;
-  if (block.few_queries()) {
-    PairByPair(block, live);
-  } else {
-    ByTiles(block, live);
-  }
-}
-
-template <class T>
 __global__ void InverseNormsKernel(const T* values, int64_t rows, int64_t dims, double* out) {
-  const int lanes = LanesPerPair(dims);
+  const int lanes = LanesPerRow<T>(dims);
   for (int64_t i = GlobalThread(); i < RoundUp(rows * lanes, kWarp); i += GlobalThreads()) {
     const int64_t row = i / lanes;
-    Point<T> x{values + Min(row, rows - 1) * dims, 1.0};
-    double squares = SumTerms(x, x, dims, lanes, Product{});
-    x.scale = RangeFactor(squares);
-    if (__any_sync(kAllLanes, x.scale != 1)) squares = SumTerms(x, x, dims, lanes, Product{});
-    if (row < rows && i % lanes == 0) out[row] = InverseNorm(squares, x.scale);
+    const double scale = UnitScale(values + Min(row, rows - 1) * dims, dims);
+    if (row < rows && i % lanes == 0) out[row] = scale;
   }
 }
 
@@ -117,14 +96,15 @@ __global__ void InverseNormsKernel(const T* values, int64_t rows, int64_t dims, 
 
 template <class T>
 void ComputeDistances(const Gpu& gpu, const DistanceBlock<T>& block) {
-  const int64_t work =
-      block.batch * block.range.count * CeilDiv(block.data.count, kThreads / kWarp);
-  Launch(gpu, {Min(work, kMostBlocks), kThreads}, DistancesKernel<T>, block);
+  if (block.queries.count <= kTile / 2) return ComputeFewDistances(gpu, block);
+  const int64_t tiles =
+      block.batch * CeilDiv(block.range.count, kTile) * CeilDiv(block.data.count, kTile);
+  Launch(gpu, {StridingBlocks(tiles, 1), kThreads}, TilesKernel<T>, block);
 }
 
 template <class T>
 void ComputeInverseNorms(const Gpu& gpu, const T* values, int64_t rows, int64_t dims, double* out) {
-  Launch(gpu, {StridingBlocks(rows * LanesPerPair(dims), kThreads), kThreads},
+  Launch(gpu, {StridingBlocks(rows * LanesPerRow<T>(dims), kThreads), kThreads},
          InverseNormsKernel<T>, values, rows, dims, out);
 }
 

@@ -17,6 +17,12 @@ struct QueryRange {
   JAXOPS_HD int64_t operator[](int64_t i) const { return list ? list[first + i] : first + i; }
 };
 
+// Under cosine the data may come without scales, which saves a pass over it.
+template <class T>
+JAXOPS_HD bool LacksScales(Metric metric, const Points<T>& data) {
+  return metric == Metric::kCosine && !data.scales;
+}
+
 template <class T>
 struct DistanceBlock {
   Metric metric;
@@ -24,10 +30,6 @@ struct DistanceBlock {
   int64_t batch;
   QueryRange range;
   T* out;  // (batch, range.count, data.count)
-
-  // A few queries go pair by pair, and more in tiles. The two sum in different orders, so the
-  // choice ignores the range: which range a listed query falls in changes from run to run.
-  JAXOPS_HD bool few_queries() const { return (range.list ? *range.listed : queries.count) <= 8; }
 
   JAXOPS_HD T& at(int64_t element, int64_t i, int64_t row) const {
     return out[(element * range.count + i) * data.count + row];
@@ -38,6 +40,10 @@ template <class T>
 void ComputeDistances(const Cpu&, const DistanceBlock<T>& block);
 template <class T>
 void ComputeDistances(const Gpu&, const DistanceBlock<T>& block);
+
+// The part of ComputeDistances for a few queries.
+template <class T>
+void ComputeFewDistances(const Gpu&, const DistanceBlock<T>& block);
 
 template <class T>
 void ComputeInverseNorms(const Cpu&, const T* values, int64_t rows, int64_t dims, double* out);

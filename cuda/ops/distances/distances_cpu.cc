@@ -1,85 +1,157 @@
-// Distances on the CPU. A thread owns a panel of data rows. It widens and transposes the panel
-// once, so that a vector holds one dimension of several rows, and runs the queries past it.
-#include <vector>
-
+// Distances on the CPU. A thread takes a stretch of data rows at a time, and runs its queries past
+// it while the next stretch comes from memory.
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/distances/distances.h"
 #include "ops/distances/pair_cpu.h"
+#include "ops/distances/sums_cpu.h"
 
 namespace jaxops {
 namespace {
 
-constexpr int64_t kPanel = 16;         // Data rows.
-constexpr int64_t kQueriesAtOnce = 4;  // They share each load from the panel.
-constexpr int64_t kQueriesPerTask = 256;
-
-struct Task {
-  int64_t element, first_query, end_query, first_row, rows;
-};
+constexpr int kQueriesAtOnce = 4;  // They share each load of a row.
+constexpr int64_t kQueriesPerTask = 64;
 
 template <class T>
-void PairByPair(const DistanceBlock<T>& block, Task task) {
-  const Points<T> queries = block.queries.from(task.element), data = block.data.from(task.element);
-  for (int64_t row = task.first_row; row < task.first_row + task.rows; ++row) {
-    for (int64_t i = task.first_query; i < task.end_query; ++i) {
-      block.at(task.element, i, row) =
-          PairDistance(block.metric, queries[block.range[i]], data[row], data.dims);
-    }
-  }
+Stretch<T> StretchAt(const T* values, int64_t rows, int64_t dims, int64_t first) {
+  Stretch<T> stretch{values + first * dims, Min<int64_t>(kStretchRows, rows - first), dims, {}};
+  std::fill_n(stretch.scales, kStretchRows, 1.0);
+  return stretch;
 }
 
-template <class T, class Term>
-void ByPanel(const DistanceBlock<T>& block, Task task, double* panel, Term term) {
-  const Points<T> queries = block.queries.from(task.element), data = block.data.from(task.element);
-  double scales[kPanel];
-  for (int64_t lane = 0; lane < kPanel; ++lane) {
-    const Point<T> x = data[task.first_row + Min(lane, task.rows - 1)];
-    scales[lane] = x.scale;
-    for (int64_t j = 0; j < data.dims; ++j) panel[j * kPanel + lane] = x[j];
-  }
-  for (int64_t first = task.first_query; first < task.end_query; first += kQueriesAtOnce) {
-    const int64_t count = Min(kQueriesAtOnce, task.end_query - first);
-    Point<T> q[kQueriesAtOnce];
-    for (int64_t i = 0; i < kQueriesAtOnce; ++i) {
-      q[i] = queries[block.range[first + Min(i, count - 1)]];
-    }
-    double sums[kQueriesAtOnce][kPanel] = {};
-    for (int64_t j = 0; j < data.dims; ++j) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < kQueriesAtOnce; ++i) {
-        const double value = q[i][j];
-#pragma omp simd
-        for (int64_t lane = 0; lane < kPanel; ++lane) {
-          sums[i][lane] += term(value, panel[j * kPanel + lane]);
-        }
-      }
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      T* out = &block.at(task.element, first + i, task.first_row);
-      for (int64_t lane = 0; lane < task.rows; ++lane) {
-        out[lane] = Finish(block.metric, sums[i][lane], q[i].scale, scales[lane]);
-      }
-    }
-  }
+// Short stretches look further ahead, to cover the time that memory takes.
+template <class T>
+Prefetcher Following(const Stretch<T>& stretch) {
+  const int64_t bytes = kStretchRows * stretch.dims * sizeof(T);
+  return {reinterpret_cast<uintptr_t>(stretch.values) + Max<int64_t>(bytes, 4096), bytes};
 }
+
+// Makes the rows unit vectors. All scales come from here, so that equal rows get equal ones.
+template <int kBytes, class T>
+void Normalize(Stretch<T>& stretch, Prefetcher& prefetcher) {
+  StretchSums squares;
+  if (Transposes(stretch.dims, 1)) {
+    const double unused[kPartials] = {};
+    Panel panel;
+    panel.Fill(stretch);
+    panel.Sum(unused, Square{}, squares);
+  } else {
+    Summation<kBytes>::template ByPartials<1, false>(nullptr, stretch, Square{}, prefetcher,
+                                                     &squares);
+  }
+  // The squares of float32 stay in range.
+  for (int r = 0; sizeof(T) == 8 && r < stretch.rows; ++r) {
+    const Point<T> x{stretch.row(r), RangeFactor(squares[r])};
+    if (x.scale != 1) squares[r] = SumTerms(x, x, stretch.dims, Product{});
+    stretch.scales[r] = x.scale;
+  }
+  for (int r = 0; r < kStretchRows; ++r)
+    stretch.scales[r] = InverseNorm(squares[r], stretch.scales[r]);
+}
+
+// Some queries against some rows, in one element of the batch.
+template <class T>
+class Task {
+ public:
+  Task(const DistanceBlock<T>& block, int64_t element, int64_t first_query, int64_t count)
+      : block_(block),
+        data_(block.data.from(element)),
+        out_(&block.at(element, first_query, 0)),
+        count_(count),
+        transposes_(Transposes(data_.dims, block.queries.count)),
+        queries_(count, data_.dims, !transposes_) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Point<T> query = block.queries.from(element)[block.range[first_query + i]];
+      queries_.Set(i, query);
+      query_scales_[i] = query.scale;
+    }
+  }
+
+  template <int kBytes>
+  void Run(int64_t first_row) const {
+    Stretch<T> stretch = StretchAt(data_.values, data_.count, data_.dims, first_row);
+    Prefetcher prefetcher = Following(stretch), idle;
+    if (LacksScales(block_.metric, data_)) Normalize<kBytes>(stretch, idle);
+    if (data_.scales) std::copy_n(data_.scales + first_row, stretch.rows, stretch.scales);
+    Panel panel;
+    if (transposes_) panel.Fill(stretch);
+    if (block_.metric == Metric::kCosine) {
+      return Measure<kBytes, true>(stretch, panel, first_row, SquaredDifference{}, prefetcher);
+    }
+    WithTerm(block_.metric, [&](auto term) {
+      Measure<kBytes, false>(stretch, panel, first_row, term, prefetcher);
+    });
+  }
+
+ private:
+  template <int kBytes, bool kScaled, class Term>
+  void Measure(const Stretch<T>& stretch, const Panel& panel, int64_t first_row, Term term,
+               Prefetcher& prefetcher) const {
+    using Sum = Summation<kBytes>;
+    for (int64_t first = 0; first < count_;) {
+      // Two queries cost less one by one than padded to four.
+      const int count =
+          transposes_ || count_ - first <= 2 ? 1 : Min<int64_t>(kQueriesAtOnce, count_ - first);
+      const double* queries[kQueriesAtOnce];
+      for (int q = 0; q < kQueriesAtOnce; ++q) queries[q] = queries_[first + Min(q, count - 1)];
+      alignas(64) StretchSums sums[kQueriesAtOnce];
+      if (transposes_) {
+        panel.Sum(queries[0], term, sums[0]);
+      } else if (count == 1) {
+        Sum::template ByPartials<1, kScaled>(queries, stretch, term, prefetcher, sums);
+      } else {
+        Sum::template ByPartials<kQueriesAtOnce, kScaled>(queries, stretch, term, prefetcher, sums);
+      }
+      for (int q = 0; q < count; ++q, ++first) Write(sums[q], stretch, first, first_row);
+    }
+  }
+
+  void Write(const StretchSums& sums, const Stretch<T>& stretch, int64_t query,
+             int64_t first_row) const {
+    T* out = out_ + query * data_.count + first_row;
+    // A constant metric lets the loop use vectors.
+    const auto write = [&](Metric metric) {
+#pragma omp simd
+      for (int64_t r = 0; r < stretch.rows; ++r) {
+        out[r] = Finish(metric, sums[r], query_scales_[query], stretch.scales[r]);
+      }
+    };
+    if (block_.metric == Metric::kEuclidean) return write(Metric::kEuclidean);
+    if (block_.metric == Metric::kCosine) return write(Metric::kCosine);
+    block_.metric == Metric::kDot ? write(Metric::kDot) : write(Metric::kSqEuclidean);
+  }
+
+  const DistanceBlock<T>& block_;
+  const Points<T> data_;
+  T* const out_;
+  const int64_t count_;
+  // The two ways sum in different orders, so the choice ignores the range: which range a listed
+  // query falls in changes from run to run.
+  const bool transposes_;
+  WideQueries queries_;
+  double query_scales_[kQueriesPerTask];
+};
 
 }  // namespace
 
 template <class T>
 void ComputeDistances(const Cpu& cpu, const DistanceBlock<T>& block) {
-  const int64_t live = block.range.live(), dims = block.data.dims;
-  const int64_t panels = CeilDiv(block.data.count, kPanel), groups = CeilDiv(live, kQueriesPerTask);
-  const int64_t grain = GrainFor(kPanel * Min(live, kQueriesPerTask) * (dims + 1));
-  ParallelFor(cpu, block.batch * groups * panels, grain, [&](int64_t begin, int64_t end) {
-    std::vector<double> panel(kPanel * dims);
-    for (int64_t t = begin; t < end; ++t) {
-      const int64_t row = t % panels * kPanel, query = t / panels % groups * kQueriesPerTask;
-      const Task task{t / panels / groups, query, Min(query + kQueriesPerTask, live), row,
-                      Min(kPanel, block.data.count - row)};
-      WithSimd([&](auto) {
-        if (block.few_queries()) return PairByPair(block, task);
-        WithTerm(block.metric, [&](auto term) { ByPanel(block, task, panel.data(), term); });
+  const int64_t live = block.range.live(), groups = CeilDiv(live, kQueriesPerTask);
+  const int64_t stretches = CeilDiv(block.data.count, kStretchRows),
+                items = block.batch * groups * stretches;
+  // A piece widens its queries and starts with nothing prefetched, so pieces are long.
+  const int64_t grain =
+      Max(GrainFor(kStretchRows * Min(live, kQueriesPerTask) * (block.data.dims + 1)),
+          items / (16 * Max<int64_t>(cpu.threads, 1)));
+  ParallelFor(cpu, items, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end;) {
+      const int64_t line = item / stretches, first_query = line % groups * kQueriesPerTask;
+      const Task<T> task(block, line / groups, first_query,
+                         Min(kQueriesPerTask, live - first_query));
+      WithSimd([&](auto bytes) {
+        for (; item < Min(end, (line + 1) * stretches); ++item) {
+          task.template Run<bytes>((item - line * stretches) * kStretchRows);
+        }
       });
     }
   });
@@ -87,14 +159,15 @@ void ComputeDistances(const Cpu& cpu, const DistanceBlock<T>& block) {
 
 template <class T>
 void ComputeInverseNorms(const Cpu& cpu, const T* values, int64_t rows, int64_t dims, double* out) {
-  ParallelFor(cpu, rows, GrainFor(dims), [&](int64_t begin, int64_t end) {
-    WithSimd([&](auto) {
-      for (int64_t row = begin; row < end; ++row) {
-        Point<T> x{values + row * dims, 1.0};
-        double squares = SumTerms(x, x, dims, Product{});
-        x.scale = RangeFactor(squares);
-        if (x.scale != 1) squares = SumTerms(x, x, dims, Product{});
-        out[row] = InverseNorm(squares, x.scale);
+  const int64_t stretches = CeilDiv(rows, kStretchRows);
+  ParallelFor(cpu, stretches, GrainFor(kStretchRows * dims / 16), [&](int64_t begin, int64_t end) {
+    WithSimd([&](auto bytes) {
+      for (int64_t first = begin * kStretchRows; first < end * kStretchRows;
+           first += kStretchRows) {
+        Stretch<T> stretch = StretchAt(values, rows, dims, first);
+        Prefetcher prefetcher = Following(stretch);
+        Normalize<bytes>(stretch, prefetcher);
+        std::copy_n(stretch.scales, stretch.rows, out + first);
       }
     });
   });

@@ -1,0 +1,96 @@
+// Bounds on a distance from a sum that is cheaper than the distance itself: the product of the two
+// rows in float64, or under manhattan the same sum in the precision of the data.
+//
+// The bounds hold for the result of PairDistance, in whatever order either sum is taken. So if both
+// round to one number, that number is the result, bit for bit. In float32 they nearly always do.
+#pragma once
+
+#include "ops/distances/metric.h"
+
+namespace jaxops {
+
+// What one row of a pair contributes. NaN stands for no bound at all.
+struct Share {
+  double slope, bias, width;
+
+  JAXOPS_HD double operator()(double sum) const { return std::fma(sum, slope, bias); }
+
+  // For a slope above 0: any sum that is greater gives more than `limit`.
+  JAXOPS_HD double Gate(double limit) const {
+    return (limit - bias + (std::abs(limit) + std::abs(bias)) * 0x1p-50) / slope;
+  }
+};
+
+template <class T>
+struct Interval {
+  T low, high;
+
+  JAXOPS_HD bool settled() const { return low == high; }
+};
+
+// For a pair's sum, query(row(sum)) is a floor: a lower bound on the distance, or on its square
+// under the euclidean metric. Adding both widths gives an upper bound.
+template <class T>
+class Estimator {
+ public:
+  // A sum of d terms errs by at most d roundoffs of the sum of their sizes. Under cosine that
+  // counts once for the product, once for its norms, and twice each for the direct sum and its
+  // norms.
+  Estimator(Metric metric, int64_t dims)
+      : metric_(metric),
+        error_(metric == Metric::kManhattan ? (dims + 2.0) * 2 * std::numeric_limits<T>::epsilon()
+                                            : (6.0 * dims + 64) * 0x1p-53) {}
+
+  // Both take the sum of the squares of the row, which manhattan does not use.
+  JAXOPS_HD Share OfRow(double squares) const {
+    if (metric_ == Metric::kManhattan) return {1 - error_, 0, kInfinity<double>};
+    if (metric_ == Metric::kDot) return {-1, 0, 0};  // The product is the distance.
+    if (!InRange(squares)) return {kNaN<double>, 0, 0};
+    if (metric_ != Metric::kCosine) return OfSquares(-2, squares);
+    return squares == 0 ? Share{0, -1 / kZeroSlope, 0} : Share{-1 / std::sqrt(squares), 0, 0};
+  }
+
+  JAXOPS_HD Share OfQuery(double squares) const {
+    if (metric_ == Metric::kManhattan || metric_ == Metric::kDot) return {1, 0, 0};
+    if (!InRange(squares)) return {kNaN<double>, 0, 0};
+    if (metric_ != Metric::kCosine) return OfSquares(1, squares);
+    return {squares == 0 ? kZeroSlope : 1 / std::sqrt(squares), 1 - error_, 2 * error_};
+  }
+
+  // A floor that is NaN gives 0 and NaN, except under dot, where the distance is NaN too.
+  JAXOPS_HD Interval<T> Distance(double floor, double width) const {
+    if (metric_ == Metric::kDot) {
+      const T distance = IsFinite(floor) ? floor : kInfinity<double>;
+      return {distance, distance};
+    }
+    const double low = floor > 0 ? floor : 0, high = floor + width;
+    if (metric_ == Metric::kEuclidean) return {T(std::sqrt(low)), T(std::sqrt(high))};
+    return {T(low), T(high)};
+  }
+
+  // A pair whose floor is above this is further apart than `distance`.
+  JAXOPS_HD double Limit(T distance) const {
+    const double next = std::nextafter(distance, kInfinity<T>);
+    return metric_ == Metric::kEuclidean ? next * next : next;
+  }
+
+ private:
+  // Under cosine, puts two zero rows at 0 and changes no other pair.
+  static constexpr double kZeroSlope = 0x1p600;
+
+  // Sums of float64 data may have overflowed, or lost their terms to underflow.
+  JAXOPS_HD bool InRange(double squares) const {
+    const bool may_be_tiny = sizeof(T) == 4 || metric_ != Metric::kCosine;
+    return squares < 0x1p800 && (may_be_tiny || squares > 0x1p-800);
+  }
+
+  JAXOPS_HD Share OfSquares(double slope, double squares) const {
+    const double error = error_ * squares + 0x1p-1000;
+    return {slope, squares - error, 2 * error};
+  }
+
+  Metric metric_;
+  double error_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,52 @@
+// The scales that make rows unit vectors, summed by groups of LanesPerRow lanes. Every kernel takes
+// them from here, so that equal rows get equal scales. The whole warp must make each call.
+#pragma once
+
+#include "ops/distances/distances.h"
+#include "ops/distances/packets.cuh"
+
+namespace jaxops {
+
+template <class T, int kRows, class Row>
+__device__ void UnitScales(double (&scales)[kRows], const Dealing& dealing, Row row) {
+  constexpr int kStepsAtOnce = kRows == 1 ? 4 : 2;
+  double factors[kRows];
+#pragma unroll
+  for (double& factor : factors) factor = 1;
+  // Only the squares of float64 can leave the range, and take a second pass.
+  for (bool last = sizeof(T) == 4;; last = true) {
+    double squares[kRows] = {};
+    RowReader<T, kRows> reader(dealing, row);
+    for (int64_t left = dealing.dims; left > 0; left -= kStepsAtOnce * dealing.step) {
+      Packet<T, true> steps[kStepsAtOnce][kRows];
+#pragma unroll
+      for (auto& packets : steps) reader.Read(packets);
+#pragma unroll
+      for (int i = 0; i < kStepsAtOnce * kRows; ++i) {
+#pragma unroll
+        for (const T value : steps[i / kRows][i % kRows].values) {
+          const double x = value * factors[i % kRows];
+          squares[i % kRows] = fma(x, x, squares[i % kRows]);
+        }
+      }
+    }
+    dealing.SumOverGroup(squares);
+    bool in_range = true;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      scales[r] = InverseNorm(squares[r], factors[r]);
+      factors[r] = RangeFactor(squares[r]);
+      in_range &= factors[r] == 1;
+    }
+    if (last || __all_sync(kAllLanes, in_range)) return;
+  }
+}
+
+template <class T>
+__device__ __noinline__ double UnitScale(const T* row, int64_t dims) {
+  double scale[1];
+  UnitScales<T>(scale, Dealing::Of(row, row, dims, LanesPerRow<T>(dims)), [&](int) { return row; });
+  return scale[0];
+}
+
+}  // namespace jaxops

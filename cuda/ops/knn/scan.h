@@ -1,10 +1,12 @@
-// Brute force: fill scratch with the distances of as many queries as fit, select, and repeat.
+// Brute force: fill scratch with the distances of as many queries as fit, select, and repeat. Where
+// it pays, the GPU sweeps instead.
 #pragma once
 
 #include "common/driver.h"
 #include "ops/knn/distance_rows.h"
 #include "ops/knn/scan_plan.h"
 #include "ops/knn/search.h"
+#include "ops/knn/sweep.h"
 #include "ops/top_k/select.h"
 
 namespace jaxops {
@@ -20,12 +22,34 @@ void BeginScan(const Device& device, const Search<T>& search) {
   });
 }
 
-// Answers the queries of `all`, in each element of the batch.
+// Whether the GPU sweeps. For a list it always does: a matrix would take launches for every query
+// that might be listed. Otherwise there must be enough rows to outweigh the cutting of lists, and
+// enough work for every block.
 template <class T>
-void Scan(const Device& device, const Search<T>& search, QueryRange all, Arena scratch) {
+bool Sweeps(const Search<T>& search, QueryRange all) {
+  const int64_t rows = search.data.count;
+  if (!SweepPlan::Serves(rows, search.k)) return false;
+  if (all.list) return true;
+  const int64_t groups = search.batch * CeilDiv(all.count, SweepPlan::kWidestGroup);
+  const int64_t fewest_rows =
+      (search.metric == Metric::kManhattan ? 1024 : 256) * Max<int64_t>(search.k, 12);
+  return all.count > 4 && rows >= fewest_rows && groups * rows >= 1024 * Max<int64_t>(search.k, 96);
+}
+
+// Answers the queries of `all`, in each element of the batch. Under cosine the data may come
+// without scales. The device is a parameter so that the CPU's build does not compile the GPU's
+// branch.
+template <class Processor, class T>
+void Scan(const Processor& device, const Search<T>& search, QueryRange all, Arena scratch) {
+  constexpr Platform kPlatform = Processor::kPlatform;
   const int64_t rows = search.data.count;
   if (rows == 0) return;
-  const ScanPlan plan{Device::kPlatform, rows, Min(search.k, rows), sizeof(T)};
+  if constexpr (kPlatform == Platform::kGpu) {
+    if (Sweeps(search, all)) return Sweep(device, search, all, scratch);
+  }
+  const ScanPlan plan{kPlatform, rows, Min(search.k, rows), sizeof(T)};
+  if constexpr (kPlatform == Platform::kCpu) all.count = all.live();
+  if (all.count == 0) return;
   const int64_t fitting = plan.QueriesWithin(scratch.left(), search.batch * all.count);
   const int64_t queries = Min(fitting, all.count), elements = fitting / queries;
   T* matrix = scratch.take<T>(elements * queries * rows);

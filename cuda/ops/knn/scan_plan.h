@@ -1,6 +1,7 @@
 // The scratch of a scan.
 #pragma once
 
+#include "ops/knn/sweep_plan.h"
 #include "ops/top_k/select_plan.h"
 
 namespace jaxops {
@@ -14,8 +15,10 @@ struct ScanPlan {
   int real_bytes;
 
   int64_t Bytes(int64_t queries) const {
-    return RoundUp(queries * rows * real_bytes, Arena::kAlignment) +
-           SelectScratchBytes(platform, {queries, rows, k}, real_bytes);
+    const int64_t matrix = RoundUp(queries * rows * real_bytes, Arena::kAlignment) +
+                           SelectScratchBytes(platform, {queries, rows, k}, real_bytes);
+    const bool may_sweep = platform == Platform::kGpu && SweepPlan::Serves(rows, k);
+    return Max(matrix, may_sweep ? SweepPlan::LeastBytes(k, 2 * real_bytes) : 0);
   }
 
   // The most queries, up to `wanted`, that can go at once. Never fewer than one.

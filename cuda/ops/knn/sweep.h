@@ -1,0 +1,13 @@
+// A scan on the GPU that selects as it goes, and so stores no matrix. It takes two launches.
+#pragma once
+
+#include "ops/knn/search.h"
+#include "ops/knn/sweep_plan.h"
+
+namespace jaxops {
+
+// Answers the queries of `range`, in each element of the batch. SweepPlan::Serves must hold.
+template <class T>
+void Sweep(const Gpu& gpu, const Search<T>& search, QueryRange range, Arena scratch);
+
+}  // namespace jaxops

@@ -48,16 +48,19 @@ def test_a_negative_nan_is_greatest_too(device, implementation):
     ("rows", "length", "k"),
     [
         (1, 1, 1),
-        (5000, 7, 3),
-        (70, 513, 32),
+        (5000, 7, 3),  # A lane for each row.
+        (2049, 64, 64),
+        (2049, 203, 15),  # Four lanes.
+        (2048, 2048, 2),  # A warp.
+        (70, 513, 32),  # A block, with as many threads as k.
         (70, 4097, 33),
         (9, 20_001, 100),
-        (1, 1_000_003, 15),  # Many runs, and two rounds of merges.
-        (3, 200_003, 2048),  # The largest k that a warp buffers.
-        (3, 2048, 2048),
-        (3, 70_001, 2049),
-        (2, 70_001, 70_001),
-        (2100, 4100, 2100),  # More rows than the scratch sorts at once.
+        (1, 1_000_003, 15),  # Many runs, whose finalists are one run.
+        (1, 1_000_003, 1000),  # Finalists of finalists.
+        (3, 200_003, 8192),  # The largest k that a block holds.
+        (3, 8192, 8192),
+        (3, 70_001, 8193),  # A sieve comes first.
+        (2, 70_001, 70_001),  # Two rounds of merges.
     ],
 )
 def test_shapes_on_each_side_of_the_kernels_limits(device, rows, length, k):
@@ -65,18 +68,70 @@ def test_shapes_on_each_side_of_the_kernels_limits(device, rows, length, k):
     check(rng.integers(length, size=(rows, length)).astype(np.float32), k)
 
 
-@pytest.mark.parametrize("k", [1, 15, 1500, 2500])
+def test_more_rows_than_the_scratch_holds(device):
+    if device.platform != "gpu":
+        pytest.skip("the CPU has no scratch")
+    check(np.random.default_rng(0).integers(256, size=(1000, 12_400), dtype=np.uint8), 8200)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "uint32", "float64"])
+@pytest.mark.parametrize(("shape", "k"), [((2050, 37), 30), ((3, 40_001), 50), ((2, 40_001), 9000)])
+def test_ties_with_the_worst_value(device, x64, dtype, shape, k):
+    # Its key is also what the GPU pads with.
+    worst = np.nan if "float" in dtype else np.iinfo(dtype).max
+    rng = np.random.default_rng(0)
+    x = np.full(shape, worst, dtype)
+    others = rng.random(shape) < k / shape[1] / 2
+    x[others] = rng.integers(3, size=others.sum())
+    check(x, k, largest=False)
+
+
+@pytest.mark.parametrize("k", [1, 15, 1500, 9000])
 def test_sorted_and_constant_rows(device, k):
     ramp = np.arange(30_000, dtype=np.float32)
-    check(np.stack([ramp, -ramp, 0 * ramp, ramp // 1000, ramp * np.nan]), k)
+    check(np.stack([ramp, -ramp, abs(ramp - 9999), 0 * ramp, ramp // 1000, ramp * np.nan]), k)
 
 
-def test_a_row_whose_samples_make_bad_pivots(device):
-    # With k = 32 the GPU's first cut has 128 entries, and looks for its pivot in every fourth.
-    x = np.random.default_rng(0).random(500, np.float32)
-    x[:120:4] += 1
-    x[120:128:4] -= 1
-    check(x, 32)
+@pytest.mark.parametrize("k", [15, 300])
+def test_a_row_whose_sample_holds_all_the_best(device, k):
+    # The GPU guesses a threshold from the middle of a row.
+    x = np.random.default_rng(0).random((300, 20_000), np.float32)
+    x[:, 8192:12_288] += 1
+    check(x, k)
+
+
+def test_subnormal_values(device):
+    x = np.random.default_rng(0).integers(-99, 99, (3, 700)) * 2.0**-149
+    expected = np.argsort(x, kind="stable")[:, :30]
+    x = x.astype(np.float32)
+    found = jo.knn(x, 30, metric="precomputed", include_self=True, implementation="native")
+    np.testing.assert_array_equal(found.indices, expected)
+    found = jo.top_k(x, 30, largest=False, implementation="native")
+    np.testing.assert_array_equal(found.indices, expected)
+
+
+def test_values_that_differ_in_their_last_bits_only(device, x64):
+    x = 1 + np.random.default_rng(0).integers(5000, size=(3, 20_000)) * 2.0**-52
+    x[:, ::1000] = -1e300
+    for k in (700, 5000):
+        check(x, k)
+
+
+@pytest.mark.parametrize(("rows", "k"), [(2100, 3), (2100, 70), (301, 301)])
+def test_precomputed_knn_with_a_mask(device, rows, k):
+    rng = np.random.default_rng(0)
+    where = rng.random(rows) < 0.7
+    square = rng.integers(50, size=(rows, rows)).astype(np.float32)
+    square[rng.random(square.shape) < 0.1] = np.inf
+    for matrix, options in [
+        (square, {"where": where, "include_self": k == rows}),
+        (square[:, :99], {"where": where[:99], "include_self": True}),
+    ]:
+        count = min(k, matrix.shape[1])
+        found = jo.knn(matrix, count, metric="precomputed", implementation="native", **options)
+        expected = oracles.knn(matrix, count, metric="precomputed", **options)
+        for actual, wanted in zip(found, expected, strict=True):
+            np.testing.assert_array_equal(actual, wanted)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -10,24 +10,25 @@ namespace jaxops {
 // Rows of a distance matrix, as Select sees them.
 template <class T>
 struct DistanceRows {
+  using Element = T;
   using Key = KeyFor<T>;
 
   struct Row {
-    Search<T> search;
-    const T* distances;
-    int64_t query, self;
-    bool searching;
+    const Search<T>& search;
+    const T* elements;
+    Exceptions<Key> exceptions;
+    int64_t output;
 
-    JAXOPS_HD Key key(int64_t column) const {
-      const T distance = distances[column];
-      const bool found = searching & search.searchable[column] & (distance < kInfinity<T>);
-      const Key own = search.self == Self::kFirst ? 0 : kLargest<Key>;
-      return !found ? kLargest<Key> : column == self ? own : RealKey(distance);
+    // NaN and +inf come last. Both make an empty place, so their order does not matter.
+    JAXOPS_HD static Key key(T distance) {
+#ifdef __CUDA_ARCH__
+      if constexpr (sizeof(T) == 4) return QuickKey(distance);
+#endif
+      return distance < kInfinity<T> ? RealKey(distance) : kLargest<Key>;
     }
 
-    JAXOPS_HD void emit(int64_t place, int64_t column) const {
-      search.write(query, place, key(column) == kLargest<Key> ? kNaN<T> : distances[column],
-                   column);
+    JAXOPS_HD void emit(int64_t place, Key key, int64_t column) const {
+      search.write(output, place, key == kLargest<Key> ? kNaN<T> : elements[column], column);
     }
   };
 
@@ -37,14 +38,22 @@ struct DistanceRows {
   SelectShape shape{search.batch * range.count, search.data.count,
                     Min(search.k, search.data.count)};
 
+  const T* elements() const { return matrix.data; }
+  bool mostly_idle() const { return range.list != nullptr; }
+
   // A list comes with a batch of one, so the live rows are the first ones.
   JAXOPS_HD int64_t live() const { return search.batch * range.live(); }
 
   JAXOPS_HD Row row(int64_t r) const {
-    const int64_t element = r / range.count, i = r % range.count, query = range[i];
-    const Search<T> one = search.slice(element, 1);
-    return {one, matrix[element] + i * shape.length, query,
-            search.self == Self::kCompetes ? -1 : query, one.searching[query]};
+    const int64_t element = r < range.count ? 0 : r / range.count;
+    const int64_t i = r - element * range.count, query = range[i];
+    const Exceptions<Key> exceptions{.all_last = !search.searching.from(element)[query],
+                                     .mask = search.searchable.bytes[element],
+                                     .column = search.self == Self::kCompetes ? -1 : query,
+                                     .key = search.self == Self::kFirst ? 0 : kLargest<Key>,
+                                     .limit = Row::key(kInfinity<T>)};
+    return {search, matrix[element] + i * shape.length, exceptions,
+            element * search.queries.count + query};
   }
 };
 

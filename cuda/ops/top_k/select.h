@@ -1,4 +1,4 @@
-// Select for the platform of the compiler at hand. select_plan.h describes it.
+// Select for the platform of the compiler at hand. rows.h describes it.
 #pragma once
 
 #ifdef __CUDACC__

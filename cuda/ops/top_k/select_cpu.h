@@ -6,9 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include "common/arena.h"
 #include "common/simd.h"
 #include "common/threads.h"
-#include "ops/top_k/select_plan.h"
+#include "ops/top_k/rows.h"
 
 namespace jaxops {
 
@@ -24,13 +25,13 @@ void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int6
   };
   best.clear();
   for (int64_t column = 0; column < shape.k; ++column) {
-    best.emplace_back(row.key(column), column);
+    best.emplace_back(KeyAt(row, column), column);
     threshold = Max(threshold, best.back().first);
   }
   for (int64_t first = shape.k; first < shape.length; first += kStretch) {
     const int64_t count = Min(kStretch, shape.length - first);
     Key keys[kStretch], least = kLargest<Key>;
-    for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i] = row.key(first + i));
+    for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i] = KeyAt(row, first + i));
     // Columns come in order, so a tie with the threshold loses.
     if (least >= threshold) continue;
     for (int64_t i = 0; i < count; ++i) {
@@ -50,7 +51,8 @@ void Select(const Cpu& cpu, const Rows& rows, Arena) {
     for (int64_t r = begin; r < end; ++r) {
       const auto row = rows.row(r);
       WithSimd([&](auto) { SelectRow(row, rows.shape, best); });
-      for (int64_t place = 0; place < rows.shape.k; ++place) row.emit(place, best[place].second);
+      for (int64_t place = 0; place < rows.shape.k; ++place)
+        row.emit(place, best[place].first, best[place].second);
     }
   });
 }

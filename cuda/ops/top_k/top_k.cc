@@ -9,17 +9,18 @@ namespace {
 
 template <class Bits>
 struct ArrayRows {
+  using Element = Bits;
   using Key = KeyFor<Bits>;
 
   struct Row {
     const ArrayRows& rows;
-    const Bits* x;
+    const Bits* elements;
     int64_t out;
 
-    JAXOPS_HD Key key(int64_t column) const { return rows.order(x[column]); }
+    JAXOPS_HD Key key(Bits element) const { return rows.order(element); }
 
-    JAXOPS_HD void emit(int64_t place, int64_t column) const {
-      rows.values[out + place] = x[column];
+    JAXOPS_HD void emit(int64_t place, Key, int64_t column) const {
+      rows.values[out + place] = elements[column];
       rows.indices.set(out + place, column);
     }
   };
@@ -30,6 +31,8 @@ struct ArrayRows {
   Bits* values;
   Indices indices;
 
+  const Bits* elements() const { return x; }
+  bool mostly_idle() const { return false; }
   JAXOPS_HD int64_t live() const { return shape.rows; }
   JAXOPS_HD Row row(int64_t r) const { return {*this, x + r * shape.length, r * shape.k}; }
 };

@@ -1,0 +1,36 @@
+// An entry is a key above a slot, so entries are distinct and one comparison orders by both.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace jaxops::selection {
+
+template <class Key>
+using Entry = std::conditional_t<sizeof(Key) == 4, uint64_t, __uint128_t>;
+
+template <class Key>
+__device__ Entry<Key> EntryOf(Key key, uint32_t slot) {
+  return Entry<Key>{key} << 32 | slot;
+}
+
+template <class Key>
+__device__ Key KeyOf(Entry<Key> entry) {
+  return entry >> 32;
+}
+
+template <class AnyEntry>
+__device__ int SlotOf(AnyEntry entry) {
+  return static_cast<uint32_t>(entry);
+}
+
+// The block's dynamic shared memory.
+template <class Key>
+__device__ Entry<Key>* SharedEntries() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<Entry<Key>*>(dynamic_shared);
+}
+
+__device__ inline int BitWidth(uint32_t value) { return 32 - __clz(value); }
+__device__ inline int BitWidth(uint64_t value) { return 64 - __clzll(value); }
+
+}  // namespace jaxops::selection

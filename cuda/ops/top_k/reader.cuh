@@ -1,0 +1,147 @@
+// Reads the keys of a stretch of a row with wide loads, wherever the stretch starts.
+#pragma once
+
+#include "common/packs.cuh"
+#include "ops/top_k/select_plan.h"
+
+namespace jaxops::selection {
+
+// Hides a value from the compiler, which then neither derives it anew where it is used nor keeps
+// what was derived from it before.
+__device__ inline int Opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Slots number the elements from the last aligned address before the stretch.
+template <class Rows>
+class Reader {
+ public:
+  using Element = typename Rows::Element;
+  using Key = typename Rows::Key;
+  using Row = typename Rows::Row;
+
+  static constexpr int kKeys = KeysAtOnce(sizeof(Key));
+  static constexpr int kPack = PackSize(sizeof(Element));
+
+  __device__ Reader(const Row& row, int64_t first, int columns)
+      : row_(row),
+        begin_(reinterpret_cast<uint64_t>(row.elements + first) / sizeof(Element) % kPack),
+        end_(begin_ + columns) {
+    row_.elements += first - begin_;
+    // Or the compiler keeps the terms of the address, and sums them for each load.
+    asm("" : "+l"(row_.elements));
+    __builtin_assume(__isGlobal(row_.elements));
+    if constexpr (HasExceptions<Row>) {
+      Exceptions<Key>& but = row_.exceptions;
+      but.column = Opaque(Clamp<int64_t>(but.column - first + begin_, -1, end_));
+      if (but.mask) but.mask += first - begin_;
+    }
+  }
+
+  __device__ int first_slot() const { return begin_; }
+  __device__ int slots() const { return end_; }
+
+  // How far after the first of a batch its key i lies, when its packs are `stride` apart, which
+  // is a power of two.
+  __device__ static int Offset(unsigned i, int stride) { return i / kPack * stride + i % kPack; }
+
+  __device__ void Prefetch(int slot) const {
+    if (slot < end_) PrefetchToL2(row_.elements + Max(slot, begin_));
+  }
+
+  __device__ Key key(int slot) const { return KeyAt(row_, slot); }
+
+  // Reads a batch, and returns a bit for each key inside the stretch. The others are the largest.
+  __device__ uint32_t Read(int slot, int stride, Key (&keys)[kKeys]) const {
+    const Element* from = row_.elements + slot;
+    const int last = slot + Offset(kKeys - 1, stride);
+    uint32_t inside = LowBits(kKeys);
+    Words packs[kPacks];
+    if (__all_sync(kAllLanes, slot >= begin_ && last < end_)) {
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) packs[p] = LoadAligned<Words>(from + p * stride);
+    } else {
+      inside = 0;
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) {
+        const int at = slot + p * stride;
+        const uint32_t wanted =
+            (1u << Clamp(end_ - at, 0, kPack)) - (1u << Clamp(begin_ - at, 0, kPack));
+        packs[p] = LoadSome(from + p * stride, wanted);
+        inside |= wanted << p * kPack;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) keys[i] = row_.key(Unpack(packs[i / kPack], i % kPack));
+    uint32_t ranked = inside;
+    if constexpr (HasExceptions<Row>) ranked = ApplyExceptions(slot, stride, inside, keys);
+    if (ranked != LowBits(kKeys)) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) keys[i] = ranked >> i & 1 ? keys[i] : kLargest<Key>;
+    }
+    return inside;
+  }
+
+ private:
+  static constexpr int kPacks = kKeys / kPack;
+
+  // Narrow elements share words until all loads are under way.
+  using Word = std::conditional_t<sizeof(Element) < 4, uint32_t, Element>;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(Element);
+  using Words = Vector<Word, kPack / kPerWord>;
+
+  __device__ static Element Unpack(const Words& words, int i) {
+    if constexpr (kPerWord == 1) {
+      return words.at[i];
+    } else {
+      return words.at[i / kPerWord] >> i % kPerWord * 8 * sizeof(Element);
+    }
+  }
+
+  __device__ static Words LoadSome(const Element* from, uint32_t wanted) {
+    Words words{};
+    if (wanted == LowBits(kPack)) {
+      words = LoadAligned<Words>(from);
+    } else if (wanted != 0) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const Word element = wanted >> i & 1 ? from[i] : Element{};
+        if constexpr (kPerWord == 1) {
+          words.at[i] = element;
+        } else {
+          words.at[i / kPerWord] |= element << i % kPerWord * 8 * sizeof(Element);
+        }
+      }
+    }
+    return words;
+  }
+
+  // Returns `inside` without the keys that must become the largest.
+  __device__ uint32_t ApplyExceptions(int slot, int stride, uint32_t inside,
+                                      Key (&keys)[kKeys]) const {
+    const Exceptions<Key>& but = row_.exceptions;
+    const unsigned offset = but.column - slot;
+    if (offset < kPacks * stride && (offset & (stride - 1)) < kPack) {
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) {
+        if (offset == Offset(i, stride) && keys[i] < but.limit) keys[i] = but.key;
+      }
+    }
+    if (but.all_last) return 0;
+    if (!but.mask) return inside;
+    uint32_t ranked = 0;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const uint8_t* pack = but.mask + (slot + i / kPack * stride);
+      const uint8_t byte = inside >> i & 1 ? pack[i % kPack] : 0;
+      ranked |= uint32_t{byte != 0} << i;
+    }
+    return ranked;
+  }
+
+  Row row_;  // Its columns are the slots.
+  int begin_, end_;
+};
+
+}  // namespace jaxops::selection

@@ -13,6 +13,23 @@
 
 namespace jaxops {
 
+// Writes the keys of `count` columns from `first`, and returns a bound below them. A mask can only
+// raise keys, so it is read only if one beats the threshold without it.
+template <class Row, class Key>
+Key KeysWithExceptions(const Row& row, int64_t first, int64_t count, Key threshold, Key* keys) {
+  Key least = kLargest<Key>;
+  if (row.exceptions.all_last) return least;
+  for (int64_t i = 0; i < count; ++i) keys[i] = row.key(row.elements[first + i]);
+  const int64_t singled = row.exceptions.column - first;
+  if (0 <= singled && singled < count) keys[singled] = KeyAt(row, first + singled);
+  for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i]);
+  if (least >= threshold || !row.exceptions.mask) return least;
+  for (int64_t i = 0; i < count; ++i) {
+    keys[i] = row.exceptions.mask[first + i] ? keys[i] : kLargest<Key>;
+  }
+  return least;
+}
+
 // Leaves the k best (key, column) pairs in `best`, sorted.
 template <class Row, class Key>
 void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int64_t>>& best) {
@@ -31,7 +48,11 @@ void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int6
   for (int64_t first = shape.k; first < shape.length; first += kStretch) {
     const int64_t count = Min(kStretch, shape.length - first);
     Key keys[kStretch], least = kLargest<Key>;
-    for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i] = KeyAt(row, first + i));
+    if constexpr (HasExceptions<Row>) {
+      least = KeysWithExceptions(row, first, count, threshold, keys);
+    } else {
+      for (int64_t i = 0; i < count; ++i) least = Min(least, keys[i] = KeyAt(row, first + i));
+    }
     // Columns come in order, so a tie with the threshold loses.
     if (least >= threshold) continue;
     for (int64_t i = 0; i < count; ++i) {

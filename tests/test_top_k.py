@@ -49,7 +49,7 @@ def test_a_negative_nan_is_greatest_too(device, implementation):
     [
         (1, 1, 1),
         (5000, 7, 3),  # A lane for each row.
-        (2049, 64, 64),
+        (4099, 64, 64),
         (2049, 203, 15),  # Four lanes.
         (2048, 2048, 2),  # A warp.
         (70, 513, 32),  # A block, with as many threads as k.
@@ -117,7 +117,7 @@ def test_values_that_differ_in_their_last_bits_only(device, x64):
         check(x, k)
 
 
-@pytest.mark.parametrize(("rows", "k"), [(2100, 3), (2100, 70), (301, 301)])
+@pytest.mark.parametrize(("rows", "k"), [(2100, 3), (2100, 30), (301, 301)])
 def test_precomputed_knn_with_a_mask(device, rows, k):
     rng = np.random.default_rng(0)
     where = rng.random(rows) < 0.7

@@ -123,9 +123,9 @@ struct TeamPlan {
       : lanes(PowerOfTwoFrom(CeilDiv(slots, k <= 8 && slots <= 64 ? 32 : kGroup * kGroups))),
         batches(CeilDiv(slots, lanes * KeysAtOnce(key_bytes))) {}
 
-  // A team's time grows with k, and a block's hardly does. A few rows leave the GPU idle anyway.
+  // A team's time grows with k, and a block's hardly does. Few rows cannot hide its k rounds.
   static bool Suits(SelectShape shape, int64_t slots) {
-    if (shape.rows < 2048 || slots > 8 * kGroup * kGroups) return false;
+    if (shape.rows < Max<int64_t>(2048, 64 * shape.k) || slots > 8 * kGroup * kGroups) return false;
     const int lanes = TeamPlan(slots, shape.k, 4).lanes;
     return shape.k * lanes * lanes <= 2560;
   }

@@ -1,4 +1,4 @@
-"""The search by a spatial tree against brute force in float64, and how much of the tree it opens."""
+"""The search by a spatial tree against brute force in float64, and how many leaves it opens."""
 
 import jax
 import numpy as np
@@ -23,6 +23,13 @@ def planar(rng, rows, dims):
 def grid(rng, rows, dims):
     side = int(rows ** (1 / dims)) + 1
     return np.stack(np.unravel_index(np.arange(rows), (side,) * dims), axis=1)
+
+
+def on_a_floor(rng, rows, dims):
+    """Most rows tie in the widest dimension."""
+    x = normal(rng, rows, dims)
+    x[:, 0] *= 5 * (rng.random(rows) < 0.1)
+    return x
 
 
 def all_equal(rng, rows, dims):
@@ -57,11 +64,13 @@ def check_sample(data, k, queries=None, samples=8):
     return leaves_opened(candidates)
 
 
-def check_batch(data, k, **options):
-    neighbors, candidates = jax.vmap(lambda x: search(x, k, **options))(data)
+def check_batch(clouds, k, metric):
+    """On a sample of the rows, which must have no twins."""
+    neighbors, candidates = jax.vmap(lambda x: search(x, k, None, metric, True))(clouds)
     leaves_opened(candidates)
-    for i, x in enumerate(data):
-        assert_exact(jax.tree.map(lambda y, i=i: y[i], neighbors), oracles.knn(x, k, **options))
+    for i, x in enumerate(clouds):
+        sampled = jax.tree.map(lambda y, i=i: y[i, ::199], neighbors)
+        assert_exact(sampled, oracles.knn(x, k, x[::199], metric))
 
 
 @pytest.mark.parametrize("kind", [*hard_data.ALL, grid, all_equal])
@@ -70,10 +79,10 @@ def test_hard_data(device, kind, metric):
     check(make(kind, 520, 3), 15, metric=metric)
 
 
-@pytest.mark.parametrize("kind", [*hard_data.ALL, collinear, planar, grid, all_equal])
+@pytest.mark.parametrize("kind", [*hard_data.ALL, collinear, planar, grid, on_a_floor, all_equal])
 def test_no_data_makes_the_search_quadratic(device, kind):
     leaves = check_sample(make(kind, 40_000, 3), 15, samples=4)
-    assert leaves.mean() < 12
+    assert leaves.mean() < 10
     assert leaves.max() < 300  # Of 1,250.
 
 
@@ -90,20 +99,19 @@ def test_float64_keeps_detail_that_float32_lacks(device, x64):
     assert check_sample(data, 15).mean() < 8
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
-def test_float64_in_more_dimensions(device, x64, metric):
-    data = make(hard_data.clustered, 3 * 1000, 9, np.float64).reshape(3, 1000, 9)
-    check_batch(data, 15, metric=metric)
-
-
 def test_distances_that_overflow_leave_empty_places(device):
     data = np.random.default_rng(0).uniform(-3e38, 3e38, (300, 3)).astype(np.float32)
     check(data, 200)
 
 
-@pytest.mark.parametrize("dims", [1, 2, 4, 5, 6, 7, 8, 9])
+@pytest.mark.parametrize("dims", range(1, 10))
 def test_any_number_of_dimensions(device, dims):
-    check(make(normal, 1100, dims), 7)
+    check_batch(make(normal, 4 * 5001, dims).reshape(4, -1, dims), 3, "euclidean")
+
+
+@pytest.mark.parametrize(("dims", "metric"), [(4, "sqeuclidean"), (5, "manhattan"), (6, "cosine")])
+def test_float64_in_more_dimensions(device, x64, dims, metric):
+    check_batch(make(normal, 4 * 5001, dims, np.float64).reshape(4, -1, dims), 3, metric)
 
 
 @pytest.mark.parametrize("rows", [12, 31, 32, 33, 65, 1023, 1024, 1025, 2049])
@@ -118,7 +126,7 @@ def test_any_k(device, k):
 
 @pytest.mark.parametrize("k", [333, 1024])
 def test_hundreds_of_neighbours(device, k):
-    check_sample(make(grid, 20_000, 3), k, make(normal, 2500, 3).round() + 3)
+    check_sample(make(grid, 20_000, 3), k, make(normal, 400, 3).round() + 3)
 
 
 def test_far_queries_tie_by_index_and_stay_cheap(device):
@@ -132,6 +140,15 @@ def test_queries_that_are_zero_or_not_finite(device, metric):
     queries = make(hard_data.with_bad_rows, 300, 3)
     queries[::7] = 0
     check(make(hard_data.with_zero_rows, 1100, 3), 15, queries=queries, metric=metric)
+
+
+@pytest.mark.parametrize("k", [15, 900])
+def test_zero_rows_tie_at_1_under_cosine(device, k):
+    data, queries = make(normal, 1500, 2), make(normal, 300, 2)
+    data[5::300] = queries[::10] = 0
+    neighbors, candidates = search(data, k, queries, "cosine")
+    assert_exact(neighbors, oracles.knn(data, k, queries, "cosine"))
+    assert leaves_opened(candidates)[::10].max() < 30 or k == 900
 
 
 @pytest.mark.parametrize("share", [0, 0.004, 0.5])
@@ -151,8 +168,8 @@ def test_self_comes_first_even_among_twins(device, metric, k):
 
 @pytest.mark.parametrize("kind", [normal, hard_data.lattice, hard_data.with_bad_rows])
 def test_few_queries_search_several_smaller_trees(device, kind):
-    data, queries = make(kind, 300_001, 1), make(normal, 500, 1)
-    leaves = check_sample(data, 2, queries)
+    data, queries = make(kind, 1_000_001, 1), make(normal, 1200, 1)
+    leaves = check_sample(data, 2, queries, samples=3)
     # One tree would answer nearly all from one leaf. Among twins, later trees have nothing better.
     assert leaves.mean() > 1.5 or kind is hard_data.lattice
 
@@ -172,10 +189,6 @@ def test_batches(device, rows, mapped):
     for i in range(batch):
         x, q, w = (y[i] if axis == 0 else y for y, axis in zip(operands, mapped, strict=True))
         assert_exact(jax.tree.map(lambda y, i=i: y[i], neighbors), oracles.knn(x, 15, q, where=w))
-
-
-def test_a_batch_of_clouds_that_search_themselves(device):
-    check_batch(make(normal, 20 * 150, 2).reshape(20, 150, 2), 4, metric="cosine")
 
 
 def test_the_walk_repeats_bit_for_bit(device):

@@ -12,8 +12,11 @@ namespace jaxops {
 inline constexpr int kFanOut = 32;
 inline constexpr int kMostTreeDims = 16;  // Of the rows. A cloud may have one more.
 
-// Rows as points in space. Under cosine they are unit vectors, and a zero row is the unit vector of
-// one more dimension.
+// Under cosine a zero row lies this far along one more dimension. A sum then shows whether just one
+// of a pair is zero: it is at least 16, and at most 4 otherwise.
+inline constexpr double kZeroRowOffset = 4;
+
+// Rows as points in space. Under cosine they are unit vectors.
 template <class T>
 struct Cloud {
   Points<T> points;
@@ -23,7 +26,7 @@ struct Cloud {
 
   JAXOPS_HD double at(int64_t row, int j) const {
     const Point<T> point = points[row];
-    return j < points.dims ? point[j] : point.scale == 0;
+    return j < points.dims ? point[j] : point.scale == 0 ? kZeroRowOffset : 0;
   }
 
   JAXOPS_HD bool is_finite(int64_t row) const {

@@ -26,15 +26,16 @@ __device__ Cut ChooseCut(const Cloud<T>& cloud, const int32_t* rows, int32_t cou
   const unsigned present = __ballot_sync(kAllLanes, sampled >= 0);
   Cut cut{};
   if (!present) return cut;
-  const int32_t anchor = __shfl_sync(kAllLanes, sampled, LowestBit(present));
-  double widest = -1;
+  // The last cut has left the typical rows in the middle.
+  const unsigned later = present & ~LowBits(kWarp / 2);
+  const int32_t anchor = __shfl_sync(kAllLanes, sampled, LowestBit(later ? later : present));
   for (int j = 0; j < cloud.dims(); ++j) {
     const double origin = cloud.at(anchor, j);
     const int32_t offset =
         Ordered(__double2hiint(cloud.at(sampled < 0 ? anchor : sampled, j) - origin));
     const double width = __hiloint2double(Ordered(__reduce_max_sync(kAllLanes, offset)), 0) -
                          __hiloint2double(Ordered(__reduce_min_sync(kAllLanes, offset)), 0);
-    if (width > widest) widest = width, cut = {j, origin};
+    cut.Consider({j, origin, width});
   }
   return cut;
 }
@@ -60,11 +61,12 @@ __global__ void __launch_bounds__(kKeyThreads)
   const int64_t base = tile.element * ordering.positions;
   const int32_t* rows = ordering.rows + base;
   const int32_t span = tile.first >> span_bits, first = span << span_bits;
-  const Cut cut = ChooseCut(cloud, rows + first, Min(ordering.positions - first, 1 << span_bits));
+  const auto key =
+      ChooseCut(cloud, rows + first, Min(ordering.positions - first, 1 << span_bits)).keys(cloud);
   const uint64_t number = tile.element * CeilDiv(ordering.positions, 1 << span_bits) + span;
 #pragma unroll 4
   for (int32_t i = tile.first + threadIdx.x; i < tile.first + tile.count; i += kKeyThreads) {
-    keys[base + i] = number << coordinate_bits | cut.key(cloud, rows[i], coordinate_bits);
+    keys[base + i] = number << coordinate_bits | key(rows[i]) >> (64 - coordinate_bits);
   }
 }
 
@@ -109,7 +111,7 @@ __global__ void __launch_bounds__(kTile)
     __syncthreads();
     const int first = own & -span;
     const Cut cut = ChooseCut(cloud, rows + first, Clamp(tile.count - first, kWarp, span));
-    const uint32_t key = cut.key(cloud, row, 32 - kTileBits) << kTileBits | own;
+    const uint32_t key = cut.keys(cloud)(row) >> (32 + kTileBits) << kTileBits | own;
     row = rows[SortSpans(key, span, exchange) % kTile];
     __syncthreads();
   }

@@ -24,16 +24,39 @@ JAXOPS_HD inline int32_t SamplePosition(int sample, int32_t count) {
   return sample * stretch + (uint64_t{Scramble(sample + 1)} * stretch >> 32);
 }
 
-struct Cut {
-  int dim;
+struct Axis {
+  int dim = 0;
   // The coordinate of one of the span's rows. Measured from there, a few bits tell the rows apart,
   // wherever they are and whatever their scale.
-  double origin;
+  double origin = 0;
+  double width = 0;
+};
 
-  // Orders the rows along the cut's dimension, in `bits` bits.
+// A cut goes across the widest axis, tilted a little along the next. Rows that tie on the one, as
+// on a floor, are thus parted by the other. Parted at random, they would fill boxes that overlap.
+struct Cut {
+  Axis widest, next;
+
+  JAXOPS_HD void Consider(Axis axis) {
+    if (axis.width > widest.width) {
+      next = widest;
+      widest = axis;
+    } else if (axis.width > next.width) {
+      next = axis;
+    }
+  }
+
+  // Returns key(row), which orders the rows in 64 bits. The highest few will do.
   template <class T>
-  JAXOPS_HD uint64_t key(const Cloud<T>& cloud, int32_t row, int bits) const {
-    return (row < 0 ? kLargest<uint64_t> : RealKey(cloud.at(row, dim) - origin)) >> (64 - bits);
+  JAXOPS_HD auto keys(const Cloud<T>& cloud) const {
+    constexpr double kTilt = 0x1p-12;
+    const double slope =
+        next.width > 0 ? Min(kTilt * widest.width / next.width, kLargest<double>) : 0;
+    return [*this, cloud, slope](int32_t row) {
+      if (row < 0) return kLargest<uint64_t>;
+      const double aside = Clamp(cloud.at(row, next.dim) - next.origin, -next.width, next.width);
+      return RealKey(cloud.at(row, widest.dim) - widest.origin + slope * aside);
+    };
   }
 };
 

@@ -10,6 +10,7 @@ namespace jaxops {
 namespace {
 
 constexpr int64_t kCachedSpan = 1 << 13;
+constexpr int64_t kAhead = 32;  // How many rows early a read is begun.
 
 template <class T>
 Cut ChooseCut(const Cloud<T>& cloud, const int32_t* rows, int32_t count, int64_t half) {
@@ -20,7 +21,6 @@ Cut ChooseCut(const Cloud<T>& cloud, const int32_t* rows, int32_t count, int64_t
     present += samples[present] >= 0;
   }
   Cut cut{};
-  double widest = -1;
   for (int j = 0; present > 0 && j < cloud.dims(); ++j) {
     const double origin = cloud.at(samples[0], j);
     double low = origin, high = origin;
@@ -29,14 +29,15 @@ Cut ChooseCut(const Cloud<T>& cloud, const int32_t* rows, int32_t count, int64_t
       low = Min(low, coordinate);
       high = Max(high, coordinate);
     }
-    if (high - low > widest) widest = high - low, cut = {j, origin};
+    cut.Consider({j, origin, high - low});
   }
   // Keys are finest near their origin. Where it costs little, move that to where the span is cut.
   if (present > 0 && count > kCutSamples * kCutSamples) {
-    const auto along = [&](int32_t row) { return cloud.at(row, cut.dim); };
+    const auto along = [&](int32_t row) { return cloud.at(row, cut.widest.dim); };
     int32_t* middle = samples + Min<int64_t>(kCutSamples * half / count, present - 1);
     std::ranges::nth_element(samples, middle, samples + present, {}, along);
-    cut.origin = along(*middle);
+    cut.widest.origin = along(*middle);
+    cut.next.origin = cloud.at(*middle, cut.next.dim);
   }
   return cut;
 }
@@ -68,9 +69,11 @@ struct Span {
 
   void CutOnce() const {
     if (count <= width / 2) return;
-    const Cut cut = ChooseCut(cloud, rows, count, width / 2);
+    const auto key = ChooseCut(cloud, rows, count, width / 2).keys(cloud);
     for (int64_t i = 0; i < count; ++i) {
-      keys[i] = cut.key(cloud, rows[i], 32) << 32 | static_cast<uint32_t>(rows[i]);
+      __builtin_prefetch(cloud.points.values +
+                         Max(rows[Min(i + kAhead, count - 1)], 0) * cloud.points.dims);
+      keys[i] = key(rows[i]) >> 32 << 32 | static_cast<uint32_t>(rows[i]);
     }
     PartAt(keys, keys + width / 2, keys + count);
     std::copy_n(keys, count, rows);

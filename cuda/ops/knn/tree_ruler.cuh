@@ -85,7 +85,7 @@ class Ruler {
     const double sum = Sum<double>([&](bool manhattan, double sum, int j, Coordinate<C> query) {
       return AddTerm(manhattan, sum, query.wide - target(j, query.narrow));
     });
-    if (kDims == 0 && metric_ == Metric::kCosine) return Finish(Metric::kCosine, sum, 1, 1);
+    if (kDims == 0 && metric_ == Metric::kCosine) return FinishCosine(sum);
     if (!roots()) return sum;
     // The root of zero, infinity or NaN takes a slow path, and most visits meet one.
     const bool plain = sum > 0 && sum < kInfinity<double>;

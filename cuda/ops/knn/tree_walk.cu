@@ -2,8 +2,7 @@
 //
 // A warp owns a query, and a lane one child of the node or one row of the leaf that it visits, so
 // lanes never part ways and every load is one line. A lane keeps the rank of its child on each
-// level of the path. A block's warps take neighbouring queries, which find the same leaves in the
-// cache.
+// level of the path. A block's warps take neighbouring queries, whose leaves share the cache.
 #include "common/launch.cuh"
 #include "ops/knn/tree_list.cuh"
 #include "ops/knn/tree_ruler.cuh"
@@ -118,10 +117,12 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(C) == 4 && kDims <= 4 ? 5
 }
 
 // Knowing the dimensions makes a walk up to half again as fast, so the common ones have kernels.
-template <class T, class C,
-          int kDims = !std::is_same_v<T, C> ? 0
-                      : sizeof(T) == 4      ? 8
-                                            : 4>
+template <class T, class C>
+constexpr int kMostKnownDims = sizeof(C) == 4   ? 8
+                               : sizeof(T) == 8 ? 4
+                                                : 0;
+
+template <class T, class C, int kDims = kMostKnownDims<T, C>>
 auto KernelFor(Metric metric, int dims) {
   if constexpr (kDims < 2) {
     return WalkKernel<T, C, 0>;

@@ -48,13 +48,20 @@ JAXOPS_HD inline double AddTerm(bool manhattan, double sum, double difference) {
 #endif
 }
 
+// Not monotonic, but a box that holds both kinds of row holds the origin, and is at no more than
+// 1/2.
+JAXOPS_HD inline double FinishCosine(double sum) {
+  const bool one_is_zero = sum >= kZeroRowOffset * kZeroRowOffset;
+  return Finish(Metric::kCosine, sum, 1, one_is_zero ? 0 : 1);
+}
+
 // A row whose terms add up to more than this ranks after `worst`, however its distance rounds.
 template <class T>
 JAXOPS_HD double SumLimit(Metric metric, Rank<T> worst) {
   const double beyond = BitCast<T>(Min(worst.bits + 1, Rank<T>::None().bits));
   if (metric == Metric::kEuclidean) return beyond * beyond;
-  if (metric == Metric::kCosine) return 2 * (beyond * (1 + 2 * kOrthogonalNoise) + kParallelNoise);
-  return beyond;
+  if (metric != Metric::kCosine) return beyond;
+  return beyond < 1 ? 2 * (beyond + kParallelNoise) : kInfinity<double>;
 }
 
 template <class T, class C>

@@ -8,7 +8,7 @@
 namespace jaxops {
 namespace {
 
-constexpr int64_t kTurnsPerTask = 256;
+constexpr int64_t kTurnsPerTask = 64;
 
 // Bit i says whether holds(i).
 template <class Word, class Test>
@@ -121,15 +121,14 @@ class Walker {
 
   // Turns sums into the bits of distances.
   void Round(const Sums& sums, KeyFor<T> (&bits)[kFanOut]) const {
-    const auto finish = [&](Metric metric) {
+    const auto round = [&](auto finish) {
 #pragma omp simd
-      for (int i = 0; i < kFanOut; ++i)
-        bits[i] = Rank<T>::Of(Finish(metric, sums[i], 1, 1), 0).bits;
+      for (int i = 0; i < kFanOut; ++i) bits[i] = Rank<T>::Of(finish(sums[i]), 0).bits;
     };
     const Metric metric = walk_.search.metric;
-    metric == Metric::kEuclidean ? finish(Metric::kEuclidean)
-    : metric == Metric::kCosine  ? finish(Metric::kCosine)
-                                 : finish(Metric::kSqEuclidean);
+    if (metric == Metric::kEuclidean) return round([](double sum) { return std::sqrt(sum); });
+    if (metric == Metric::kCosine) return round([](double sum) { return FinishCosine(sum); });
+    round([](double sum) { return sum; });
   }
 
   // target(j, i) is coordinate j of the i-th point to measure.

@@ -38,6 +38,15 @@ struct Lasting {
   }
 };
 
+enum class Method { kTree, kFilter, kScan };
+
+// The fastest method that fits in `room`. The scan always does.
+Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t room) {
+  if (TreeSearchBytes(device, shape, room) > 0) return Method::kTree;
+  const int64_t filtered_bytes = FilteredBytes(device, shape);
+  return filtered_bytes > 0 && filtered_bytes <= room ? Method::kFilter : Method::kScan;
+}
+
 template <class T>
 void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   const SearchShape shape = ShapeOf(op);
@@ -61,21 +70,21 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   }
 
   const Lasting lasting(scratch, op, shape);
-  search.data = ScaledPoints<T>(device, op.data, lasting.data_scales);
+  const Method method = ChooseMethod(device, shape, scratch.left());
+  // A scan for a few queries takes the rows' norms as it reads them, which saves a pass.
+  constexpr int64_t kFewQueries = 32;
+  const bool reads_once =
+      method == Method::kScan && op.queries.present && shape.queries <= kFewQueries;
+  search.data = ScaledPoints<T>(device, op.data, reads_once ? nullptr : lasting.data_scales);
   search.queries =
       op.queries.present ? ScaledPoints<T>(device, op.queries, lasting.query_scales) : search.data;
   search.queries.count = shape.queries;
-  if (TreeSearchBytes(device, shape, scratch.left()) > 0) {
-    return SearchByTree(device, shape, search, scratch);
-  }
+  if (method == Method::kTree) return SearchByTree(device, shape, search, scratch);
 
   BeginScan(device, search);
   const Points<T> unit_queries = search.queries;
   if (op.metric == Metric::kDot) search.data.scales = search.queries.scales = nullptr;
-  const int64_t filtered_bytes = FilteredBytes(device, shape);
-  if (filtered_bytes == 0 || filtered_bytes > scratch.left()) {
-    return Scan(device, search, all, scratch);
-  }
+  if (method == Method::kScan) return Scan(device, search, all, scratch);
 
   const Leftovers leftovers = lasting.leftovers;
   for (int64_t element = 0; element < shape.batch; ++element) {

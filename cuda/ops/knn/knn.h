@@ -1,4 +1,4 @@
-// Exact nearest neighbours: arguments, the choice between filter and scan, and scratch.
+// Exact nearest neighbours: arguments, the choice among tree, filter and scan, and scratch.
 #pragma once
 
 #include "ops/knn/search.h"

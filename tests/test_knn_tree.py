@@ -106,7 +106,9 @@ def test_distances_that_overflow_leave_empty_places(device):
 
 @pytest.mark.parametrize("dims", range(1, 10))
 def test_any_number_of_dimensions(device, dims):
-    check_batch(make(normal, 4 * 5001, dims).reshape(4, -1, dims), 3, "euclidean")
+    # In more dimensions only the metric that has no filter is left to the tree.
+    metric = "euclidean" if dims <= (8 if device.platform == "gpu" else 6) else "manhattan"
+    check_batch(make(normal, 4 * 5001, dims).reshape(4, -1, dims), 3, metric)
 
 
 @pytest.mark.parametrize(("dims", "metric"), [(4, "sqeuclidean"), (5, "manhattan"), (6, "cosine")])

@@ -55,6 +55,9 @@ inline double ScanTime(Platform platform, const SearchShape& shape) {
   const double queries = shape.batch * shape.queries, pairs = queries * shape.rows;
   const double kept = queries * Min(shape.k, shape.rows);
   if (platform == Platform::kCpu) return 80 * kept + pairs * (3 + 0.15 * shape.dims);
+  if (shape.rows <= 1024) {  // Short rows are the cheapest to select from.
+    return 30e3 + 0.5 * queries + 0.02 * kept + pairs * (4.5e-3 + 1e-4 * shape.dims);
+  }
   if (shape.metric == Metric::kManhattan || shape.rows < 256 * Max<int64_t>(shape.k, 12)) {
     return 30e3 + 1.7 * queries + 0.07 * kept + pairs * (9e-3 + 1.5e-4 * shape.dims);
   }

@@ -174,7 +174,7 @@ CASES = [
     Case("fuzzy_graph", ("memberships",), dense_graph, make_neighbors, oracles.fuzzy_graph, False),
     Case(
         "umap",
-        ("knn", "memberships", "components", "smooth", "layout"),
+        ("knn", "memberships", "components", "eigenvectors", "partners", "layout"),
         short_umap,
         make_umap,
         expect=None,

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -8,10 +12,10 @@ from sklearn.datasets import load_digits, make_blobs, make_moons
 
 import jaxops as jo
 from examples import quality
-from jaxops._umap.layout import fit_curve
+from jaxops._umap.layout import LayoutSettings, draw_partners, fit_curve, lay_out
 from jaxops._umap.spectral import eigenvectors
 from tests import oracles
-from tests.compare import assert_close
+from tests.compare import assert_close, assert_same_bits
 
 KEY = np.uint32([0, 7])
 DIGITS, LABELS = load_digits(return_X_y=True)
@@ -45,7 +49,7 @@ def test_other_settings_keep_neighbours_together(device, options):
     assert quality.measure(FEW, embedding, LABELS[:300]).trustworthiness > 0.94
 
 
-@pytest.mark.parametrize(("n_components", "negatives"), [(1, 0), (2, 5), (3, 2), (5, 12)])
+@pytest.mark.parametrize(("n_components", "negatives"), [(1, 0), (2, 5), (5, 12), (19, 2)])
 def test_the_kernel_takes_the_steps_of_the_reference(device, x64, n_components, negatives):
     options = {"n_components": n_components, "negative_sample_rate": negatives, "init": "random"}
     x, where = np.random.default_rng(0).normal(size=(100, 4)), np.arange(100) % 7 > 0
@@ -55,6 +59,62 @@ def test_the_kernel_takes_the_steps_of_the_reference(device, x64, n_components, 
     )
     assert native.dtype == np.float64
     assert_close(native, xla, 1e-6)
+
+
+@pytest.mark.parametrize(("dims", "negatives"), [(2, 5), (3, 11), (7, 1), (21, 3), (257, 1)])
+def test_float32_points_move_as_in_the_reference(device, dims, negatives):
+    # Slowly, since the layout is chaotic, and for more epochs than a cycle of partners has.
+    settings = LayoutSettings(18, negatives, *fit_curve(0.1, 1), learning_rate=1e-3, repulsion=1.0)
+    start = np.random.default_rng(0).uniform(-3, 3, (300, dims)).astype(np.float32)
+    graph, members = jo.fuzzy_graph(jo.knn(FEW, 14)), np.ones(300, bool)
+    run = jax.jit(lay_out, static_argnums=(1, 5, 6))
+    native, xla = (
+        np.asarray(run(graph, 15, start, members, jax.random.key(0), settings, name)) - start
+        for name in ("native", "xla")
+    )
+    assert np.linalg.norm(native - xla) < 0.01 * np.linalg.norm(xla)
+
+
+def test_each_edge_gets_its_share_of_the_draws(device, implementation):
+    distances, indices = oracles.knn(np.vstack([FEW, FEW[:1].repeat(400, axis=0)]), 9)
+    indices[indices == 5] = indices[5] = -1
+    graph = jo.fuzzy_graph(jo.Neighbors(distances, indices))
+    partners = np.asarray(draw_partners(graph, np.uint32(3), 6, implementation)).reshape(-1, 700)
+    counts = np.stack([np.bincount(drawn, minlength=700) for drawn in partners.T])
+    weights = graph.to_scipy().toarray().astype(np.float64)
+    weights[5, 5] = 1  # It has no edges, and so draws itself.
+    expected = len(partners) * weights / weights.sum(axis=1, keepdims=True)
+    assert np.abs(counts - expected).max() < 1.001
+    assert not counts[weights == 0].any()
+
+
+def test_a_row_without_edges_stays_at_its_start(device):
+    distances, indices = oracles.knn(FEW, 14)
+    indices[indices == 5] = indices[5] = -1
+    options = {"neighbors": jo.Neighbors(distances, indices), "init": "random"}
+    start, end = (np.asarray(jo.umap(FEW, KEY, n_epochs=n, **options)) for n in (0, 5))
+    assert np.flatnonzero(np.isclose(start, end, atol=1e-5).all(axis=1)).tolist() == [5]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot limit the threads")
+def test_one_thread_with_narrow_vectors_gives_the_same_bits(tmp_path):
+    path = tmp_path / "points.npy"
+    np.save(path, DIGITS)
+    program = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+        f"import jax, jaxops, numpy as np; path = {str(path)!r};"
+        "np.save(path, jaxops.umap(np.load(path), jax.random.key(7), n_epochs=50))"
+    )
+    environment = os.environ | {"JAXOPS_CPU_ISA": "baseline", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same_bits(jo.umap(DIGITS, KEY, n_epochs=50), np.load(path))
+
+
+def test_a_few_epochs_do_not_scatter_the_start(device):
+    scores = quality.measure(DIGITS, jo.umap(DIGITS, KEY, n_epochs=30), LABELS)
+    assert scores.trustworthiness > 0.96
+    assert scores.accuracy > 0.96
 
 
 def test_the_key_decides_the_bits(device):
@@ -145,6 +205,29 @@ def test_each_component_gets_its_own_eigenvectors(device, implementation):
         assert_close(found.T * degrees @ found, np.eye(2), 1e-3)
         # No two such vectors can be smoother than the eigenvectors, and these are nearly as smooth.
         assert 2 - np.trace(found.T @ own @ found) < 1.25 * (2 - values[-3:-1].sum())
+
+
+@pytest.mark.parametrize("columns", [1, 5])
+def test_the_eigenvectors_are_the_references(device, x64, columns):
+    # Two components, with their vertices mixed, and a few vertices with hundreds of edges.
+    rng = np.random.default_rng(0)
+    sheet = rng.random((500, 2))
+    x = rng.permutation(np.vstack([sheet, sheet[:1].repeat(600, axis=0), sheet[:90] + 9]))
+    graph, noise = jo.fuzzy_graph(jo.knn(x, 10)), rng.uniform(-1, 1, (len(x), columns))
+    find = jax.jit(eigenvectors, static_argnums=2)
+    assert_close(find(graph, noise, "native"), find(graph, noise, "xla"), 1e-5)
+
+
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+@pytest.mark.parametrize("columns", [2, 3])
+def test_a_large_graphs_eigenvectors_are_the_cpus(device, x64, columns):
+    rng = np.random.default_rng(0)
+    graph = jax.device_get(jo.fuzzy_graph(jo.knn(rng.random((140_001, 2)).astype(np.float32), 14)))
+    graph = graph._replace(weights=graph.weights.astype(np.float64))
+    noise, find = rng.uniform(-1, 1, (140_001, columns)), jax.jit(eigenvectors, static_argnums=2)
+    found = find(graph, noise, "native")
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(found, find(graph, noise, "native"), 1e-6)
 
 
 @pytest.mark.parametrize(("min_dist", "spread"), [(0.1, 1), (0, 1), (0.5, 2), (1, 1)])

@@ -17,9 +17,10 @@
 #include "ops/slices/take.h"
 #include "ops/top_k/top_k.h"
 #include "ops/umap/components.h"
+#include "ops/umap/eigenvectors.h"
 #include "ops/umap/layout.h"
 #include "ops/umap/memberships.h"
-#include "ops/umap/smooth.h"
+#include "ops/umap/partners.h"
 
 namespace jaxops {
 
@@ -80,26 +81,33 @@ struct ComponentsBinding {
   }
 };
 
-struct SmoothBinding {
-  static constexpr auto kName = "jaxops_smooth";
-  static Smooth Bind(const Call& call) {
+struct EigenvectorsBinding {
+  static constexpr auto kName = "jaxops_eigenvectors";
+  static Eigenvectors Bind(const Call& call) {
     return {.graph = LeadingGraph(call),
             .labels = call.operand(3),
-            .block = call.operand(4),
-            .gap = call.real("gap"),
-            .degree = call.integer("degree"),
-            .smoothed = call.result(0)};
+            .order = call.operand(4),
+            .ordered_offsets = call.operand(5),
+            .block = call.operand(6),
+            .vectors = call.result(0)};
+  }
+};
+
+struct PartnersBinding {
+  static constexpr auto kName = "jaxops_partners";
+  static Partners Bind(const Call& call) {
+    return {.graph = LeadingGraph(call), .seed = call.operand(3), .partners = call.result(0)};
   }
 };
 
 struct LayoutBinding {
   static constexpr auto kName = "jaxops_layout";
   static Layout Bind(const Call& call) {
-    return {.graph = LeadingGraph(call),
-            .start = call.operand(3),
-            .members = call.operand(4),
-            .member_count = call.operand(5),
-            .seed = call.operand(6),
+    return {.partners = call.operand(0),
+            .start = call.operand(1),
+            .members = call.operand(2),
+            .member_count = call.operand(3),
+            .seed = call.operand(4),
             .epochs = call.integer("epochs"),
             .negative_samples = call.integer("negative_samples"),
             .a = call.real("a"),
@@ -257,9 +265,9 @@ struct CachedAttentionBinding {
 
 using Bindings =
     std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
-               ComponentsBinding, SmoothBinding, LayoutBinding, MaskedFillBinding,
-               MaskedCountBinding, MaskedPrefixSumBinding, MaskedSelectBinding, FlatnonzeroBinding,
-               MaskedScatterBinding, SliceAssignBinding, TakeBinding, AttentionBinding,
-               AttentionBackwardBinding, CachedAttentionBinding>;
+               ComponentsBinding, EigenvectorsBinding, PartnersBinding, LayoutBinding,
+               MaskedFillBinding, MaskedCountBinding, MaskedPrefixSumBinding, MaskedSelectBinding,
+               FlatnonzeroBinding, MaskedScatterBinding, SliceAssignBinding, TakeBinding,
+               AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding>;
 
 }  // namespace jaxops

@@ -162,7 +162,7 @@ def _embed(
     if spectral:
         start = spectral_start(graph, members, start, implementation)
     start = _rescale(start.astype(x.dtype), members[:, None])
-    embedding = lay_out(graph, start, members, layout_key, settings, implementation)
+    embedding = lay_out(graph, n_neighbors, start, members, layout_key, settings, implementation)
     return jnp.where(members[:, None], embedding, jnp.nan)
 
 

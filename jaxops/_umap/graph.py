@@ -121,7 +121,7 @@ def build_graph(
     owners, order = lax.sort_key_val(owners, jnp.arange(len(owners), dtype=jnp.int32))
     used = owners < rows
     return FuzzyGraph(
-        jnp.cumsum(jnp.bincount(owners + 1, length=rows + 1), dtype=jnp.int32),
+        jnp.pad(jnp.cumsum(jnp.bincount(owners, length=rows), dtype=jnp.int32), (1, 0)),
         jnp.where(used, both(tails, heads)[order], -1),
         jnp.where(used, both(weights, weights)[order], 0),
     )

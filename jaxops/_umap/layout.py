@@ -1,7 +1,8 @@
-"""UMAP's stochastic layout. The reference takes the same steps as cuda/ops/umap/layout.cc."""
+"""UMAP's stochastic layout. The reference takes the same steps as cuda/ops/umap/epoch.h."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,11 @@ from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
 _PULL = 1.5
-_MOST_PUSH = 20
+_MOST_SHOVE = 2
+_COHORT = 32
+_PHASE_STRIDE = 7
+# The partners repeat after so many epochs.
+_PHASES = 16
 
 
 class LayoutSettings(NamedTuple):
@@ -42,6 +47,7 @@ def fit_curve(min_dist: float, spread: float) -> tuple[float, float]:
 
 def lay_out(
     graph: FuzzyGraph,
+    n_neighbors: int,
     start: Array,
     members: Array,
     key: Array,
@@ -53,9 +59,20 @@ def lay_out(
         return start
     numbers = jnp.arange(len(start), dtype=jnp.int32)
     _, members_first = lax.sort_key_val((~members).astype(jnp.int32), numbers)
-    count, seed = members.sum(dtype=jnp.int32), jax.random.bits(key, (2,), jnp.uint32)
-    operands = *graph, start, members_first, count, seed
+    seeds = jax.random.bits(key, (2,), jnp.uint32)
+    # A row's own weights add up to log2(n_neighbors). With the edges that lead to it, the mean is
+    # about this, and so many times umap-learn attracts a point in an epoch.
+    steps = round(1.75 * math.log2(n_neighbors))
+    partners = draw_partners(graph, seeds[0], steps, implementation)
+    operands = partners, start, members_first, members.sum(dtype=jnp.int32), seeds[1]
     return _layout(*operands, **settings._asdict(), implementation=implementation)[0]
+
+
+def draw_partners(
+    graph: FuzzyGraph, seed: Array, steps: int, implementation: Implementation
+) -> Array:
+    """Shape ``(steps, phases, rows)``: each row's neighbours, as often as their weights say."""
+    return _partners(*graph, seed, steps=steps, implementation=implementation)[0]
 
 
 def _scramble(x: Array) -> Array:
@@ -71,10 +88,38 @@ def _high_product(a: Array, b: Array) -> Array:
     return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
 
 
-def _reference(
-    indptr: Array,
-    tails: Array,
-    weights: Array,
+def _partners_results(indptr: Any, *_: Any, steps: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((steps, _PHASES, indptr.shape[0] - 1), jnp.int32)]
+
+
+def _partners_reference(
+    indptr: Array, tails: Array, weights: Array, seed: Array, *, steps: int
+) -> list[Array]:
+    degrees, draws = jnp.diff(indptr), steps * _PHASES
+    vertices = jnp.zeros_like(degrees) + jnp.arange(len(degrees), dtype=jnp.int32)
+
+    def weight(slot: Array) -> Array:
+        return jnp.where(slot < degrees, weights[indptr[:-1] + slot], 0)
+
+    def along_rows(follow: Any, state: Any) -> Any:
+        return lax.fori_loop(jnp.int32(0), degrees.max(), follow, state)
+
+    nothing = jnp.zeros_like(weight(jnp.int32(0)))
+    interval = along_rows(lambda slot, total: total + weight(slot), nothing) / draws
+    offsets = (_scramble(vertices.astype(jnp.uint32) ^ seed) >> 16).astype(weights.dtype) / 2**16
+    targets = (jnp.arange(draws, dtype=weights.dtype)[:, None] + offsets[None]) * interval[None]
+
+    def follow(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        passed, drawn = state
+        reached = (passed[None] <= targets) & (weight(slot) > 0)[None]
+        return passed + weight(slot), jnp.where(reached, tails[indptr[:-1] + slot][None], drawn)
+
+    _, drawn = along_rows(follow, (nothing, jnp.broadcast_to(vertices, targets.shape)))
+    return [drawn.reshape(steps, _PHASES, -1)]
+
+
+def _layout_reference(
+    partners: Array,
     start: Array,
     members: Array,
     member_count: Array,
@@ -88,7 +133,8 @@ def _reference(
     repulsion: float,
 ) -> list[Array]:
     vertices = jnp.arange(len(start), dtype=jnp.int32)
-    degrees = jnp.diff(indptr)
+    cohorts = _scramble((vertices // _COHORT).astype(jnp.uint32))
+    moves = (partners[0, 0] != vertices)[:, None]
 
     def attraction(difference: Array) -> Array:
         squared = jnp.sum(difference**2, axis=-1, keepdims=True)
@@ -102,28 +148,25 @@ def _reference(
         return jnp.clip(factor * difference, -4, 4)
 
     def epoch(number: Array, before: Array) -> Array:
-        time = number.astype(start.dtype)
-        rate = learning_rate * (1 - time / epochs)
-        epoch_key = _scramble(seed[0] + number.astype(jnp.uint32))
+        rate = jnp.where(moves, learning_rate * (1 - number.astype(start.dtype) / epochs), 0)
+        streams = _scramble(cohorts + _scramble(seed + number.astype(jnp.uint32)))
 
-        def follow_edge(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def take_step(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             own, push = state
-            edges = indptr[:-1] + slot
-            acts = jnp.floor((time + 1) * weights[edges]) > jnp.floor(time * weights[edges])
-            stream = _scramble(_scramble(edges.astype(jnp.uint32) ^ seed[1]) + epoch_key)
-            draws = np.arange(negative_samples, dtype=np.uint32) * np.uint32(0x9E3779B9)
-            bits = _scramble(stream[:, None] + draws[None, :])
+            tails = partners[step, number % _PHASES * _PHASE_STRIDE % _PHASES]
+            own += _PULL * rate * attraction(own - before[tails])
+            draws = (step * negative_samples + jnp.arange(negative_samples)).astype(jnp.uint32)
+            bits = _scramble(streams[:, None] + draws[None] * np.uint32(0x9E3779B9))
             others = members[_high_product(bits, member_count.astype(jnp.uint32))]
-            acts = (acts & (slot < degrees))[:, None]
-            own += jnp.where(acts, _PULL * rate * attraction(own - before[tails[edges]]), 0)
-            repels = (acts & (others != vertices[:, None]))[..., None]
+            repels = (others != vertices[:, None])[..., None]
             return own, push + jnp.sum(repulsions(own[:, None] - before[others]), 1, where=repels)
 
         state = before, jnp.zeros_like(before)
-        own, push = lax.fori_loop(jnp.int32(0), degrees.max(), follow_edge, state)
-        return own + rate * jnp.clip(push, -_MOST_PUSH, _MOST_PUSH)
+        own, push = lax.fori_loop(0, len(partners), take_step, state)
+        return own + jnp.clip(rate * push, -_MOST_SHOVE, _MOST_SHOVE)
 
     return [lax.fori_loop(0, epochs, epoch, start)]
 
 
-_layout = Op("layout", results=lambda *operands, **_: operands[3:4], reference=_reference)
+_partners = Op("partners", results=_partners_results, reference=_partners_reference)
+_layout = Op("layout", results=lambda *operands, **_: operands[1:2], reference=_layout_reference)

@@ -10,12 +10,11 @@ from jax import Array, lax
 from jaxops._primitive import Implementation, Op
 from jaxops._umap.graph import FuzzyGraph
 
-# Each step damps the eigenvalues below 1 - gap some hundredfold. The narrow gaps separate the
-# slow modes of large graphs. The wide ones come last for small graphs, which have no such modes.
+# As kFilters in cuda/ops/umap/eigenvectors.cc.
 _GAPS_AND_DEGREES = ((0.01, 60),) * 4 + ((0.05, 24), (0.2, 14)) + ((0.6, 8),) * 3
 # The layout hardly ever uses a weaker edge, and an eigenvector would be spent on each such bridge.
 _WEAKEST_EDGE = 1 / 500
-_LIFT = 3  # As kLift in cuda/ops/umap/smooth.cc.
+_LIFT = 3  # As kLift in cuda/ops/umap/chebyshev.h.
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
@@ -35,11 +34,10 @@ def eigenvectors(
     """Each vertex's component, and its place in that component's leading eigenvectors."""
     graph = graph._replace(weights=jnp.where(graph.weights < _WEAKEST_EDGE, 0, graph.weights))
     (labels,) = _components(*graph, implementation=implementation)
-    for gap, degree in _GAPS_AND_DEGREES:
-        (block,) = _smooth(
-            *graph, labels, block, gap=gap, degree=degree, implementation=implementation
-        )
-    return labels, block
+    order = jnp.argsort(labels, stable=True, dtype=jnp.int32)
+    offsets = jnp.pad(jnp.cumsum(jnp.diff(graph.indptr)[order], dtype=jnp.int32), (1, 0))
+    operands = *graph, labels, order, offsets, block
+    return labels, _eigenvectors(*operands, implementation=implementation)[0]
 
 
 def _place_components(labels: Array, members: Array, like: Array) -> tuple[Array, Array]:
@@ -97,46 +95,57 @@ def _components_reference(indptr: Array, tails: Array, weights: Array) -> list[A
     return [lax.while_loop(lambda s: (s[0] != s[1]).any(), spread, (labels - 1, labels))[1]]
 
 
-def _smooth_reference(
+def _eigenvectors_reference(
     indptr: Array,
     tails: Array,
     weights: Array,
     labels: Array,
+    order: Array,
+    ordered_indptr: Array,
     block: Array,
-    *,
-    gap: float,
-    degree: int,
 ) -> list[Array]:
-    rows, columns = block.shape
+    del order, ordered_indptr  # They only speed the kernels up.
+    rows = len(block)
     by_row, by_component = _summing_by(_heads(indptr, len(tails)), rows), _summing_by(labels, rows)
     degrees = by_row(weights[:, None])
     shares = jnp.where(degrees > 0, degrees / by_component(degrees)[labels], 0)
+
+    def walk(x: Array) -> Array:
+        return jnp.where(degrees > 0, by_row(weights[:, None] * x[tails]) / degrees, 0)
+
+    for gap, degree in _GAPS_AND_DEGREES:
+        block = _apply_chebyshev(walk, block, gap, degree)
+        block = _orthonormalise(lambda x: by_component(shares * x)[labels], block)
+    return [block]
+
+
+def _apply_chebyshev(
+    walk: Callable[[Array], Array], block: Array, gap: float, degree: int
+) -> Array:
     centre, radius = -gap / 2, 1 - gap / 2
     at_one = (1 - centre) / radius
 
     def shifted_walk(x: Array) -> Array:
-        walked = jnp.where(degrees > 0, by_row(weights[:, None] * x[tails]) / degrees, 0)
-        return (walked - centre * x) / radius
+        return (walk(x) - centre * x) / radius
 
-    def chebyshev(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         ratio, previous, current = state
         following = 1 / (2 * at_one - ratio)
         return following, current, following * (2 * shifted_walk(current) - ratio * previous)
 
     first = jnp.asarray(1 / at_one, block.dtype), block, shifted_walk(block) / at_one
     ripple = 1 / math.cosh(degree * math.acosh(at_one))
-    block = lax.fori_loop(1, degree, chebyshev, first)[2] + _LIFT * ripple * block
+    return lax.fori_loop(1, degree, step, first)[2] + _LIFT * ripple * block
 
-    def mean(x: Array) -> Array:
-        return by_component(shares * x)[labels]
 
-    basis = jnp.ones_like(degrees)
-    for c in range(columns):
+def _orthonormalise(mean: Callable[[Array], Array], block: Array) -> Array:
+    basis = jnp.ones_like(block[:, :1])
+    for c in range(block.shape[1]):
         column = block[:, c : c + 1]
         column -= jnp.sum(mean(column * basis) * basis, axis=1, keepdims=True)
         square = mean(column * column)
         basis = jnp.hstack([basis, jnp.where(square > 1e-12, column * lax.rsqrt(square), 0)])
-    return [basis[:, 1:]]
+    return basis[:, 1:]
 
 
 _components = Op(
@@ -144,4 +153,6 @@ _components = Op(
     results=lambda indptr, *_: [jax.ShapeDtypeStruct((indptr.shape[0] - 1,), jnp.int32)],
     reference=_components_reference,
 )
-_smooth = Op("smooth", results=lambda *operands, **_: operands[-1:], reference=_smooth_reference)
+_eigenvectors = Op(
+    "eigenvectors", results=lambda *operands: operands[-1:], reference=_eigenvectors_reference
+)

@@ -1,5 +1,8 @@
-// A lock-free union-find in which a thread owns a vertex's edges. A root only ever hangs under a
-// lower one, so the labels do not depend on the order of the unions.
+// A lock-free union-find. A root only ever hangs under a lower one, so the labels do not depend on
+// the order of the unions.
+//
+// As in Afforest (Sutton, Ben-Nun and Barak, 2018), each vertex's first few edges go first. They
+// join nearly all that there is to join, so the rest seldom touch the roots, which are contended.
 #include "ops/umap/components.h"
 
 #include "common/atomics.h"
@@ -24,15 +27,38 @@ JAXOPS_HD void Unite(int32_t* parents, int32_t a, int32_t b) {
   } while (a != b && !AtomicReplace(parents[Max(a, b)], Max(a, b), Min(a, b)));
 }
 
+// A team owns a vertex, and unites it with those neighbours whose label is not its own.
+template <class T>
+struct UniteRest {
+  Graph<T> graph;
+  const int32_t* labels;
+  int32_t* parents;
+
+  template <class Team>
+  JAXOPS_HD void operator()(int64_t v, Team team) const {
+    const int64_t end = graph.offsets[v + 1];
+    for (int64_t edge = int64_t{graph.offsets[v]} + team.rank(); edge < end; edge += Team::kSize) {
+      const int32_t tail = graph.tails[edge];
+      if (tail < v && graph.weights[edge] > 0 && labels[tail] != labels[v]) Unite(parents, v, tail);
+    }
+  }
+};
+
 template <class T>
 void Label(const Device& device, Graph<T> graph, int32_t* parents, int32_t* labels) {
+  constexpr int kFirstEdges = 3;
+  const auto find_roots = [=] JAXOPS_HD(int64_t v) { labels[v] = Root(parents, v); };
   ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) { parents[v] = v; });
   ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) {
-    for (int32_t edge = graph.offsets[v]; edge < graph.offsets[v + 1]; ++edge) {
-      if (graph.tails[edge] < v && graph.weights[edge] > 0) Unite(parents, v, graph.tails[edge]);
+    const int32_t begin = graph.offsets[v];
+    const int32_t end = begin + Min(graph.offsets[v + 1] - begin, int{kFirstEdges});
+    for (int32_t edge = begin; edge < end; ++edge) {
+      if (graph.weights[edge] > 0) Unite(parents, v, graph.tails[edge]);
     }
   });
-  ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) { labels[v] = Root(parents, v); });
+  ForEach(device, graph.vertices, find_roots);
+  ForEachWithTeam(device, graph.vertices, UniteRest<T>{graph, labels, parents});
+  ForEach(device, graph.vertices, find_roots);
 }
 
 }  // namespace

@@ -1,23 +1,39 @@
-// UMAP's stochastic layout: edges attract, and random vertices repel.
+// UMAP's stochastic layout: neighbours attract, and random vertices repel.
 #pragma once
 
 #include "common/arena.h"
+#include "common/array.h"
 #include "common/device.h"
-#include "ops/umap/graph.h"
+#include "ops/umap/epoch.h"
 
 namespace jaxops {
 
 struct Layout {
-  GraphArrays graph;
+  Array partners;      // (steps, phases, vertices), as partners.h draws them
   Array start;         // (vertices, dims)
   Array members;       // (vertices): the vertices that take part, first
   Array member_count;  // ()
-  Array seed;          // (2)
+  Array seed;          // ()
   int64_t epochs, negative_samples;
   double a, b, learning_rate, repulsion;
   Array embedding;  // (vertices, dims)
 
-  int64_t ScratchBytes(const auto&) const { return 2 * start.size() * start.dtype.bytes; }
+  struct Scratch {
+    char *from, *to, *pushes;
+  };
+
+  Scratch TakeScratch(const auto& device, Arena& arena) const {
+    const int64_t width = umap::PaddedWidth(device, start.dim(1));
+    const int64_t bytes = start.dim(0) * width * start.dtype.bytes;
+    return {arena.take<char>(bytes), arena.take<char>(bytes),
+            arena.take<char>(width > umap::kWidestInRegisters ? bytes : 0)};
+  }
+
+  int64_t ScratchBytes(const auto& device) const {
+    Arena counter;
+    TakeScratch(device, counter);
+    return counter.used();
+  }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

@@ -1,0 +1,126 @@
+// The steps of chebyshev.h, on a block (planes, vertices, width).
+//
+// A warp owns a few consecutive vertices in one plane. Their edges are consecutive too, and the
+// lanes share them evenly, whichever vertex they belong to: each gathers its edges' terms into
+// shared memory. Then a few lanes add up each vertex's terms, in an order that only the vertex's
+// own edges decide.
+#include "ops/umap/chebyshev.h"
+#include "ops/umap/rounds.cuh"
+
+namespace jaxops::umap {
+namespace {
+
+// Leaves the first-level cache to the gathers.
+template <class T>
+__device__ Transition<T> LoadOnce(const Transition<T>* transition) {
+  using Words = std::conditional_t<sizeof(T) == 4, int2, int4>;
+  return BitCast<Transition<T>>(__ldcg(reinterpret_cast<const Words*>(transition)));
+}
+
+template <class T, int kWidth, int kRows>
+struct WarpStep : ChebyshevStep<T> {
+  using Values = Point<T, kWidth>;
+
+  // With the usual neighbourhoods, one pass takes all of a warp's edges.
+  static constexpr int kLoads = kRows, kStaged = kLoads * kWarp;
+  static constexpr int kLanesPerRow = kWarp / kRows;
+  static constexpr int kWarpBytes = kStaged * sizeof(Values);
+  // As many as leave each thread the registers that it needs.
+  static constexpr int kMostWarps = kWarpBytes <= 1024 ? 32 : Min(24, (64 << 10) / kWarpBytes);
+
+  struct Transitions {
+    Transition<T> at[kLoads];
+  };
+
+  struct Fetched {
+    int32_t vertex, plane;
+    uint32_t begin, end;            // The vertex's edges.
+    uint32_t tile_begin, tile_end;  // The warp's.
+    Transitions transitions;        // The first kStaged of those.
+  };
+
+  __device__ Transitions FetchTransitions(uint32_t first, uint32_t end) const {
+    Transitions fetched;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t edge = first + i * kWarp + Lane();
+      fetched.at[i] = edge < end ? LoadOnce(this->walk.transitions + edge) : Transition<T>{};
+    }
+    return fetched;
+  }
+
+  __device__ Fetched Fetch(int item) const {
+    const int32_t vertices = this->walk.vertices, tiles = (vertices + kRows - 1) / kRows;
+    const int32_t plane = item < tiles ? 0 : item / tiles;
+    const int32_t vertex = (item - plane * tiles) * kRows + Lane() / kLanesPerRow;
+    const uint32_t begin = this->walk.offsets[Min(vertex, vertices)];
+    const uint32_t end = this->walk.offsets[Min(vertex + 1, vertices)];
+    const uint32_t first = __shfl_sync(kAllLanes, begin, 0);
+    const uint32_t last = __shfl_sync(kAllLanes, end, kWarp - 1);
+    return {vertex, plane, begin, end, first, last, FetchTransitions(first, last)};
+  }
+
+  __device__ void Gather(const T* plane, const Transitions& transitions, Values* terms) const {
+    Values others[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) others[i] = Values::Load(plane, transitions.at[i].tail);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) others[i].at[j] *= transitions.at[i].probability;
+      terms[i * kWarp + Lane()] = others[i];
+    }
+  }
+
+  __device__ void Work(int, Fetched tile) const {
+    const int64_t plane_start = int64_t{tile.plane} * this->walk.vertices;
+    const int64_t index = plane_start + tile.vertex;
+    const bool finishes = tile.vertex < this->walk.vertices && Lane() % kLanesPerRow == 0;
+    typename ChebyshevStep<T>::template Own<Values> own = {};
+    if (finishes) own = this->template LoadOwn<Values>(index);
+    Values* const terms = WarpShared<Values>(kStaged);
+    Values walked = {};
+    uint32_t edge = tile.begin + Lane() % kLanesPerRow;
+    for (uint32_t first = tile.tile_begin; first < tile.tile_end; first += kStaged) {
+      Gather(this->current + plane_start * kWidth, tile.transitions, terms);
+      const uint32_t next = first + kStaged;
+      if (next < tile.tile_end) tile.transitions = FetchTransitions(next, tile.tile_end);
+      __syncwarp();
+#pragma unroll 4
+      for (; edge < Min(tile.end, next); edge += kLanesPerRow) {
+        const Values term = terms[edge - first];
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j) walked.at[j] += term.at[j];
+      }
+      __syncwarp();
+    }
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) walked.at[j] = GroupSum(walked.at[j], kLanesPerRow);
+    if (finishes) this->Finish(index, own, walked);
+  }
+};
+
+template <class T, int kRows>
+void RunWarpSteps(const Gpu& gpu, const ChebyshevStep<T>& first) {
+  const int items = first.planes.count * CeilDiv(first.walk.vertices, kRows);
+  if (first.planes.width == 2) {
+    RunRounds(gpu, WarpStep<T, 2, kRows>{first}, first.steps_left, items);
+  } else {
+    RunRounds(gpu, WarpStep<T, 4, kRows>{first}, first.steps_left, items);
+  }
+}
+
+}  // namespace
+
+template <class T>
+void RunSteps(const Gpu& gpu, ChebyshevStep<T> first) {
+  // The edges of a larger graph come from beyond the cache, which takes more loads in flight.
+  constexpr int kMostCachedVertices = 1 << 17;
+  const bool cached = first.walk.vertices <= kMostCachedVertices;
+  (cached ? RunWarpSteps<T, 4> : RunWarpSteps<T, 8>)(gpu, first);
+}
+
+template void RunSteps(const Gpu&, ChebyshevStep<float>);
+template void RunSteps(const Gpu&, ChebyshevStep<double>);
+
+}  // namespace jaxops::umap

@@ -1,0 +1,194 @@
+// Renumbers the graph, iterates, and puts the result back in the given order. Sums over a component
+// are taken in fixed point, where atomic additions give the same bits in any order.
+#include "ops/umap/eigenvectors.h"
+
+#include "common/atomics.h"
+#include "common/driver.h"
+
+namespace jaxops {
+namespace {
+
+struct Filter {
+  double gap;
+  int degree;
+};
+
+// Each damps the eigenvalues below 1 - gap some hundredfold. The narrow gaps separate the slow
+// modes of large graphs. The wide ones come last for small graphs, which have no such modes.
+constexpr Filter kFilters[] = {{0.01, 60}, {0.01, 60}, {0.01, 60}, {0.01, 60}, {0.05, 24},
+                               {0.2, 14},  {0.6, 8},   {0.6, 8},   {0.6, 8}};
+
+constexpr double kVolumeUnit = 0x1p-30;  // Volumes are below 2^31, the most edges there can be.
+constexpr double kMomentUnit = 0x1p-60;  // Moments are about 1 at most.
+// A column with less than this left is rounding noise: the component has too few vertices for it.
+constexpr double kLeastMeanSquare = 1e-12;
+
+template <class T>
+struct Block {
+  T* values;
+  int64_t vertices;
+  umap::Planes planes;
+
+  JAXOPS_HD T& at(int64_t vertex, int column) const {
+    return values[(column / planes.width * vertices + vertex) * planes.width +
+                  column % planes.width];
+  }
+};
+
+struct ComponentSums {
+  int64_t vertices;
+  int slots;
+  const int32_t* labels;
+  int64_t* sums;
+
+  JAXOPS_HD int64_t& at(int64_t vertex, int slot) const {
+    return sums[int64_t{labels[vertex]} * slots + slot];
+  }
+};
+
+void ClearSums(const Device& device, ComponentSums s) {
+  ForEach(device, s.vertices, [=] JAXOPS_HD(int64_t v) {
+    if (v > 0 && s.labels[v - 1] == s.labels[v]) return;
+    for (int slot = 0; slot < s.slots; ++slot) s.at(v, slot) = 0;
+  });
+}
+
+// A team adds up a stretch of vertices by itself first, as most lie within one component.
+template <class Term>
+struct StretchSum {
+  static constexpr int kStretch = 32;
+
+  ComponentSums s;
+  int first_slot, slots;
+  double per_unit;
+  Term term;
+
+  template <class Team>
+  JAXOPS_HD void operator()(int64_t item, Team team) const {
+    const int slot = first_slot + item % slots;
+    const int64_t first = item / slots * kStretch, end = Min(first + kStretch, s.vertices);
+    const bool one_component = s.labels[first] == s.labels[end - 1];
+    int64_t sum = 0;
+    for (int64_t v = first + team.rank(); v < end; v += Team::kSize) {
+      const int64_t units = term(v, slot) * per_unit;
+      if (!one_component) AtomicAdd(s.at(v, slot), units);
+      sum += units;
+    }
+    sum = team.Sum(sum);
+    if (one_component && team.rank() == 0) AtomicAdd(s.at(first, slot), sum);
+  }
+};
+
+// Adds term(vertex, slot), in `unit`s, to each of `slots` sums of the vertex's component.
+template <class Term>
+void AddToSums(const Device& device, ComponentSums s, int first_slot, int slots, double unit,
+               Term term) {
+  const StretchSum<Term> sum{s, first_slot, slots, 1 / unit, term};
+  ForEachWithTeam(device, CeilDiv(s.vertices, sum.kStretch) * slots, sum);
+}
+
+// Copies a row to its place in the new order, as probabilities.
+template <class T>
+struct RenumberRow {
+  Graph<T> graph;
+  const int32_t *order, *ordered_offsets, *ranks;
+  umap::Transition<T>* transitions;
+  double* degrees;
+
+  template <class Team>
+  JAXOPS_HD void operator()(int64_t v, Team team) const {
+    const int64_t begin = graph.offsets[order[v]], size = graph.offsets[order[v] + 1] - begin;
+    double degree = 0;
+    for (int64_t i = team.rank(); i < size; i += Team::kSize) degree += graph.weights[begin + i];
+    degree = team.Sum(degree);
+    if (team.rank() == 0) degrees[v] = degree;
+    const double scale = degree > 0 ? 1 / degree : 0;
+    for (int64_t i = team.rank(); i < size; i += Team::kSize) {
+      transitions[ordered_offsets[v] + i] = {ranks[graph.tails[begin + i]],
+                                             T(graph.weights[begin + i] * scale)};
+    }
+  }
+};
+
+// Turns each vertex's degree into its share of its component's.
+void ToShares(const Device& device, ComponentSums s, double* degrees) {
+  ClearSums(device, s);
+  AddToSums(device, s, 0, 1, kVolumeUnit, [=] JAXOPS_HD(int64_t v, int) { return degrees[v]; });
+  ForEach(device, s.vertices, [=] JAXOPS_HD(int64_t v) {
+    if (degrees[v] > 0) degrees[v] /= s.at(v, 0) * kVolumeUnit;
+  });
+}
+
+// Gram-Schmidt. Slot 0 has a column's product with the constant vector, and slot c + 1 that with
+// column c.
+template <class T>
+void Orthonormalise(const Device& device, ComponentSums s, const double* shares, Block<T> block) {
+  for (int c = 0; c < s.slots - 1; ++c) {
+    ClearSums(device, s);
+    AddToSums(device, s, 0, c + 1, kMomentUnit, [=] JAXOPS_HD(int64_t v, int slot) {
+      return shares[v] * block.at(v, c) * (slot == 0 ? 1 : block.at(v, slot - 1));
+    });
+    AddToSums(device, s, c + 1, 1, kMomentUnit, [=] JAXOPS_HD(int64_t v, int) {
+      double known = s.at(v, 0);
+      for (int earlier = 0; earlier < c; ++earlier) {
+        known += static_cast<double>(s.at(v, earlier + 1)) * block.at(v, earlier);
+      }
+      const T rest = block.at(v, c) -= known * kMomentUnit;
+      return shares[v] * rest * rest;
+    });
+    ForEach(device, s.vertices, [=] JAXOPS_HD(int64_t v) {
+      const double mean_square = s.at(v, c + 1) * kMomentUnit;
+      block.at(v, c) *= mean_square > kLeastMeanSquare ? 1 / std::sqrt(mean_square) : 0;
+    });
+  }
+}
+
+template <class T>
+void Iterate(const Device& device, const Eigenvectors& op, int64_t element,
+             Eigenvectors::Scratch<T> scratch) {
+  const Graph<T> graph = op.graph.view<T>(element);
+  const int columns = op.block.dim(1);
+  const int32_t* labels = op.labels.batched<const int32_t>()[element];
+  const int32_t* order = op.order.batched<const int32_t>()[element];
+  const T* given = op.block.batched<const T>()[element];
+  T* vectors = op.vectors.batched<T>()[element];
+  const umap::Walk<T> walk{static_cast<int32_t>(graph.vertices),
+                           op.ordered_offsets.batched<const int32_t>()[element],
+                           scratch.transitions};
+  const Block<T> block{scratch.block, graph.vertices, umap::Planes::Of(columns)};
+  const ComponentSums sums{graph.vertices, columns + 1, scratch.labels, scratch.sums};
+
+  ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) {
+    const int64_t old = order[v];
+    scratch.ranks[old] = v;
+    scratch.labels[v] = labels[old];
+    for (int c = 0; c < block.planes.count * block.planes.width; ++c) {
+      block.at(v, c) = c < columns ? given[old * columns + c] : 0;
+    }
+  });
+  ForEachWithTeam(device, graph.vertices,
+                  RenumberRow<T>{graph, order, walk.offsets, scratch.ranks, scratch.transitions,
+                                 scratch.shares});
+  ToShares(device, sums, scratch.shares);
+  for (const auto [gap, degree] : kFilters) {
+    RunSteps(device,
+             umap::ChebyshevStep<T>(walk, block.planes, gap, degree, block.values, scratch.spares));
+    Orthonormalise(device, sums, scratch.shares, block);
+  }
+  ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t old) {
+    for (int c = 0; c < columns; ++c) vectors[old * columns + c] = block.at(scratch.ranks[old], c);
+  });
+}
+
+}  // namespace
+
+void Eigenvectors::Run(const Device& device, Arena arena) const {
+  WithReal(block.dtype, [&]<class T>(T) {
+    const Scratch<T> scratch = TakeScratch<T>(arena);
+    for (int64_t element = 0; element < vectors.batch; ++element) {
+      Iterate(device, *this, element, scratch);
+    }
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,57 @@
+// Subspace iteration towards the smoothest eigenvectors of the graph's random walk.
+//
+// Each iteration applies a Chebyshev polynomial. Then, within each component and weighted by
+// degree, it makes the columns orthonormal and their means zero.
+#pragma once
+
+#include "common/arena.h"
+#include "ops/umap/chebyshev.h"
+#include "ops/umap/graph.h"
+
+namespace jaxops {
+
+struct Eigenvectors {
+  GraphArrays graph;
+  Array labels;  // (vertices)
+  // The work is done in this order, in which each component's vertices must be consecutive. They
+  // then gather from a small part of memory.
+  Array order;            // (vertices)
+  Array ordered_offsets;  // (vertices + 1): where each row starts, with the rows in that order
+  Array block;    // (vertices, columns), with a weighted mean square of at most 1 in each component
+  Array vectors;  // (vertices, columns)
+
+  // All in the new order, but for the ranks, which lead to it.
+  template <class T>
+  struct Scratch {
+    int32_t *ranks, *labels;
+    umap::Transition<T>* transitions;
+    double* shares;
+    int64_t* sums;
+    T *block, *spares[2];
+  };
+
+  template <class T>
+  Scratch<T> TakeScratch(Arena& arena) const {
+    const int64_t vertices = block.dim(0);
+    const umap::Planes planes = umap::Planes::Of(block.dim(1));
+    const int64_t padded = vertices * planes.count * planes.width;
+    return {arena.take<int32_t>(vertices),
+            arena.take<int32_t>(vertices),
+            arena.take<umap::Transition<T>>(graph.tails.size()),
+            arena.take<double>(vertices),
+            arena.take<int64_t>(vertices * (block.dim(1) + 1)),
+            arena.take<T>(padded),
+            {arena.take<T>(padded), arena.take<T>(padded)}};
+  }
+
+  int64_t ScratchBytes(const auto&) const {
+    Arena counter;
+    WithReal(block.dtype, [&]<class T>(T) { TakeScratch<T>(counter); });
+    return counter.used();
+  }
+
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops

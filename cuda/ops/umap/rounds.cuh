@@ -1,0 +1,54 @@
+// Runs many short rounds of work in one kernel. Each round reads what the one before has written.
+//
+// A warp takes an item at a time. A Round has:
+//   Fetch(item)           loads what no round writes, and so may run ahead of the barrier
+//   Work(item, fetched)   does the rest
+//   Advance()             turns it into the next round
+//   kMostWarps            in a block
+//   kWarpBytes            of shared memory, for each warp
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <cuda/std/utility>
+
+#include "common/launch.cuh"
+
+namespace jaxops::umap {
+
+template <class Round>
+__global__ void __launch_bounds__((Round::kMostWarps * kWarp), 1)
+    RoundsKernel(Round round, int64_t rounds, int items) {
+  const auto grid = cooperative_groups::this_grid();
+  const unsigned first = GlobalThread() / kWarp, warps = GlobalThreads() / kWarp;
+  cooperative_groups::grid_group::arrival_token arrival{};
+  bool arrived = false;
+  for (unsigned item = first;;) {
+    const auto fetched = round.Fetch(Min<unsigned>(item, items - 1));
+    if (arrived) grid.barrier_wait(cuda::std::move(arrival));
+    if (item < items) round.Work(item, fetched);
+    item += warps;
+    arrived = item >= items;
+    if (!arrived) continue;
+    if (--rounds == 0) return;
+    arrival = grid.barrier_arrive();
+    round.Advance();
+    item = first;
+  }
+}
+
+// The launch is cooperative: all blocks run at once, or it fails. So the barrier cannot deadlock.
+template <class Round>
+void RunRounds(const Gpu& gpu, Round round, int64_t rounds, int items) {
+  // At most a block for each multiprocessor, with a number of warps that divides its share evenly.
+  // A multiprocessor has four schedulers, so fewer warps would only add blocks to the barrier.
+  const int64_t share = CeilDiv(items, Multiprocessors());
+  const int64_t warps = Max<int64_t>(CeilDiv(share, CeilDiv(share, Round::kMostWarps)), 4);
+  const int64_t blocks = Min<int64_t>(CeilDiv(items, warps), Multiprocessors());
+  AllowShared(RoundsKernel<Round>, warps * Round::kWarpBytes);
+  void* arguments[] = {&round, &rounds, &items};
+  Check(cudaLaunchCooperativeKernel(RoundsKernel<Round>, blocks, warps * kWarp, arguments,
+                                    warps * Round::kWarpBytes, gpu.stream));
+}
+
+}  // namespace jaxops::umap

@@ -45,10 +45,11 @@ void RunRounds(const Gpu& gpu, Round round, int64_t rounds, int items) {
   const int64_t share = CeilDiv(items, Multiprocessors());
   const int64_t warps = Max<int64_t>(CeilDiv(share, CeilDiv(share, Round::kMostWarps)), 4);
   const int64_t blocks = Min<int64_t>(CeilDiv(items, warps), Multiprocessors());
-  AllowShared(RoundsKernel<Round>, warps * Round::kWarpBytes);
+  const auto kernel = RoundsKernel<Round>;
+  AllowShared(kernel, warps * Round::kWarpBytes);
   void* arguments[] = {&round, &rounds, &items};
-  Check(cudaLaunchCooperativeKernel(RoundsKernel<Round>, blocks, warps * kWarp, arguments,
-                                    warps * Round::kWarpBytes, gpu.stream));
+  Check(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), blocks, warps * kWarp,
+                                    arguments, warps * Round::kWarpBytes, gpu.stream));
 }
 
 }  // namespace jaxops::umap

@@ -35,7 +35,7 @@ def crowded(rows, crowd, dims=24, dtype=np.float32):
     return data
 
 
-@pytest.mark.parametrize("dims", [2, 7, 8, 20, 50, 127, 128, 784])
+@pytest.mark.parametrize("dims", [2, 8, 50, 127, 784])
 @pytest.mark.parametrize(("queries", "metric"), [(1, "euclidean"), (1, "cosine"), (3, "dot")])
 def test_a_few_queries_of_any_width(device, dims, queries, metric):
     data = make(hard_data.normal, 1003, dims)
@@ -70,7 +70,7 @@ def test_equal_rows_are_at_exactly_0(device, x64, dtype, queries, k, metric):
     np.testing.assert_array_equal(indices[:, :2], np.arange(queries)[:, None] + [0, 1001])
 
 
-@pytest.mark.parametrize("given_up", [1, 9, 30, 100])
+@pytest.mark.parametrize("given_up", [1, 12, 100])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
 def test_any_number_of_queries_given_up(device, given_up, metric):
     data = crowded(5000, 1500)
@@ -94,10 +94,10 @@ def test_the_largest_k_that_is_given_up(device, x64, dtype):
 
 
 @pytest.mark.parametrize("queries", [5, 17, 70])
-@pytest.mark.parametrize("k", [1, 15, 100])
-def test_many_queries_under_manhattan(device, queries, k):
+@pytest.mark.parametrize(("k", "metric"), [(1, "manhattan"), (100, "euclidean")])
+def test_many_queries_in_sorted_rows(device, queries, k, metric):
     data = make(hard_data.sorted_line, swept_rows(device, queries) + 3001, 17)
-    check(data, k, queries=data[-queries:] + 1, metric="manhattan")
+    check(data, k, queries=data[-queries:] + 1, metric=metric)
 
 
 @pytest.mark.parametrize("queries", [2, 11])

@@ -1,5 +1,5 @@
-// Bounds on a distance from a sum that is cheaper than the distance itself: the product of the two
-// rows in float64, or under manhattan the same sum in the precision of the data.
+// Bounds on a distance from the product of the two rows in float64, which is cheaper than their
+// differences. For every metric but manhattan.
 //
 // The bounds hold for the result of PairDistance, in whatever order either sum is taken. So if both
 // round to one number, that number is the result, bit for bit. In float32 they nearly always do.
@@ -28,22 +28,18 @@ struct Interval {
   JAXOPS_HD bool settled() const { return low == high; }
 };
 
-// For a pair's sum, query(row(sum)) is a floor: a lower bound on the distance, or on its square
-// under the euclidean metric. Adding both widths gives an upper bound.
+// For a pair's product, query(row(product)) is a floor: a lower bound on the distance, or on its
+// square under the euclidean metric. Adding both widths gives an upper bound.
 template <class T>
 class Estimator {
  public:
   // A sum of d terms errs by at most d roundoffs of the sum of their sizes. Under cosine that
   // counts once for the product, once for its norms, and twice each for the direct sum and its
   // norms.
-  Estimator(Metric metric, int64_t dims)
-      : metric_(metric),
-        error_(metric == Metric::kManhattan ? (dims + 2.0) * 2 * std::numeric_limits<T>::epsilon()
-                                            : (6.0 * dims + 64) * 0x1p-53) {}
+  Estimator(Metric metric, int64_t dims) : metric_(metric), error_((6.0 * dims + 64) * 0x1p-53) {}
 
-  // Both take the sum of the squares of the row, which manhattan does not use.
+  // Both take the sum of the squares of the row.
   JAXOPS_HD Share OfRow(double squares) const {
-    if (metric_ == Metric::kManhattan) return {1 - error_, 0, kInfinity<double>};
     if (metric_ == Metric::kDot) return {-1, 0, 0};  // The product is the distance.
     if (!InRange(squares)) return {kNaN<double>, 0, 0};
     if (metric_ != Metric::kCosine) return OfSquares(-2, squares);
@@ -51,7 +47,7 @@ class Estimator {
   }
 
   JAXOPS_HD Share OfQuery(double squares) const {
-    if (metric_ == Metric::kManhattan || metric_ == Metric::kDot) return {1, 0, 0};
+    if (metric_ == Metric::kDot) return {1, 0, 0};
     if (!InRange(squares)) return {kNaN<double>, 0, 0};
     if (metric_ != Metric::kCosine) return OfSquares(1, squares);
     return {squares == 0 ? kZeroSlope : 1 / std::sqrt(squares), 1 - error_, 2 * error_};

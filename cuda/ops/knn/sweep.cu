@@ -16,8 +16,8 @@ constexpr int kThreads = SweepPlan::kWarps * kWarp;
 // Offers the pairs of a tile, of whose rows the lane has those in `open`. Returns whether this
 // thread has crowded a list.
 template <int kOctets, class T>
-__device__ bool OfferTile(const SweepJob<T>& job, SweepLists<T>& lists, int first_query,
-                          int first_row, unsigned open, TileSums<kOctets> sums) {
+__device__ bool OfferTile(const SweepJob<T>& job, SweepLists<T>& lists, int first_row,
+                          unsigned open, TileSums<kOctets> sums) {
   // Each lane of the quad works out the share of one of its rows.
   const Share own = job.estimator.OfRow(Pick<kLaneRows>(sums.squares, Lane()));
   double widths[kLaneRows];
@@ -33,22 +33,21 @@ __device__ bool OfferTile(const SweepJob<T>& job, SweepLists<T>& lists, int firs
     for (int q = 0; q < 2 * kOctets; ++q) {
       const int pair = q * kLaneRows + r;
       sums.pairs[pair] = row(sums.pairs[pair]);
-      if (!(sums.pairs[pair] > lists.gates[first_query + TileQuery(q)])) passing |= 1u << pair;
+      if (!(sums.pairs[pair] > lists.gates[TileQuery(q)])) passing |= 1u << pair;
     }
   }
   bool crowded = false;
   for (passing &= open * 0x11111111u; passing != 0; passing &= passing - 1) {
     const int pair = LowestBit(passing);
-    crowded |= lists.Offer(
-        job, first_query + TileQuery(pair / kLaneRows), first_row + TileRow(pair % kLaneRows),
-        Pick<2 * kOctets * kLaneRows>(sums.pairs, pair), Pick<kLaneRows>(widths, pair));
+    crowded |=
+        lists.Offer(job, TileQuery(pair / kLaneRows), first_row + TileRow(pair % kLaneRows),
+                    Pick<2 * kOctets * kLaneRows>(sums.pairs, pair), Pick<kLaneRows>(widths, pair));
   }
-  __syncwarp();  // Or the lanes may stay apart, and the next shuffles go one lane at a time.
   return crowded;
 }
 
 // Takes `count` queries through a warp's rows. Returns as OfferTile does.
-template <bool kManhattan, class T>
+template <class T>
 __device__ bool SweepRows(const SweepJob<T>& job, SweepLists<T>& lists, int count, int first_row) {
   const Points<T> data = job.search.data.from(lists.element);
   const Mask searchable = job.search.searchable.from(lists.element);
@@ -62,20 +61,10 @@ __device__ bool SweepRows(const SweepJob<T>& job, SweepLists<T>& lists, int coun
   const auto row = [&](int r) {
     return data.values + Min<int64_t>(first_row + TileRow(r), data.count - 1) * data.dims;
   };
-  const auto offer = [&](int first, auto sums) {
-    return OfferTile(job, lists, first, first_row, open, sums);
-  };
-  if constexpr (kManhattan) {
-    bool crowded = false;
-    for (int first = 0; first < count; first += kOctet) {
-      crowded |= offer(first, SumDifferences(job.dealing, lists.values + first, row));
-    }
-    return crowded;
-  } else {
-    if (count <= kOctet) return offer(0, SumProducts<1>(job.dealing, lists.values, row));
-    if (count <= 2 * kOctet) return offer(0, SumProducts<2>(job.dealing, lists.values, row));
-    return offer(0, SumProducts<4>(job.dealing, lists.values, row));
-  }
+  const auto offer = [&](auto sums) { return OfferTile(job, lists, first_row, open, sums); };
+  if (count <= kOctet) return offer(SumProducts<1>(job.dealing, lists.values, row));
+  if (count <= 2 * kOctet) return offer(SumProducts<2>(job.dealing, lists.values, row));
+  return offer(SumProducts<4>(job.dealing, lists.values, row));
 }
 
 // Each warp cuts its share of the lists that have at least `least` entries.
@@ -88,7 +77,7 @@ __device__ void CutLists(const SweepJob<T>& job, SweepLists<T>& lists, int count
   __syncthreads();
 }
 
-template <bool kManhattan, class T>
+template <class T>
 __device__ void SweepSpan(const SweepJob<T>& job, SweepLists<T>& lists, int count, int first_tile,
                           unsigned tiles) {
   // Tiles go in bit-reversed order, or on sorted data every row could beat the threshold.
@@ -97,14 +86,14 @@ __device__ void SweepSpan(const SweepJob<T>& job, SweepLists<T>& lists, int coun
     const unsigned tile = __brev(turn) >> (32 - bits);
     if (tile >= tiles) continue;
     const int row = (first_tile + tile) * SweepPlan::kTileRows + threadIdx.x / kWarp * kWarp;
-    const bool crowded = SweepRows<kManhattan>(job, lists, count, row);
+    const bool crowded = SweepRows(job, lists, count, row);
     // Lists fill at about the same rate, and cutting them together keeps all warps busy.
     if (__syncthreads_or(crowded)) CutLists(job, lists, count, k + (SweepPlan::Crowded(k) - k) / 3);
   }
   CutLists(job, lists, count, 1);
 }
 
-template <bool kManhattan, class T>
+template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     SweepKernel(const __grid_constant__ SweepJob<T> job) {
   __shared__ SweepLists<T> lists;
@@ -126,8 +115,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     lists.Open(job, first, count, span == 0);
     __syncthreads();
     const int first_tile = job.plan.FirstTile(span, spans);
-    SweepSpan<kManhattan>(job, lists, count, first_tile,
-                          job.plan.FirstTile(span + 1, spans) - first_tile);
+    SweepSpan(job, lists, count, first_tile, job.plan.FirstTile(span + 1, spans) - first_tile);
     for (int j = threadIdx.x; j < count * k; j += kThreads) {
       const int i = j / k, place = j % k;
       const auto entry = place < lists.counts[i] ? lists.list(job, i)[place] : Entries<T>::kNone;
@@ -184,7 +172,6 @@ void Sweep(const Gpu& gpu, const Search<T>& search, QueryRange range, Arena scra
   const SweepPlan plan = SweepPlan::Within(scratch.left(), sizeof(Entry), rows, Min(search.k, rows),
                                            Multiprocessors());
   Entry* const lists = scratch.take<Entry>(plan.entries());
-  const bool manhattan = search.metric == Metric::kManhattan;
   const SweepJob<T> job{
       search,
       range,
@@ -197,7 +184,7 @@ void Sweep(const Gpu& gpu, const Search<T>& search, QueryRange range, Arena scra
   // AllowShared counts dynamic memory alone, so a size just within its default is raised.
   const int64_t bytes = job.cutters() * warp_bytes;
   Launch(gpu, {plan.blocks, kThreads, bytes > 44 << 10 ? Max<int64_t>(bytes, 49 << 10) : bytes},
-         manhattan ? SweepKernel<true, T> : SweepKernel<false, T>, job);
+         SweepKernel<T>, job);
   Grid merge = WarpGrid(search.batch * range.count, warp_bytes);
   merge.blocks = Min<int64_t>(merge.blocks, 4 * plan.blocks);
   Launch(gpu, merge, MergeKernel<T>, job);

@@ -6,7 +6,8 @@
 
 namespace jaxops {
 
-// Answers the queries of `range`, in each element of the batch. SweepPlan::Serves must hold.
+// Answers the queries of `range`, in each element of the batch. SweepPlan::Serves must hold, and
+// the metric must not be manhattan.
 template <class T>
 void Sweep(const Gpu& gpu, const Search<T>& search, QueryRange range, Arena scratch);
 

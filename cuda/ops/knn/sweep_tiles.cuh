@@ -1,4 +1,4 @@
-// The sums that a sweep's estimates start from: a warp's 32 rows against up to 32 queries.
+// The products that a sweep's estimates start from: a warp's 32 rows against up to 32 queries.
 //
 // They lie as the tensor cores leave them. A quad of lanes owns every eighth row, and each of its
 // lanes two queries of every octet. On the way, a quad splits the dimensions. Operands go from
@@ -20,7 +20,7 @@ __device__ inline int TileQuery(int q) { return q / 2 * kOctet + FirstFragmentCo
 template <int kOctets>
 struct TileSums {
   double pairs[2 * kOctets * kLaneRows];  // By query, then by row.
-  double squares[kLaneRows];              // Of each row. Manhattan leaves them 0.
+  double squares[kLaneRows];              // Of each row.
 };
 
 // Adds four dimensions of an octet of queries. A lane brings one, of its quad's rows and query.
@@ -78,51 +78,6 @@ __device__ TileSums<kOctets> SumProducts(const Dealing& dealing, const T* const*
   }
 #pragma unroll
   for (double& squares : sums.squares) squares = GroupSum(squares, kQuad);
-  return sums;
-}
-
-// Two lanes that are `gap` apart add up their parts, and each keeps half of the sums.
-template <int kHalf, class T>
-__device__ void Halve(T* parts, int gap) {
-  const bool upper = Lane() & gap;
-#pragma unroll
-  for (int i = 0; i < kHalf; ++i) {
-    const T kept = upper ? parts[kHalf + i] : parts[i], given = upper ? parts[i] : parts[kHalf + i];
-    parts[i] = kept + __shfl_xor_sync(kAllLanes, given, gap);
-  }
-}
-
-// Absolute differences from one octet, in the precision of the data.
-template <class T, class Row>
-__device__ TileSums<1> SumDifferences(const Dealing& dealing, const T* const* octet, Row row) {
-  constexpr int kParts = kOctet * kLaneRows, kStepsAtOnce = 8 / sizeof(T);
-  T parts[kParts] = {};
-  RowReader<T, kLaneRows> rows(dealing, row);
-  RowReader<T, kOctet> queries(dealing, [&](int q) { return octet[q]; });
-  for (int64_t left = dealing.dims; left > 0; left -= kStepsAtOnce * dealing.step) {
-    Packet<T, true> xs[kStepsAtOnce][kLaneRows], qs[kOctet];
-#pragma unroll
-    for (auto& packets : xs) rows.Read(packets);
-#pragma unroll
-    for (int s = 0; s < kStepsAtOnce; ++s) {
-      if (s > 0 && s * dealing.step >= left) break;
-      queries.Read(qs);
-#pragma unroll
-      for (int i = 0; i < rows.kSize; ++i) {
-#pragma unroll
-        for (int p = 0; p < kParts; ++p) {
-          parts[p] += std::abs(qs[p / kLaneRows].values[i] - xs[s][p % kLaneRows].values[i]);
-        }
-        if (i == 0 && dealing.dims <= kQuad) break;
-      }
-    }
-  }
-  Halve<kParts / 2>(parts, 2);
-  Halve<kParts / 4>(parts, 1);
-  TileSums<1> sums{};
-  // A sum may overflow by its errors alone.
-#pragma unroll
-  for (int p = 0; p < kParts / kQuad; ++p) sums.pairs[p] = std::fmin(parts[p], kLargest<T>);
   return sums;
 }
 

@@ -44,18 +44,12 @@ struct Decoding {
 struct RowParts {
   Band band;
   int first, count;
-  int size;  // In steps. Only a row's last part is shorter, so most end together.
 
   __device__ static RowParts OfLane(const Decoding& job, int gang) {
     const int rows = Min(job.step.problem.rows - gang * kWarp, kWarp);
     RowParts parts{};
     if (Lane() < rows) parts.band = job.step.problem.BandOf(gang * kWarp + Lane());
-    const unsigned steps = parts.steps(), spare = job.gang_parts - rows + 1;
-    // Rounding up adds less than a part to each row.
-    const unsigned size = Max<unsigned>((__reduce_add_sync(kAllLanes, steps) + spare - 1) / spare,
-                                        Decoding::kLeastPartSteps);
-    parts.size = size;
-    parts.count = (steps + size - 1) / size;
+    parts.count = Share(parts.steps(), rows, job.gang_parts);
     int end = parts.count;
     for (int distance = 1; distance < rows; distance *= 2) {
       const int before = __shfl_up_sync(kAllLanes, end, distance);
@@ -69,8 +63,7 @@ struct RowParts {
     const auto get = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
     return {{get(band.own_end), get(band.other_end), get(band.low), get(band.high)},
             get(first),
-            get(count),
-            size};
+            get(count)};
   }
 
   __device__ Range keys() const { return band.SeenByAny({0, band.own_end}); }
@@ -78,10 +71,31 @@ struct RowParts {
     return (keys().size() + Decoding::kStepKeys - 1) / Decoding::kStepKeys;
   }
 
+  // The first parts of a row take one step more than the others.
   __device__ Range KeysOf(int part) const {
-    const int begin = keys().begin + (part - first) * size * Decoding::kStepKeys;
-    return {begin, begin + static_cast<int>(Min<int64_t>(int64_t{size} * Decoding::kStepKeys,
-                                                         keys().end - begin))};
+    const unsigned size = unsigned(steps()) / count, longer = steps() - size * count;
+    const auto start = [&](unsigned i) {
+      const unsigned offset = (i * size + Min(i, longer)) * Decoding::kStepKeys;
+      return keys().begin + static_cast<int>(Min<unsigned>(offset, keys().size()));
+    };
+    return {start(part - first), start(part - first + 1)};
+  }
+
+ private:
+  // This row's share of the parts, by the least size at which they suffice. Parts that go unused
+  // leave the multiprocessors unevenly loaded.
+  __device__ static int Share(unsigned steps, unsigned rows, unsigned parts) {
+    const auto pieces = [](unsigned whole, unsigned size) { return (whole + size - 1) / size; };
+    const unsigned total = __reduce_add_sync(kAllLanes, steps);
+    // Rounding up adds less than a part to each row.
+    unsigned low = Max(pieces(total, parts), Decoding::kLeastPartSteps),
+             high = Max(pieces(total, parts - rows + 1), low);
+    while (low < high) {
+      const unsigned middle = (low + high) / 2;
+      const bool suffice = __reduce_add_sync(kAllLanes, pieces(steps, middle)) <= parts;
+      suffice ? high = middle : low = middle + 1;
+    }
+    return pieces(steps, low);
   }
 };
 

@@ -1,7 +1,5 @@
 // Chooses the GPU's kernels for a problem, and prepares what they read.
-#include <cstdlib>
-#include <string_view>
-
+#include "common/cards.cuh"
 #include "common/divider.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/cached.h"
@@ -9,19 +7,6 @@
 
 namespace jaxops {
 namespace {
-
-// JAXOPS_GPU_ISA=sm_80 makes any card run as the least that is supported does.
-bool ActsAsOldestCard() {
-  const char* setting = std::getenv("JAXOPS_GPU_ISA");
-  const std::string_view wanted = setting ? setting : "";
-  if (wanted.empty() || wanted == "sm_80") return !wanted.empty();
-  throw std::invalid_argument("JAXOPS_GPU_ISA is '" + std::string(wanted) +
-                              "'; set it to sm_80, or unset it");
-}
-
-bool UsesHopper() {
-  return !ActsAsOldestCard() && DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
-}
 
 // TMA takes aligned heads, in pieces of at least the 8 rows of its swizzle.
 bool SuitsHopper(const Problem& problem) {

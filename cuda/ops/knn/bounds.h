@@ -15,6 +15,9 @@ struct Frame {
 // The length of every query under dot, where scaling a query does not change its ranking.
 inline constexpr double kDotQueryLength = 256;
 
+// More than a sum of float32 products can lose to underflow.
+inline constexpr double kUnderflow = 0x1p-100;
+
 struct ErrorModel {
   double gamma;     // A product is within gamma * |q| * |x|, with the additions that follow it.
   double epsilon;   // Trades an error relative to the distance against one from rounding the rows.
@@ -58,6 +61,7 @@ struct Rounding {
   ErrorModel model;
   Metric metric;
   unsigned roles;
+  const int32_t* grouped = nullptr;  // The row at each position, in place of the shuffle.
 
   struct Source {
     Point<T> point;
@@ -68,9 +72,12 @@ struct Rounding {
 
   JAXOPS_HD bool dot_queries() const { return metric == Metric::kDot && roles == kQueries; }
 
+  JAXOPS_HD bool is_idle() const { return grouped && !filter.pruning.is_on(); }
+
   JAXOPS_HD Source source(int64_t position) const {
-    const int32_t row = shuffle(position);
-    if (row >= points.count) return {points[0], 0, -1, false};
+    const bool is_shuffled = !grouped && position < RoundUp(points.count, kTileRows);
+    const int32_t row = is_shuffled ? int32_t(shuffle(position)) : grouped ? grouped[position] : -1;
+    if (row < 0 || row >= points.count) return {points[0], 0, -1, false};
     return {points[row], *frame.scale, row, mask[row]};
   }
 
@@ -94,6 +101,7 @@ struct Rounding {
     const Bounds bounds = metric == Metric::kDot ? DotBounds(source, sums) : L2Bounds(source, sums);
     out.origins[position] = source.origin;
     out.widths[position] = bounds.width;
+    out.halves[position] = sums.rounded / 2 * (1 + 0x1p-22) + kUnderflow;
     out.gates[position] = {
         active && (roles & kData) ? static_cast<float>(bounds.bias) : kInfinity<float>,
         active && (roles & kQueries) ? kLargest<float> : -kInfinity<float>};
@@ -105,7 +113,6 @@ struct Rounding {
 
  private:
   static constexpr double kHopeless = 0x1p120;  // Beyond every score, yet finite in float32.
-  static constexpr double kUnderflow = 0x1p-100;
 
   struct Bounds {
     double bias, width, margin;

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/atomics.h"
-#include "ops/knn/schedule.h"
+#include "ops/knn/pruning.h"
 #include "ops/knn/search.h"
 
 namespace jaxops {
@@ -37,7 +37,9 @@ struct alignas(8) Gate {
   float threshold;  // -inf for a row that is not searching.
 };
 
-// One side of the product, indexed by position in the shuffled order.
+JAXOPS_HD inline float Low(Gate row, float product) { return row.bias - product; }
+
+// One side of the product, indexed by position in the shuffled or grouped order.
 template <Platform kPlatform>
 struct RoundedRows {
   using F = Format<kPlatform>;
@@ -46,14 +48,16 @@ struct RoundedRows {
   typename F::Element* elements;
   Gate* gates;
   float* widths;
+  float* halves;     // Half of each squared norm, rounded up.
   int32_t* origins;  // The row at each position, or -1 for padding.
 
-  static RoundedRows Take(Arena& scratch, int64_t rows, int64_t dims) {
-    const int64_t positions = RoundUp(rows, kTileRows), depth = RoundUp(dims, F::kDepthStep);
+  static RoundedRows Take(Arena& scratch, int64_t tiles, int64_t dims) {
+    const int64_t positions = tiles * kTileRows, depth = RoundUp(dims, F::kDepthStep);
     return {positions,
             depth,
             scratch.take<typename F::Element>(positions * depth),
             scratch.take<Gate>(positions),
+            scratch.take<float>(positions),
             scratch.take<float>(positions),
             scratch.take<int32_t>(positions)};
   }
@@ -74,6 +78,7 @@ template <Platform kPlatform>
 struct Filter {
   RoundedRows<kPlatform> queries, data;
   Schedule schedule;
+  Pruning pruning;
   int k, capacity;
   bool skips_own_position;
   double stretch;
@@ -86,14 +91,19 @@ struct Filter {
 
   // Lists the pair for each of its two rows whose threshold it meets.
   JAXOPS_HD void Offer(int32_t query, int32_t row, float product, bool mirrored) const {
-    if (skips_own_position && query == row) return;
+    if (!AreDistinct(query, row)) return;
     const Gate q = queries.gates[query], x = data.gates[row];
-    if (x.bias - product <= q.threshold) Append(query, {x.bias - product, row});
-    if (mirrored && q.bias - product <= x.threshold) Append(row, {q.bias - product, query});
+    if (Low(x, product) <= q.threshold)
+      Store(query, AtomicAdd(counts[query], 1), {Low(x, product), row});
+    if (mirrored && Low(q, product) <= x.threshold)
+      Store(row, AtomicAdd(counts[row], 1), {Low(q, product), query});
   }
 
-  JAXOPS_HD void Append(int32_t query, Candidate candidate) const {
-    const int32_t slot = AtomicAdd(counts[query], 1);
+  JAXOPS_HD bool AreDistinct(int32_t query, int32_t row) const {
+    return !skips_own_position || query != row;
+  }
+
+  JAXOPS_HD void Store(int32_t query, int32_t slot, Candidate candidate) const {
     if (slot < capacity) list(query)[slot] = candidate;
   }
 
@@ -120,6 +130,27 @@ using GpuFilter = Filter<Platform::kGpu>;
 // depend on timing.
 void FilterRound(const Cpu&, const CpuFilter& filter, Round round);
 void FilterRound(const Gpu&, const GpuFilter& filter, Round round);
+
+// The products of some tiles of rows with the first `groups` rows of `centres`.
+template <Platform kPlatform>
+struct CentreProducts {
+  RoundedRows<kPlatform> rows, centres;
+  int64_t first_tile, tiles;
+  int groups;
+  int row_step, group_step;  // Within a tile's products.
+  float* out;
+  const Grouping* grouping;  // If there is one, nothing is done unless it pays.
+
+  JAXOPS_HD bool is_idle() const { return grouping && !grouping->pays; }
+
+  // `tile` counts from first_tile.
+  JAXOPS_HD float& at(int64_t tile, int row, int group) const {
+    return out[tile * kTileRows * groups + row * row_step + group * group_step];
+  }
+};
+
+void Multiply(const Cpu&, const CentreProducts<Platform::kCpu>& products);
+void Multiply(const Gpu&, const CentreProducts<Platform::kGpu>& products);
 
 // Lowers each query's threshold to what its list proves, and drops the candidates above it.
 void Tighten(const Cpu&, const CpuFilter& filter);

@@ -39,11 +39,11 @@ struct Block {
 };
 
 template <int kBytes>
-void FilterTile(const CpuFilter& filter, int query_tile, int offset) {
+void FilterTile(const CpuFilter& filter, int query_tile, Meeting meeting) {
   using B = Block<kBytes>;
-  const bool mirrored = filter.schedule.mirrored(offset);
+  const bool mirrored = meeting.mirrored;
   const int first_query = query_tile * kTileRows;
-  const int first_row = filter.schedule.data_tile(query_tile, offset) * kTileRows;
+  const int first_row = meeting.data_tile * kTileRows;
   for (int row = first_row; row < first_row + kTileRows; row += B::kRows) {
     float biases[B::kRows], thresholds[B::kRows];
     for (int r = 0; r < B::kRows; ++r) {
@@ -78,19 +78,42 @@ void FilterTile(const CpuFilter& filter, int query_tile, int offset) {
   }
 }
 
+template <int kBytes>
+void MultiplyTile(const CentreProducts<Platform::kCpu>& job, int64_t tile) {
+  using B = Block<kBytes>;
+  for (int row = 0; row < kTileRows; row += B::kRows) {
+    for (int group = 0; group < job.groups; group += B::kQueries) {
+      B block;
+      block.Multiply(job.centres.at(group, 0),
+                     job.rows.at((job.first_tile + tile) * kTileRows + row, 0), job.rows.depth);
+      for (int i = 0; i < Min(B::kQueries, job.groups - group); ++i) {
+        for (int r = 0; r < B::kRows; ++r) job.at(tile, row + r, group + i) = block.products[i][r];
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void FilterRound(const Cpu& cpu, const CpuFilter& filter, Round round) {
-  constexpr int64_t kTilesPerTask = 8;
-  const int64_t offsets = round.end - round.begin;
-  ParallelFor(cpu, filter.schedule.query_tiles * offsets, kTilesPerTask,
-              [&](int64_t begin, int64_t end) {
-                WithSimd([&](auto bytes) {
-                  for (int64_t tile = begin; tile < end; ++tile) {
-                    FilterTile<bytes()>(filter, tile / offsets, round.begin + tile % offsets);
-                  }
-                });
-              });
+  constexpr int kRunLength = 16;
+  const int64_t runs = CeilDiv(round.end - round.begin, kRunLength);
+  ParallelFor(cpu, filter.schedule.query_tiles * runs, 1, [&](int64_t task, int64_t) {
+    const Itinerary itinerary(filter.schedule, filter.pruning, round, task / runs);
+    const int first = round.begin + task % runs * kRunLength;
+    for (int offset = first; offset < Min(first + kRunLength, round.end); ++offset) {
+      const Meeting meeting = itinerary[offset];
+      if (meeting.data_tile < 0) continue;
+      WithSimd([&](auto bytes) { FilterTile<bytes()>(filter, itinerary.query_tile(), meeting); });
+    }
+  });
+}
+
+void Multiply(const Cpu& cpu, const CentreProducts<Platform::kCpu>& products) {
+  if (products.is_idle()) return;
+  ParallelFor(cpu, products.tiles, 1, [&](int64_t tile, int64_t) {
+    WithSimd([&](auto bytes) { MultiplyTile<bytes()>(products, tile); });
+  });
 }
 
 }  // namespace jaxops

@@ -2,6 +2,7 @@
 
 #include "common/driver.h"
 #include "ops/knn/frame.h"
+#include "ops/knn/groups.h"
 #include "ops/knn/rerank.h"
 
 namespace jaxops {
@@ -20,23 +21,49 @@ bool Pays(const SearchShape& shape) {
 struct FilterScratch {
   FrameScratch frame;
   Filter<kPlatform> filter;
+  Groups<kPlatform> groups;
 
-  FilterScratch(Arena& scratch, const SearchShape& shape) {
+  // With no `group_count`, the rows stay shuffled.
+  FilterScratch(Arena& scratch, const SearchShape& shape, int group_count) {
     using Rows = RoundedRows<kPlatform>;
-    const bool symmetric = shape.rows_search && shape.metric != Metric::kDot;
+    const int64_t start = scratch.used();
+    Schedule& schedule = filter.schedule;
+    schedule = {GroupPolicy::MostTiles(shape.queries, group_count),
+                GroupPolicy::MostTiles(shape.rows, group_count),
+                shape.rows_search && shape.metric != Metric::kDot};
     frame = FrameScratch::Take(scratch, shape.dims);
-    filter.data = Rows::Take(scratch, shape.rows, shape.dims);
-    filter.queries = symmetric ? filter.data : Rows::Take(scratch, shape.queries, shape.dims);
-    filter.schedule = {static_cast<int>(filter.queries.positions / kTileRows),
-                       static_cast<int>(filter.data.positions / kTileRows), symmetric};
+    filter.data = Rows::Take(scratch, schedule.data_tiles, shape.dims);
+    filter.queries =
+        schedule.symmetric ? filter.data : Rows::Take(scratch, schedule.query_tiles, shape.dims);
     filter.k = Max<int64_t>(shape.k - (shape.self == Self::kFirst), 1);
     filter.capacity = ListCapacity(shape.k);
     filter.skips_own_position = shape.self != Self::kCompetes;
-    filter.margins = scratch.take<float>(filter.queries.positions);
-    filter.counts = scratch.take<int32_t>(filter.queries.positions);
-    filter.lists = scratch.take<Candidate>(filter.queries.positions * filter.capacity);
+    const int64_t positions = filter.queries.positions;
+    filter.margins = scratch.take<float>(positions);
+    filter.counts = scratch.take<int32_t>(positions);
+    filter.pruning.groups = group_count;
+    if (group_count > 0) {
+      groups = Groups<kPlatform>::Take(scratch, shape, filter);
+      // The lists give up a little for the tiles that groups leave part empty.
+      const int64_t room = shape.Allowance() - (scratch.used() - start) - Arena::kAlignment;
+      filter.capacity = Clamp<int64_t>(room / (positions * int{sizeof(Candidate)}),
+                                       filter.capacity * 7 / 8, filter.capacity);
+      schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(filter.capacity).end;
+    }
+    filter.lists = scratch.take<Candidate>(positions * filter.capacity);
   }
 };
+
+int64_t Bytes(const SearchShape& shape, int groups) {
+  Arena counter;
+  FilterScratch(counter, shape, groups);
+  return counter.used();
+}
+
+int AffordableGroups(const SearchShape& shape) {
+  const int groups = GroupPolicy::Groups(shape);
+  return Bytes(shape, groups) <= shape.Allowance() ? groups : 0;
+}
 
 }  // namespace
 
@@ -44,34 +71,46 @@ int64_t FilteredBytes(const Device&, const SearchShape& shape) {
   if (!Pays(shape)) return 0;
   // Padded to whole steps, the copy can outgrow rows of few dimensions.
   constexpr int64_t kAlwaysAllowed = 8 << 20;
-  Arena counter;
-  FilterScratch(counter, shape);
+  const int64_t bytes = Bytes(shape, AffordableGroups(shape));
   SearchShape padded = shape;
   padded.queries = RoundUp(shape.queries, kTileRows);
-  return counter.used() <= Max(padded.Allowance(), kAlwaysAllowed) ? counter.used() : 0;
+  return bytes <= Max(padded.Allowance(), kAlwaysAllowed) ? bytes : 0;
 }
 
 template <class T>
 void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena arena) {
   const Search<T>& search = job.search;
-  FilterScratch scratch(arena, job.shape);
+  const int group_count = AffordableGroups(job.shape);
+  FilterScratch scratch(arena, job.shape, group_count);
   Filter<kPlatform>& filter = scratch.filter;
+  const Schedule schedule = filter.schedule;
   filter.given_up = job.leftovers.queries;
   filter.given_up_count = job.leftovers.count;
   const auto model = ErrorModel::Of<T, kPlatform>(search.metric, search.data.dims);
   filter.stretch = model.stretch(search.metric);
   const Frame frame = ChooseFrame(device, search.data, search.searchable, scratch.frame);
-  const auto round_rows = [&](RoundedRows<kPlatform> out, Points<T> points, Mask mask,
-                              unsigned roles) {
-    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, Shuffle(out.positions),
-                                             frame, model, search.metric, roles});
+  const auto round_side = [&](RoundedRows<kPlatform> out, Points<T> points, Mask mask,
+                              unsigned roles, const int32_t* order) {
+    const Shuffle shuffle(RoundUp(points.count, kTileRows));
+    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, shuffle, frame, model,
+                                             search.metric, roles, order});
   };
-  const Schedule schedule = filter.schedule;
-  round_rows(filter.data, search.data, search.searchable,
-             kData | (schedule.symmetric ? kQueries : 0u));
-  if (!schedule.symmetric) round_rows(filter.queries, job.unit_queries, search.searching, kQueries);
+  const auto round_rows = [&](const int32_t* query_order, const int32_t* data_order) {
+    round_side(filter.data, search.data, search.searchable,
+               kData | (schedule.symmetric ? kQueries : 0u), data_order);
+    if (schedule.symmetric) return;
+    round_side(filter.queries, job.unit_queries, search.searching, kQueries, query_order);
+  };
+
+  round_rows(nullptr, nullptr);
+  if (group_count > 0) {
+    FormGroups(device, filter, scratch.groups);
+    round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
+    MeasureGroups(device, filter, scratch.groups, model.gamma);
+  }
   for (Round round = schedule.first(filter.capacity); round.begin < schedule.offsets();
        round = schedule.after(round)) {
+    if (round.far) UpdateReaches(device, filter);
     FilterRound(device, filter, round);
     Tighten(device, filter);
   }

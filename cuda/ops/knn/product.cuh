@@ -12,19 +12,28 @@
 
 namespace jaxops {
 
-// One thread's products. It has kQueries x kRows of them, at the places that query() and row()
-// give.
+// A warp's products. The rows of the data tile go down, and those of the query tile across.
 struct Products {
-  static constexpr int kQueries = 8, kRows = 16;
+  static constexpr int kSide = 64, kFragments = kSide / kFragmentRows;
 
-  float fragments[kQueries / 2][kRows / 2][4];
+  Fragment<kSide> fragments[kFragments];
 
-  __device__ float at(int i, int r) const { return fragments[i / 2][r / 2][i % 2 * 2 + r % 2]; }
+  __device__ static int first_row(int fragment) {
+    return threadIdx.x / kWarp / 2 * kSide + fragment * kFragmentRows;
+  }
+  __device__ static int first_column() { return threadIdx.x / kWarp % 2 * kSide; }
 
-  __device__ static int first_query() { return threadIdx.x / kWarp / 2 * 64; }
-  __device__ static int first_row() { return threadIdx.x / kWarp % 2 * 64; }
-  __device__ static int query(int i) { return first_query() + i * 8 + Lane() / 4; }
-  __device__ static int row(int r) { return first_row() + r / 2 * 8 + Lane() % 4 * 2 + r % 2; }
+  // Calls visit(product, row, column) for those of this thread.
+  template <class Visit>
+  __device__ void ForEach(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      fragments[i].ForEach([&](float product, int side, int column) {
+        visit(product, first_row(i) + FragmentRow(side),
+              first_column() + FirstFragmentColumn() + column);
+      });
+    }
+  }
 };
 
 class TileProduct {
@@ -52,7 +61,10 @@ class TileProduct {
         const uint32_t stage = ring + fetch_stage * kStageBytes;
         CopySlab(stage, query_tile, fetch_step);
         CopySlab(stage + kSlabBytes, fetch_data, fetch_step);
-        if (++fetch_step == steps) fetch_step = 0, fetch_data = data_tile(++fetch_tile);
+        if (++fetch_step == steps) {
+          fetch_step = 0;
+          if (++fetch_tile < tiles) fetch_data = data_tile(fetch_tile);
+        }
       }
       CommitCopies();
       fetch_stage = (fetch_stage + 1) % kStages;
@@ -87,13 +99,13 @@ class TileProduct {
     uint32_t queries[4][4], rows[4][4];
 
     __device__ void Load(uint32_t stage, int half) {
-      // The four 8 x 8 matrices of a load: queries go down first, and rows go along first.
+      // The four 8 x 8 matrices of a load: rows go down first, and queries go along first.
       const int lane = Lane();
       const uint32_t groups = stage + 2 * half * kGroupBytes;
-      const uint32_t q =
-          lane / 16 * kGroupBytes + (Products::first_query() + lane % 16) * kRowBytes;
-      const uint32_t x = kSlabBytes + lane / 8 % 2 * kGroupBytes +
-                         (Products::first_row() + lane / 16 * 8 + lane % 8) * kRowBytes;
+      const uint32_t x =
+          kSlabBytes + lane / 16 * kGroupBytes + (Products::first_row(0) + lane % 16) * kRowBytes;
+      const uint32_t q = lane / 8 % 2 * kGroupBytes +
+                         (Products::first_column() + lane / 16 * 8 + lane % 8) * kRowBytes;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         LoadMatrices(queries[i], groups + q + i * 16 * kRowBytes);
@@ -106,7 +118,7 @@ class TileProduct {
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
         for (int r = 0; r < 8; ++r) {
-          MultiplyAdd<Fp16>(products.fragments[i][r], queries[i], &rows[r / 2][r % 2 * 2]);
+          MultiplyAdd<Fp16>(products.fragments[i].at + 4 * r, rows[i], &queries[r / 2][r % 2 * 2]);
         }
       }
     }

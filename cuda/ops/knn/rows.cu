@@ -16,6 +16,7 @@ constexpr int kLanesPerRow = 4;
 
 template <class T>
 __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> rounding) {
+  if (rounding.is_idle()) return;
   const int64_t position = GlobalThread() / kLanesPerRow;
   const auto source = rounding.source(position);
   const auto round = [](double x) { return __half2float(__float2half(static_cast<float>(x))); };

@@ -13,6 +13,7 @@ namespace jaxops {
 
 template <class T>
 void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
+  if (rounding.is_idle()) return;
   ParallelFor(cpu, rounding.out.positions, kTileRows, [&](int64_t begin, int64_t end) {
     for (int64_t position = begin; position < end; ++position) {
       const auto source = rounding.source(position);

@@ -1,8 +1,11 @@
 // The order in which the filter meets the pairs.
 //
-// Rows are shuffled into tiles. Query tile i meets data tile (i + offset) mod tiles, for offsets in
-// rounds that double in length. As each round is a random sample as large as all before it, about k
-// of its rows beat a query's k-th best so far, however the data was ordered.
+// Rows lie in tiles. A query tile meets the data tile at each offset from it, in rounds that double
+// in length. Shuffled rows make each round a random sample as large as all before it, so about k of
+// its rows beat a query's k-th best so far, however the data was ordered.
+//
+// Where the rows lie in groups, only the first rounds go in order, through a query's own group.
+// The far rounds then scatter their offsets, so that each samples every group alike.
 #pragma once
 
 #include <bit>
@@ -36,17 +39,30 @@ class Shuffle {
 
 struct Round {
   int begin, end;  // Offsets.
+  bool far = false;
 };
 
 struct Schedule {
   int query_tiles, data_tiles;
   // Whether the queries are the data. One product then serves a pair in both directions.
   bool symmetric;
+  int near = 0;    // The offsets before the far rounds, which start again from 0. None if 0.
+  int stride = 1;  // Of the far rounds. It has no factor in common with data_tiles.
 
-  int offsets() const { return symmetric ? data_tiles / 2 + 1 : data_tiles; }
+  JAXOPS_HD int offsets() const { return symmetric ? data_tiles / 2 + 1 : data_tiles; }
 
-  JAXOPS_HD int data_tile(int query_tile, int offset) const {
-    return (query_tile + offset) % data_tiles;
+  // Query tiles take turns so that those of neighbouring turns meet nearly the same data tiles.
+  JAXOPS_HD int query_tile(Round round, int turn) const {
+    return round.far && symmetric ? Scatter(turn) : turn;
+  }
+
+  // `home` is the data tile at which the near rounds of the query tile start. Gives -1 for an
+  // offset that is not to be met.
+  JAXOPS_HD int data_tile(Round round, int turn, int home, int offset) const {
+    if (offset >= offsets()) return -1;
+    if (!round.far) return (home + offset) % data_tiles;
+    const int tile = Scatter(turn + offset), ahead = (tile - home + data_tiles) % data_tiles;
+    return ahead < near || (symmetric && data_tiles - ahead < near) ? -1 : tile;
   }
 
   // Whether this offset also stands for its negative, which the schedule leaves out.
@@ -62,8 +78,24 @@ struct Schedule {
 
   // Empty after the last round, which takes in a short remainder.
   Round after(Round round) const {
-    return {round.end, 2 * offsets() <= 5 * round.end ? offsets() : 2 * round.end};
+    const int end = 2 * offsets() <= 5 * round.end ? offsets() : 2 * round.end;
+    return round.end == near && !round.far ? Round{0, end, true} : Round{round.end, end, round.far};
   }
+
+  // Multiples of the golden ratio fall most evenly.
+  JAXOPS_HD static int EvenStride(int tiles) {
+    for (int stride = static_cast<int>(tiles * 0.6180339887) + 1;; ++stride) {
+      int divisor = tiles;
+      for (int rest = stride; rest != 0;) {
+        const int next = divisor % rest;
+        divisor = rest, rest = next;
+      }
+      if (divisor == 1) return stride;
+    }
+  }
+
+ private:
+  JAXOPS_HD int Scatter(int place) const { return int64_t{place} * stride % data_tiles; }
 };
 
 }  // namespace jaxops

@@ -17,11 +17,24 @@ struct Block {
   static constexpr int kQueries = kBytes == 64 ? 8 : 4;  // Half of the registers hold sums.
   static constexpr int kRows = 2 * kLanes;
   typedef float Vector __attribute__((vector_size(kBytes), aligned(4), may_alias));
+  typedef int32_t Bits __attribute__((vector_size(kBytes)));
+
+  struct RowGates {
+    float biases[kRows], thresholds[kRows];
+
+    RowGates(const Gate* gates, bool mirrored) {
+      for (int r = 0; r < kRows; ++r) {
+        biases[r] = gates[r].bias;
+        thresholds[r] = mirrored ? gates[r].threshold : -kInfinity<float>;
+      }
+    }
+  };
 
   alignas(kBytes) float products[kQueries][kRows];
 
   void Multiply(const float* queries, const float* rows, int64_t depth) {
     Vector sums[kQueries][2] = {};
+#pragma GCC unroll 4
     for (int64_t j = 0; j < depth; ++j, queries += kPanelRows, rows += kPanelRows) {
       const Vector* x = reinterpret_cast<const Vector*>(rows);
 #pragma GCC unroll 8
@@ -36,44 +49,48 @@ struct Block {
       reinterpret_cast<Vector*>(products[i])[1] = sums[i][1];
     }
   }
+
+  // Calls visit(query, row) for each pair that passes in either direction.
+  template <class Visit>
+  void Test(const Gate* queries, const RowGates& rows, Visit visit) const {
+    Bits hits = {};  // In each lane, a bit for each query and vector.
+#pragma GCC unroll 16
+    for (int bit = 0; bit < 2 * kQueries; ++bit) {
+      const Gate q = queries[bit / 2];
+      const auto load = [&](const float* row) { return reinterpret_cast<const Vector*>(row) + bit % 2; };
+      const Vector product = *load(products[bit / 2]);
+      // GCC would take two comparisons of AVX-512 vectors apart into scalars.
+      const Vector forward = *load(rows.biases) - product - q.threshold;
+      const Vector backward = q.bias - product - *load(rows.thresholds);
+      hits |= (backward < forward ? backward : forward) <= 0 ? Bits{} + (1 << bit) : Bits{};
+    }
+    uint64_t pairs[kLanes / 2];
+    memcpy(pairs, &hits, sizeof pairs);
+    uint32_t left = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) left |= (pairs[i] != 0) << i;
+    for (; left != 0; left &= left - 1) {
+      const int i = std::countr_zero(left);
+      for (uint64_t bits = pairs[i]; bits != 0; bits &= bits - 1) {
+        const int bit = std::countr_zero(bits);
+        visit(bit % 32 / 2, bit % 2 * kLanes + 2 * i + bit / 32);
+      }
+    }
+  }
 };
 
 template <int kBytes>
 void FilterTile(const CpuFilter& filter, int query_tile, Meeting meeting) {
   using B = Block<kBytes>;
-  const bool mirrored = meeting.mirrored;
-  const int first_query = query_tile * kTileRows;
-  const int first_row = meeting.data_tile * kTileRows;
+  const int first_query = query_tile * kTileRows, first_row = meeting.data_tile * kTileRows;
   for (int row = first_row; row < first_row + kTileRows; row += B::kRows) {
-    float biases[B::kRows], thresholds[B::kRows];
-    for (int r = 0; r < B::kRows; ++r) {
-      biases[r] = filter.data.gates[row + r].bias;
-      thresholds[r] = mirrored ? filter.data.gates[row + r].threshold : -kInfinity<float>;
-    }
+    const typename B::RowGates gates(filter.data.gates + row, meeting.mirrored);
     for (int query = first_query; query < first_query + kTileRows; query += B::kQueries) {
       B block;
       block.Multiply(filter.queries.at(query, 0), filter.data.at(row, 0), filter.data.depth);
-      // For each row, a bit for each query that it passes with.
-      uint32_t hits[B::kRows] = {}, any = 0;
-      for (int i = 0; i < B::kQueries; ++i) {
-        const Gate q = filter.queries.gates[query + i];
-#pragma omp simd
-        for (int r = 0; r < B::kRows; ++r) {
-          const float product = block.products[i][r];
-          const bool passes =
-              (biases[r] - product <= q.threshold) | (q.bias - product <= thresholds[r]);
-          hits[r] |= passes ? 1u << i : 0;
-        }
-      }
-#pragma omp simd reduction(| : any)
-      for (int r = 0; r < B::kRows; ++r) any |= (hits[r] != 0) << r;
-      for (; any != 0; any &= any - 1) {
-        const int r = std::countr_zero(any);
-        for (uint32_t bits = hits[r]; bits != 0; bits &= bits - 1) {
-          const int i = std::countr_zero(bits);
-          filter.Offer(query + i, row + r, block.products[i][r], mirrored);
-        }
-      }
+      block.Test(filter.queries.gates + query, gates, [&](int i, int r) {
+        filter.Offer(query + i, row + r, block.products[i][r], meeting.mirrored);
+      });
     }
   }
 }

@@ -95,7 +95,7 @@ void ChooseCentres(const Job& job) {
 // Grouping pays if, for a sample of rows, enough centres are much further than the nearest.
 void JudgeSample(const Job& job) {
   constexpr int kSampleTiles = 8;
-  constexpr float kFarSquares = 5, kFarShare = 0.4;
+  constexpr float kFarSquares = 5, kFarShare = 0.45;
   const Rows data = job.filter.data;
   Products products =
       job.Plan(data, job.groups.centres.positions / kTileRows, kSampleTiles, Adjacent::kRows);

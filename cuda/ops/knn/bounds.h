@@ -77,22 +77,23 @@ struct Rounding {
   JAXOPS_HD Source source(int64_t position) const {
     const bool is_shuffled = !grouped && position < RoundUp(points.count, kTileRows);
     const int32_t row = is_shuffled ? int32_t(shuffle(position)) : grouped ? grouped[position] : -1;
-    if (row < 0 || row >= points.count) return {points[0], 0, -1, false};
-    return {points[row], *frame.scale, row, mask[row]};
+    const int32_t origin = row < points.count ? row : -1;
+    if (origin < 0 || !mask[row]) return {{points.values, 1}, 1, origin, false};
+    return {points[row], *frame.scale, row, true};
   }
 
-  // Returns round(value), where `round` gives a number that the format holds exactly.
+  // Returns round(value), where `round` gives a number that the format holds exactly. Padding has a
+  // `raw` and a `centre` of 0.
   template <class Round>
-  JAXOPS_HD float Element(const Source& source, int64_t j, RowSums& sums, Round round) const {
-    if (!source.takes_part || j >= points.dims) return 0;
-    const double raw = source.point[j], centre = frame.centre[j];
+  JAXOPS_HD float Element(const Source& source, double raw, double centre, RowSums& sums,
+                          Round round) const {
     const double value = dot_queries() ? raw * kDotQueryLength : (raw - centre) * source.scale;
     const double limited = Clamp(value, -Format<kPlatform>::kLimit, Format<kPlatform>::kLimit);
     const float rounded = round(limited);
     sums.rounded += double{rounded} * rounded;
     sums.residual += (limited - rounded) * (limited - rounded);
     sums.clipped += std::abs(value - limited) + raw * 0;
-    sums.offset += centre * source.scale * (centre * source.scale);
+    if (dot_queries()) sums.offset += centre * source.scale * (centre * source.scale);
     return rounded;
   }
 
@@ -107,7 +108,7 @@ struct Rounding {
         active && (roles & kQueries) ? kLargest<float> : -kInfinity<float>};
     if (!(roles & kQueries)) return;
     filter.margins[position] = bounds.margin * (1 + 0x1p-22);
-    filter.counts[position] = 0;
+    filter.counts[position] = filter.settled[position] = 0;
     if (active && !(bounds.margin < kHopeless)) filter.GiveUp(position);
   }
 

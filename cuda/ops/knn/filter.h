@@ -83,7 +83,8 @@ struct Filter {
   bool skips_own_position;
   double stretch;
   float* margins;
-  int32_t* counts;  // Above `capacity`, the query has been given up to the scan.
+  int32_t* counts;   // Above `capacity`, the query has been given up to the scan.
+  int32_t* settled;  // The count after the last tightening.
   Candidate* lists;
   int32_t *given_up, *given_up_count;
 
@@ -115,6 +116,15 @@ struct Filter {
   JAXOPS_HD float Threshold(int64_t query, float kth_high) const {
     const double exact = stretch * kth_high + margins[query];
     return Min(exact + std::abs(exact) * 0x1p-23 + 0x1p-126, kLargest<float>);
+  }
+
+  JAXOPS_HD bool CanTighten(int64_t query, int count) const {
+    return count != settled[query] && count >= k && count <= capacity;
+  }
+
+  JAXOPS_HD void Settle(int64_t query, int count, float threshold) const {
+    counts[query] = settled[query] = count;
+    queries.gates[query].threshold = threshold;
   }
 
   JAXOPS_HD void GiveUp(int64_t query) const {

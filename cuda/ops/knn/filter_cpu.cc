@@ -57,7 +57,9 @@ struct Block {
 #pragma GCC unroll 16
     for (int bit = 0; bit < 2 * kQueries; ++bit) {
       const Gate q = queries[bit / 2];
-      const auto load = [&](const float* row) { return reinterpret_cast<const Vector*>(row) + bit % 2; };
+      const auto load = [&](const float* row) {
+        return reinterpret_cast<const Vector*>(row) + bit % 2;
+      };
       const Vector product = *load(products[bit / 2]);
       // GCC would take two comparisons of AVX-512 vectors apart into scalars.
       const Vector forward = *load(rows.biases) - product - q.threshold;

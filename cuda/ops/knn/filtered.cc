@@ -41,6 +41,7 @@ struct FilterScratch {
     const int64_t positions = filter.queries.positions;
     filter.margins = scratch.take<float>(positions);
     filter.counts = scratch.take<int32_t>(positions);
+    filter.settled = scratch.take<int32_t>(positions);
     filter.pruning.groups = group_count;
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);

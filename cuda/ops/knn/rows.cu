@@ -1,82 +1,60 @@
 // The filter's steps that go row by row, on the GPU.
 //
-// RoundKernel: four lanes own a row, so a warp writes one 8 x 8 matrix of the copy at each step.
-// TightenKernel and RerankKernel: a warp owns a query, and keeps its list in shared memory.
+// RoundKernel: four lanes own a row, so a warp writes four 8 x 8 matrices of the copy at each step.
+// RerankKernel: a warp owns a query, and keeps its list in shared memory.
 #include <cuda_fp16.h>
 
 #include "ops/distances/pair.cuh"
 #include "ops/knn/bounds.h"
 #include "ops/knn/rerank.h"
-#include "ops/top_k/order.h"
 
 namespace jaxops {
 namespace {
 
-constexpr int kLanesPerRow = 4;
+constexpr int kLanesPerRow = 4, kGroupDims = Format<Platform::kGpu>::kGroupDims;
 
 template <class T>
 __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> rounding) {
   if (rounding.is_idle()) return;
   const int64_t position = GlobalThread() / kLanesPerRow;
   const auto source = rounding.source(position);
+  const int64_t dims = source.takes_part ? rounding.points.dims : 0;
   const auto round = [](double x) { return __half2float(__float2half(static_cast<float>(x))); };
+  struct alignas(16) Piece {
+    T values[kGroupDims];
+  };
+  struct alignas(16) Centre {
+    double values[kGroupDims];
+  };
+  const bool is_aligned = IsAligned(source.point.values, alignof(Piece));
   RowSums sums;
-#pragma unroll 4
-  for (int64_t j = Lane() % kLanesPerRow * 2; j < rounding.out.depth; j += kLanesPerRow * 2) {
-    const float even = rounding.Element(source, j, sums, round);
-    const float odd = rounding.Element(source, j + 1, sums, round);
-    *reinterpret_cast<__half2*>(rounding.out.at(position, j)) = __floats2half2_rn(even, odd);
+  for (int64_t j = Lane() % kLanesPerRow * kGroupDims; j < rounding.out.depth;
+       j += kLanesPerRow * kGroupDims) {
+    Piece piece;
+    Centre centre;
+    if (is_aligned && j + kGroupDims <= dims) {
+      piece = LoadAligned<Piece>(source.point.values + j);
+      centre = LoadAligned<Centre>(rounding.frame.centre + j);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kGroupDims; ++i) {
+        piece.values[i] = j + i < dims ? source.point.values[j + i] : 0;
+        centre.values[i] = j + i < dims ? rounding.frame.centre[j + i] : 0;
+      }
+    }
+    const Point<T> point{piece.values, source.point.scale};
+    struct alignas(16) {
+      __half values[kGroupDims];
+    } rounded;
+#pragma unroll
+    for (int i = 0; i < kGroupDims; ++i) {
+      rounded.values[i] = rounding.Element(source, point[i], centre.values[i], sums, round);
+    }
+    *reinterpret_cast<decltype(rounded)*>(rounding.out.at(position, j)) = rounded;
   }
   sums = {GroupSum(sums.rounded, kLanesPerRow), GroupSum(sums.residual, kLanesPerRow),
           GroupSum(sums.clipped, kLanesPerRow), GroupSum(sums.offset, kLanesPerRow)};
   if (Lane() % kLanesPerRow == 0) rounding.Finish(position, source, sums);
-}
-
-// The k-th smallest of a warp's values, by bisecting between their keys.
-__device__ float KthSmallest(const uint32_t* keys, int count, int k, uint32_t low, uint32_t high) {
-  while (low < high) {
-    const uint32_t middle = low + (high - low) / 2;
-    uint32_t within = 0, below = 0, above = kLargest<uint32_t>;
-    for (int i = Lane(); i < count; i += kWarp) {
-      const uint32_t key = keys[i];
-      key <= middle ? (++within, below = Max(below, key)) : above = Min(above, key);
-    }
-    within = __reduce_add_sync(kAllLanes, within);
-    if (within >= k) high = __reduce_max_sync(kAllLanes, below);
-    if (within <= k) low = within == k ? high : __reduce_min_sync(kAllLanes, above);
-  }
-  constexpr uint32_t kSign = 1u << 31;
-  return BitCast<float>(low >= kSign ? low - kSign : (kSign - low) | kSign);
-}
-
-__global__ void TightenKernel(const __grid_constant__ GpuFilter filter) {
-  uint32_t* keys = WarpShared<uint32_t>(filter.capacity);
-  for (int64_t query = GlobalThread() / kWarp; query < filter.queries.positions;
-       query += GlobalThreads() / kWarp) {
-    const int count = filter.counts[query];
-    __syncwarp();
-    if (count > filter.capacity && Lane() == 0) filter.GiveUp(query);
-    if (count > filter.capacity || count < filter.k) continue;
-    Candidate* list = filter.list(query);
-    uint32_t low = kLargest<uint32_t>, high = 0;
-    for (int i = Lane(); i < count; i += kWarp) {
-      const uint32_t key = keys[i] = RealKey(filter.High(list[i]));
-      low = Min(low, key), high = Max(high, key);
-    }
-    const float threshold = filter.Threshold(
-        query, KthSmallest(keys, count, filter.k, __reduce_min_sync(kAllLanes, low),
-                           __reduce_max_sync(kAllLanes, high)));
-    int kept = 0;
-    for (int first = 0; first < count; first += kWarp) {
-      const Candidate candidate = list[Min(first + Lane(), count - 1)];
-      const bool stays = first + Lane() < count && candidate.low <= threshold;
-      const unsigned ballot = __ballot_sync(kAllLanes, stays);
-      __syncwarp();
-      if (stays) list[kept + RankInBallot(ballot)] = candidate;
-      kept += __popc(ballot);
-    }
-    if (Lane() == 0) filter.counts[query] = kept, filter.queries.gates[query].threshold = threshold;
-  }
 }
 
 template <class T>
@@ -140,11 +118,6 @@ void RoundRows(const Gpu& gpu, const Rounding<T, Platform::kGpu>& rounding) {
   static_assert(kTileRows * kLanesPerRow % kThreads == 0);
   Launch(gpu, {rounding.out.positions * kLanesPerRow / kThreads, kThreads}, RoundKernel<T>,
          rounding);
-}
-
-void Tighten(const Gpu& gpu, const GpuFilter& filter) {
-  Launch(gpu, WarpGrid(filter.queries.positions, filter.capacity * sizeof(uint32_t)), TightenKernel,
-         filter);
 }
 
 template <class T>

@@ -20,7 +20,10 @@ void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
       RowSums sums;
       for (int64_t j = 0; j < rounding.out.depth; ++j) {
         *rounding.out.at(position, j) =
-            rounding.Element(source, j, sums, [](double x) { return static_cast<float>(x); });
+            source.takes_part
+                ? rounding.Element(source, source.point[j], rounding.frame.centre[j], sums,
+                                   [](double x) { return static_cast<float>(x); })
+                : 0;
       }
       rounding.Finish(position, source, sums);
     }
@@ -33,14 +36,13 @@ void Tighten(const Cpu& cpu, const CpuFilter& filter) {
     for (int64_t query = begin; query < end; ++query) {
       const int count = filter.counts[query];
       if (count > filter.capacity) filter.GiveUp(query);
-      if (count > filter.capacity || count < filter.k) continue;
+      if (!filter.CanTighten(query, count)) continue;
       Candidate* list = filter.list(query);
       for (int i = 0; i < count; ++i) highs[i] = filter.High(list[i]);
       std::nth_element(highs.begin(), highs.begin() + filter.k - 1, highs.begin() + count);
       const float threshold = filter.Threshold(query, highs[filter.k - 1]);
       const auto too_far = [&](Candidate candidate) { return candidate.low > threshold; };
-      filter.counts[query] = std::remove_if(list, list + count, too_far) - list;
-      filter.queries.gates[query].threshold = threshold;
+      filter.Settle(query, std::remove_if(list, list + count, too_far) - list, threshold);
     }
   });
 }

@@ -11,7 +11,7 @@ JAX := $(if $(CUDA_MAJOR),jax[cuda$(if $(filter 12,$(CUDA_MAJOR)),12,13)],jax)
 
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda -type f)
 NATIVE_SOURCES := $(shell find cuda tests/native -type f) benchmarks/cub_select.cu
-GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90,code=sm_90
+GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90a,code=sm_90a
 
 .PHONY: demo test test-gpu sanitize benchmark lint format clean
 

@@ -1,4 +1,4 @@
-// Measures the error of the filter's tile product on this GPU, against the bound that exactness
+// Measures the error of the filter's tile products on this GPU, against the bound that exactness
 // rests on. NVIDIA does not specify how tensor cores round. Exits with 1 if the bound is passed.
 #include <cuda_fp16.h>
 
@@ -8,7 +8,9 @@
 #include <random>
 #include <vector>
 
+#include "common/cards.cuh"
 #include "ops/knn/bounds.h"
+#include "ops/knn/hopper_product.cuh"
 #include "ops/knn/product.cuh"
 
 using namespace jaxops;
@@ -22,25 +24,50 @@ __global__ void StoreProducts(const Element* tile, int depth, float* out) {
   extern __shared__ uint4 ring[];
   TileProduct::Run(
       ring, tile, [&](int) { return tile; }, 1, depth,
-      [&](int, const Products& products) {
-        for (int i = 0; i < Products::kQueries; ++i) {
-          for (int r = 0; r < Products::kRows; ++r) {
-            out[Products::query(i) * kTileRows + Products::row(r)] = products.at(i, r);
-          }
-        }
+      [&](int, Products& products) {
+        products.ForEach(
+            [&](float product, int row, int column) { out[row * kTileRows + column] = product; });
       });
 }
 
+// The first warpgroup multiplies, and the next thread fetches.
+__global__ void StoreHopperProducts(HopperProduct::Rows rows, float* out) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(128) char memory[];
+  HopperProduct& product = *reinterpret_cast<HopperProduct*>(memory);
+  if (threadIdx.x == 0) product.Init();
+  __syncthreads();
+  if (threadIdx.x == kGroupThreads) product.Fetch(rows, 0, rows, 1, [](int) { return 0; });
+  if (threadIdx.x >= kGroupThreads) return;
+  Cursor<HopperProduct::kStages> at;
+  product.Multiply(
+      at, rows.depth, [](const Gate*) { return 0; },
+      [&](HopperProduct::Half& products, int half, int) {
+        const int first = half * kGroupRows + threadIdx.x / kWarp * kFragmentRows;
+        products.ForEach([&](float value, int side, int column) {
+          out[(first + FragmentRow(side)) * kTileRows + FirstFragmentColumn() + column] = value;
+        });
+      });
+#endif
+}
+
 // The products of all pairs of a tile's rows, as the tensor cores compute them.
-std::vector<float> Multiply(const std::vector<Element>& tile, int depth) {
+std::vector<float> Multiply(const std::vector<Element>& tile, int depth, bool on_hopper) {
   std::vector<float> products(kTileRows * kTileRows);
   Element* input;
   float* output;
   Check(cudaMalloc(&input, tile.size() * sizeof(Element)));
   Check(cudaMalloc(&output, products.size() * sizeof(float)));
   Check(cudaMemcpy(input, tile.data(), tile.size() * sizeof(Element), cudaMemcpyDefault));
-  Launch(Gpu{}, {1, TileProduct::kThreads, TileProduct::kSharedBytes}, StoreProducts, input, depth,
-         output);
+  if (on_hopper) {
+    // Nothing reads the gates, so any memory will do.
+    const HopperProduct::Rows rows{kTileRows, depth, input, reinterpret_cast<Gate*>(input)};
+    Launch(Gpu{}, {1, kGroupThreads + kWarp, sizeof(HopperProduct)}, StoreHopperProducts, rows,
+           output);
+  } else {
+    Launch(Gpu{}, {1, TileProduct::kThreads, TileProduct::kSharedBytes}, StoreProducts, input,
+           depth, output);
+  }
   Check(cudaMemcpy(products.data(), output, products.size() * sizeof(float), cudaMemcpyDefault));
   Check(cudaFree(input));
   Check(cudaFree(output));
@@ -48,10 +75,10 @@ std::vector<float> Multiply(const std::vector<Element>& tile, int depth) {
 }
 
 // The worst error as a share of the bound.
-double WorstShare(int dims, const Pattern& pattern) {
+double WorstShare(int dims, const Pattern& pattern, bool on_hopper) {
   std::vector<Element> tile(kTileRows * dims);
   std::vector<double> values(kTileRows * dims);
-  const RoundedRows<Platform::kGpu> layout{kTileRows, dims, tile.data(), nullptr, nullptr, nullptr};
+  const RoundedRows<Platform::kGpu> layout{kTileRows, dims, tile.data()};
   for (int i = 0; i < kTileRows * dims; ++i) {
     const __half value = __double2half(Clamp(pattern(i % dims), -65504, 65504));
     *layout.at(i / dims, i % dims) = BitCast<Element>(__half_raw(value).x);
@@ -62,7 +89,7 @@ double WorstShare(int dims, const Pattern& pattern) {
     for (int j = 0; j < dims; ++j) sum += values[a * dims + j] * values[b * dims + j];
     return sum;
   };
-  const std::vector<float> products = Multiply(tile, dims);
+  const std::vector<float> products = Multiply(tile, dims, on_hopper);
   const double gamma = ErrorModel::Of<float, Platform::kGpu>(Metric::kEuclidean, dims).gamma;
   std::vector<double> norms(kTileRows);
   for (int a = 0; a < kTileRows; ++a) norms[a] = std::sqrt(exact(a, a));
@@ -96,14 +123,16 @@ int main() {
     });
   }
   double worst = 0;
-  for (const auto& [name, pattern] : patterns) {
-    std::printf("%-28s", name.c_str());
-    for (int dims : {32, 128, 800, 8192}) {
-      const double share = WorstShare(dims, pattern);
-      std::printf("  d=%d: %.3f", dims, share);
-      worst = std::max(worst, share);
+  for (int on_hopper = 0; on_hopper <= UsesHopper(); ++on_hopper) {
+    for (const auto& [name, pattern] : patterns) {
+      std::printf("%-9s%-28s", on_hopper ? "wgmma" : "mma.sync", name.c_str());
+      for (int dims : {32, 128, 800, 8192}) {
+        const double share = WorstShare(dims, pattern, on_hopper);
+        std::printf("  d=%d: %.3f", dims, share);
+        worst = std::max(worst, share);
+      }
+      std::printf("\n");
     }
-    std::printf("\n");
   }
   std::printf("The worst error is %.3f of the bound.\n", worst);
   return worst <= 1 ? 0 : 1;

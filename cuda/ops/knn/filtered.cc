@@ -12,7 +12,8 @@ constexpr Platform kPlatform = Device::kPlatform;
 
 bool Pays(const SearchShape& shape) {
   constexpr int64_t kMostNeighbors = 1024;  // A list must fit shared memory.
-  constexpr int64_t kFewestQueries = 5;     // Fewer are scanned before the copy is made.
+  // Fewer are scanned before the copy is made.
+  constexpr int64_t kFewestQueries = kPlatform == Platform::kGpu ? 5 : 48;
   return shape.metric != Metric::kManhattan && shape.dims > 0 && shape.k <= kMostNeighbors &&
          shape.queries >= kFewestQueries && shape.rows >= 4 * ListCapacity(shape.k) &&
          Max(shape.queries, shape.rows) <= 1 << 30;

@@ -11,21 +11,50 @@
 
 namespace jaxops {
 
+namespace {
+
+template <class T>
+RowSums RoundRow(const Rounding<T, Platform::kCpu> rounding,
+                 const typename Rounding<T, Platform::kCpu>::Source source, float* out) {
+  const auto round = [](double x) { return static_cast<float>(x); };
+  double rounded = 0, residual = 0, clipped = 0, offset = 0;
+#pragma omp simd reduction(+ : rounded, residual, clipped, offset)
+  for (int64_t j = 0; j < rounding.points.dims; ++j) {
+    RowSums terms;
+    out[j] = rounding.Element(source, source.point[j], rounding.frame.centre[j], terms, round);
+    rounded += terms.rounded, residual += terms.residual;
+    clipped += terms.clipped, offset += terms.offset;
+  }
+  return {rounded, residual, clipped, offset};
+}
+
+}  // namespace
+
 template <class T>
 void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
+  constexpr int kPanelRows = Format<Platform::kCpu>::kPanelRows;
   if (rounding.is_idle()) return;
+  const int64_t depth = rounding.out.depth;
   ParallelFor(cpu, rounding.out.positions, kTileRows, [&](int64_t begin, int64_t end) {
-    for (int64_t position = begin; position < end; ++position) {
-      const auto source = rounding.source(position);
-      RowSums sums;
-      for (int64_t j = 0; j < rounding.out.depth; ++j) {
-        *rounding.out.at(position, j) =
-            source.takes_part
-                ? rounding.Element(source, source.point[j], rounding.frame.centre[j], sums,
-                                   [](double x) { return static_cast<float>(x); })
-                : 0;
+    std::vector<float> rows(kPanelRows * depth);
+    for (int64_t first = begin; first < end; first += kPanelRows) {
+      typename Rounding<T, Platform::kCpu>::Source sources[kPanelRows];
+      for (int r = 0; r < kPanelRows; ++r) {
+        sources[r] = rounding.source(first + r);
+        __builtin_prefetch(sources[r].point.values);
       }
-      rounding.Finish(position, source, sums);
+      std::ranges::fill(rows, 0);
+      WithSimd([&](auto) {
+        for (int r = 0; r < kPanelRows; ++r) {
+          rounding.Finish(
+              first + r, sources[r],
+              sources[r].takes_part ? RoundRow(rounding, sources[r], &rows[r * depth]) : RowSums{});
+        }
+        float* panel = rounding.out.at(first, 0);
+        for (int64_t j = 0; j < depth; ++j) {
+          for (int r = 0; r < kPanelRows; ++r) panel[j * kPanelRows + r] = rows[r * depth + j];
+        }
+      });
     }
   });
 }

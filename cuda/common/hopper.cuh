@@ -36,6 +36,15 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // At the same barrier of another block of the cluster.
+  __device__ void ArriveIn(int block) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(block)
+        : "memory");
+  }
+
   __device__ void ArriveAndExpect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -67,6 +76,30 @@ __device__ inline bool ElectOne() {
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
                : "=r"(elected));
   return elected;
+}
+
+// All threads of the cluster that have not exited.
+__device__ inline void SyncCluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// One thread starts to copy a multiple of 16 bytes, to the same place in the first kBlocks of the
+// cluster. The copy reports to each block's `barrier`.
+template <int kBlocks = 1>
+__device__ void CopyBulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(barrier.address())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "r"(barrier.address()), "h"(uint16_t{LowBits(kBlocks)})
+        : "memory");
+  }
 }
 
 // A place in a ring of buffers, and the parity of the lap.
@@ -102,6 +135,7 @@ class Ring {
   __device__ Barrier& full(Cursor<kSize> at) { return full_[at.index]; }
 
   __device__ void Release(Cursor<kSize> at) { empty_[at.index].Arrive(); }
+  __device__ void ReleaseIn(int block, Cursor<kSize> at) { empty_[at.index].ArriveIn(block); }
 
  private:
   Barrier full_[kSize], empty_[kSize];
@@ -255,6 +289,13 @@ __device__ void IssueFromShared(float* sum, uint64_t a, uint64_t b) {
 template <class T, int kColumns>
 __device__ void IssueFromRegisters(float* sum, const uint32_t* a, uint64_t b) {
   JAXOPS_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+// sum (64 x kColumns) = a (64 x 16) b (kColumns x 16)^T.
+template <class T, int kColumns>
+__device__ void IssueFirstFromRegisters(float* sum, const uint32_t* a, uint64_t b) {
+  JAXOPS_WGMMA("{%32, %33, %34, %35}, %36, 0, 1, 1, 0;", "{%64, %65, %66, %67}, %68, 0, 1, 1, 0;",
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 

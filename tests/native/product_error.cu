@@ -12,18 +12,21 @@
 #include "ops/knn/bounds.h"
 #include "ops/knn/hopper_product.cuh"
 #include "ops/knn/product.cuh"
+#include "ops/knn/run.cuh"
 
 using namespace jaxops;
 
 namespace {
 
-using Element = TileProduct::Element;
+using Rows = RoundedRows<Platform::kGpu>;
 using Pattern = std::function<double(int dim)>;
 
-__global__ void StoreProducts(const Element* tile, int depth, float* out) {
-  extern __shared__ uint4 ring[];
+// Only the last has biases.
+enum class Method { kMmaSync, kWgmma, kWgmmaWithBiases };
+
+__global__ void StoreProducts(Rows tile, float* out) {
   TileProduct::Run(
-      ring, tile, [&](int) { return tile; }, 1, depth,
+      &BlockShared<char>(), tile.elements, [&](int) { return tile.elements; }, 1, tile.depth,
       [&](int, Products& products) {
         products.ForEach(
             [&](float product, int row, int column) { out[row * kTileRows + column] = product; });
@@ -31,57 +34,34 @@ __global__ void StoreProducts(const Element* tile, int depth, float* out) {
 }
 
 // The first warpgroup multiplies, and the next thread fetches.
-__global__ void StoreHopperProducts(HopperProduct::Rows rows, float* out) {
+__global__ void StoreHopperScores(Rows tile, float* out) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(128) char memory[];
-  HopperProduct& product = *reinterpret_cast<HopperProduct*>(memory);
-  if (threadIdx.x == 0) product.Init();
+  using Product = HopperProduct<1>;
+  Product& product = BlockShared<Product>();
+  if (threadIdx.x < kTileRows) product.Init(threadIdx.x, tile.gates[threadIdx.x].bias);
   __syncthreads();
-  if (threadIdx.x == kGroupThreads) product.Fetch(rows, 0, rows, 1, [](int) { return 0; });
+  if (threadIdx.x == kGroupThreads) product.Fetch(tile, 0, tile, 1, [](int) { return 0; });
   if (threadIdx.x >= kGroupThreads) return;
-  Cursor<HopperProduct::kStages> at;
-  product.Multiply(
-      at, rows.depth, [](const Gate*) { return 0; },
-      [&](HopperProduct::Half& products, int half, int) {
-        const int first = half * kGroupRows + threadIdx.x / kWarp * kFragmentRows;
-        products.ForEach([&](float value, int side, int column) {
-          out[(first + FragmentRow(side)) * kTileRows + FirstFragmentColumn() + column] = value;
-        });
-      });
+  Cursor<Product::kStages> at;
+  product.Multiply(at, tile.depth, [&](Product::Half& scores, const Gate*, int half) {
+    scores.ForEach([&](float score, int side, int column) {
+      const int row = Product::FirstRow(half) + FragmentRow(side);
+      out[row * kTileRows + FirstFragmentColumn() + column] = score;
+    });
+  });
 #endif
 }
 
-// The products of all pairs of a tile's rows, as the tensor cores compute them.
-std::vector<float> Multiply(const std::vector<Element>& tile, int depth, bool on_hopper) {
-  std::vector<float> products(kTileRows * kTileRows);
-  Element* input;
-  float* output;
-  Check(cudaMalloc(&input, tile.size() * sizeof(Element)));
-  Check(cudaMalloc(&output, products.size() * sizeof(float)));
-  Check(cudaMemcpy(input, tile.data(), tile.size() * sizeof(Element), cudaMemcpyDefault));
-  if (on_hopper) {
-    // Nothing reads the gates, so any memory will do.
-    const HopperProduct::Rows rows{kTileRows, depth, input, reinterpret_cast<Gate*>(input)};
-    Launch(Gpu{}, {1, kGroupThreads + kWarp, sizeof(HopperProduct)}, StoreHopperProducts, rows,
-           output);
-  } else {
-    Launch(Gpu{}, {1, TileProduct::kThreads, TileProduct::kSharedBytes}, StoreProducts, input,
-           depth, output);
-  }
-  Check(cudaMemcpy(products.data(), output, products.size() * sizeof(float), cudaMemcpyDefault));
-  Check(cudaFree(input));
-  Check(cudaFree(output));
-  return products;
-}
-
-// The worst error as a share of the bound.
-double WorstShare(int dims, const Pattern& pattern, bool on_hopper) {
-  std::vector<Element> tile(kTileRows * dims);
-  std::vector<double> values(kTileRows * dims);
-  const RoundedRows<Platform::kGpu> layout{kTileRows, dims, tile.data()};
+// The worst error over all pairs of a tile's rows, as a share of the bound.
+double WorstShare(int dims, const Pattern& pattern, Method method, Arena memory) {
+  const Rows tile = Rows::Take(memory, 1, dims);
+  float* scores = memory.take<float>(kTileRows * kTileRows);
+  std::vector<double> values(kTileRows * dims), norms(kTileRows);
   for (int i = 0; i < kTileRows * dims; ++i) {
-    const __half value = __double2half(Clamp(pattern(i % dims), -65504, 65504));
-    *layout.at(i / dims, i % dims) = BitCast<Element>(__half_raw(value).x);
+    // Opposite rows make the sums largest where there are biases.
+    const double sign = i / dims % 2 ? -1 : 1;
+    const __half value = __double2half(sign * Clamp(pattern(i % dims), -65504, 65504));
+    *tile.at(i / dims, i % dims) = __half_raw(value).x;
     values[i] = __half2float(value);
   }
   const auto exact = [&](int a, int b) {
@@ -89,16 +69,27 @@ double WorstShare(int dims, const Pattern& pattern, bool on_hopper) {
     for (int j = 0; j < dims; ++j) sum += values[a * dims + j] * values[b * dims + j];
     return sum;
   };
-  const std::vector<float> products = Multiply(tile, dims, on_hopper);
+  const bool has_biases = method == Method::kWgmmaWithBiases;
+  for (int a = 0; a < kTileRows; ++a) {
+    norms[a] = std::sqrt(exact(a, a));
+    tile.gates[a].bias = has_biases ? exact(a, a) / 2 : 0;
+  }
+  if (method == Method::kMmaSync) {
+    Launch(Gpu{}, {1, TileProduct::kThreads, TileProduct::kSharedBytes}, StoreProducts, tile,
+           scores);
+  } else {
+    Launch(Gpu{}, {1, kGroupThreads + kWarp, sizeof(HopperProduct<1>)}, StoreHopperScores, tile,
+           scores);
+  }
+  Check(cudaDeviceSynchronize());
   const double gamma = ErrorModel::Of<float, Platform::kGpu>(Metric::kEuclidean, dims).gamma;
-  std::vector<double> norms(kTileRows);
-  for (int a = 0; a < kTileRows; ++a) norms[a] = std::sqrt(exact(a, a));
   double worst = 0;
   for (int a = 0; a < kTileRows; ++a) {
     for (int b = 0; b < kTileRows; ++b) {
-      const double error = std::abs(products[a * kTileRows + b] - exact(a, b));
+      const double biases = double{tile.gates[a].bias} + tile.gates[b].bias;
+      const double error = std::abs(scores[a * kTileRows + b] - (exact(a, b) - biases));
       if (std::isnan(error)) return kInfinity<double>;
-      worst = std::max(worst, error / (gamma * norms[a] * norms[b]));
+      worst = std::max(worst, error / (gamma * (has_biases ? biases : norms[a] * norms[b])));
     }
   }
   return worst;
@@ -122,12 +113,20 @@ int main() {
       return 4096 * (dim == 0 ? 1 : std::exp2(-bits / 2.0) * near_one());
     });
   }
+  std::vector<std::pair<const char*, Method>> methods = {{"mma.sync", Method::kMmaSync}};
+  if (UsesHopper()) {
+    methods.insert(methods.end(),
+                   {{"wgmma", Method::kWgmma}, {"wgmma, biases", Method::kWgmmaWithBiases}});
+  }
+  constexpr int64_t kBytes = 4 << 20;
+  void* memory;
+  Check(cudaMallocManaged(&memory, kBytes));
   double worst = 0;
-  for (int on_hopper = 0; on_hopper <= UsesHopper(); ++on_hopper) {
+  for (const auto& [method_name, method] : methods) {
     for (const auto& [name, pattern] : patterns) {
-      std::printf("%-9s%-28s", on_hopper ? "wgmma" : "mma.sync", name.c_str());
+      std::printf("%-15s%-28s", method_name, name.c_str());
       for (int dims : {32, 128, 800, 8192}) {
-        const double share = WorstShare(dims, pattern, on_hopper);
+        const double share = WorstShare(dims, pattern, method, Arena(memory, kBytes));
         std::printf("  d=%d: %.3f", dims, share);
         worst = std::max(worst, share);
       }

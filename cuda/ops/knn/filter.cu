@@ -8,31 +8,44 @@
 namespace jaxops {
 namespace {
 
+struct Shared {
+  char ring[TileProduct::kSharedBytes];
+  HitBuffer buffers[TileProduct::kThreads / kWarp];
+  Run run;
+};
+
 __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     FilterKernel(const __grid_constant__ GpuFilter filter, const __grid_constant__ RoundPlan plan) {
-  extern __shared__ uint4 ring[];
-  __shared__ Run run;
-  __shared__ HitBuffer buffers[TileProduct::kThreads / kWarp];
-  run.List<TileProduct::kThreads>(filter, plan);
+  Shared& shared = BlockShared<Shared>();
+  Run& run = shared.run;
+  run.List<TileProduct::kThreads>(filter, plan, blockIdx.x);
   if (run.count == 0) return;
 
-  const int first_query = run.query_tile * kTileRows;
-  HitQueue queue(filter, run, buffers[threadIdx.x / kWarp]);
-  const auto test = [&](int t, const Products& products) {
+  const int first_query = run.query_tile * kTileRows, first_column = Products::first_column();
+  HitQueue queue(filter, run, shared.buffers[threadIdx.x / kWarp]);
+  const auto test = [&](int t, Products& products) {
     const Meeting meeting = run.meetings[t];
-    const ColumnGates<Products::kSide> queries(filter.queries.gates + first_query +
-                                               Products::first_column());
+    const Gate* queries = filter.queries.gates + first_query + first_column + FirstFragmentColumn();
+    const ColumnLimits<Products::kSide> limits(filter, first_query + first_column);
+    Gate rows[Products::kFragments][2];
 #pragma unroll
     for (int i = 0; i < Products::kFragments; ++i) {
-      const RowGates rows(filter.data.gates + meeting.data_tile * kTileRows +
-                          Products::first_row(i));
-      queue.Test(products.fragments[i], rows, queries, meeting.mirrored, t, Products::first_row(i),
-                 Products::first_column());
+      const Gate* gates =
+          filter.data.gates + meeting.data_tile * kTileRows + Products::first_row(i);
+      rows[i][0] = gates[FragmentRow(0)], rows[i][1] = gates[FragmentRow(1)];
+      products.fragments[i].ForEach([&](float& product, int side, int column) {
+        product = product - rows[i][side].bias - QueryBias(filter, queries[column]);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < Products::kFragments; ++i) {
+      queue.Test(products.fragments[i], rows[i], limits, meeting.mirrored, t,
+                 Products::first_row(i), first_column);
     }
     queue.DrainFrom<2>(2 * kWarp);
   };
   TileProduct::Run(
-      ring, filter.queries.at(first_query, 0),
+      shared.ring, filter.queries.at(first_query, 0),
       [&](int t) { return filter.data.at(run.meetings[t].data_tile * kTileRows, 0); }, run.count,
       filter.data.depth, test);
   queue.DrainFrom<2>(1);
@@ -41,10 +54,9 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
 // A block owns a tile of rows.
 __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     CentresKernel(const __grid_constant__ CentreProducts<Platform::kGpu> job) {
-  extern __shared__ uint4 ring[];
   if (job.is_idle()) return;
   TileProduct::Run(
-      ring, job.rows.at((job.first_tile + blockIdx.x) * kTileRows, 0),
+      &BlockShared<char>(), job.rows.at((job.first_tile + blockIdx.x) * kTileRows, 0),
       [&](int t) { return job.centres.at(t * kTileRows, 0); }, CeilDiv(job.groups, kTileRows),
       job.rows.depth,
       [&](int t, Products& products) {
@@ -59,7 +71,7 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
 
 void FilterRound(const Gpu& gpu, const GpuFilter& filter, Round round) {
   if (UsesHopper()) return HopperFilterRound(gpu, filter, round);
-  LaunchRound(gpu, filter, round, TileProduct::kThreads, TileProduct::kSharedBytes, FilterKernel);
+  LaunchRound(gpu, filter, round, {1, TileProduct::kThreads, sizeof(Shared)}, FilterKernel);
 }
 
 void Multiply(const Gpu& gpu, const CentreProducts<Platform::kGpu>& products) {

@@ -37,8 +37,6 @@ struct alignas(8) Gate {
   float threshold;  // -inf for a row that is not searching.
 };
 
-JAXOPS_HD inline float Low(Gate row, float product) { return row.bias - product; }
-
 // One side of the product, indexed by position in the shuffled or grouped order.
 template <Platform kPlatform>
 struct RoundedRows {
@@ -89,16 +87,6 @@ struct Filter {
   int32_t *given_up, *given_up_count;
 
   JAXOPS_HD Candidate* list(int64_t query) const { return lists + query * capacity; }
-
-  // Lists the pair for each of its two rows whose threshold it meets.
-  JAXOPS_HD void Offer(int32_t query, int32_t row, float product, bool mirrored) const {
-    if (!AreDistinct(query, row)) return;
-    const Gate q = queries.gates[query], x = data.gates[row];
-    if (Low(x, product) <= q.threshold)
-      Store(query, AtomicAdd(counts[query], 1), {Low(x, product), row});
-    if (mirrored && Low(q, product) <= x.threshold)
-      Store(row, AtomicAdd(counts[row], 1), {Low(q, product), query});
-  }
 
   JAXOPS_HD bool AreDistinct(int32_t query, int32_t row) const {
     return !skips_own_position || query != row;

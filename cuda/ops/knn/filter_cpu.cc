@@ -81,6 +81,18 @@ struct Block {
   }
 };
 
+// Lists the pair for each of its two rows whose threshold it meets.
+void Offer(const CpuFilter& filter, int32_t query, int32_t row, float product, bool mirrored) {
+  const auto offer = [&](int32_t searcher, float threshold, Candidate candidate) {
+    if (candidate.low <= threshold)
+      filter.Store(searcher, AtomicAdd(filter.counts[searcher], 1), candidate);
+  };
+  if (!filter.AreDistinct(query, row)) return;
+  const Gate q = filter.queries.gates[query], x = filter.data.gates[row];
+  offer(query, q.threshold, {x.bias - product, row});
+  if (mirrored) offer(row, x.threshold, {q.bias - product, query});
+}
+
 template <int kBytes>
 void FilterTile(const CpuFilter& filter, int query_tile, Meeting meeting) {
   using B = Block<kBytes>;
@@ -91,7 +103,7 @@ void FilterTile(const CpuFilter& filter, int query_tile, Meeting meeting) {
       B block;
       block.Multiply(filter.queries.at(query, 0), filter.data.at(row, 0), filter.data.depth);
       block.Test(filter.queries.gates + query, gates, [&](int i, int r) {
-        filter.Offer(query + i, row + r, block.products[i][r], meeting.mirrored);
+        Offer(filter, query + i, row + r, block.products[i][r], meeting.mirrored);
       });
     }
   }

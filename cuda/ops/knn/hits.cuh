@@ -1,6 +1,6 @@
-// Tests products where the tensor cores leave them, and takes the few that pass to the lists.
+// Tests scores where the tensor cores leave them, and takes the few that pass to the lists.
 //
-// In a fragment, data rows go down and queries across. A thread tests 2 x 2 products, a square,
+// In a fragment, data rows go down and queries across. A thread tests 2 x 2 scores, a square,
 // into one bit. Squares that pass wait in a queue of the warp in shared memory, and go to the lists
 // many at a time, so that the round trips of their atomics overlap.
 #pragma once
@@ -10,31 +10,31 @@
 
 namespace jaxops {
 
-// A thread's gates for the queries of a fragment.
-template <int kColumns>
-struct ColumnGates {
-  Gate at[kColumns / 8][2];
+// A pair's score is its product less both biases, so that either direction is one comparison with
+// a limit. Queries that are not data have no bias.
+__device__ inline float QueryBias(const GpuFilter& filter, Gate query) {
+  return filter.schedule.symmetric ? query.bias : 0;
+}
 
-  __device__ explicit ColumnGates(const Gate* gates) {
+__device__ inline float Limit(float bias, float threshold) { return -__fadd_ru(bias, threshold); }
+
+// A thread's limits for the queries of a fragment.
+template <int kColumns>
+struct ColumnLimits {
+  float at[kColumns / 8][2];
+
+  __device__ ColumnLimits(const GpuFilter& filter, int first_query) {
+    const Gate* gates = filter.queries.gates + first_query + FirstFragmentColumn();
 #pragma unroll
-    for (int i = 0; i < kColumns / 8; ++i) {
-      const float4 two =
-          __ldg(reinterpret_cast<const float4*>(gates + 8 * i + FirstFragmentColumn()));
-      at[i][0] = {two.x, two.y}, at[i][1] = {two.z, two.w};
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const Gate gate = gates[i / 2 * 8 + i % 2];
+      at[i / 2][i % 2] = Limit(QueryBias(filter, gate), gate.threshold);
     }
   }
 };
 
-// And for its two data rows.
-struct RowGates {
-  Gate at[2];
-
-  __device__ explicit RowGates(const Gate* gates)
-      : at{gates[FragmentRow(0)], gates[FragmentRow(1)]} {}
-};
-
 struct HitBuffer {
-  static constexpr int kCapacity = 4 * kWarp;
+  static constexpr int kCapacity = 120;
 
   float4 squares[kCapacity];
   uint32_t places[kCapacity];
@@ -48,18 +48,18 @@ class HitQueue {
 
   // The fragment starts at a row of the run's tile `t`, and at a query of its query tile.
   template <int kColumns>
-  __device__ void Test(const Fragment<kColumns>& products, const RowGates& rows,
-                       const ColumnGates<kColumns>& queries, bool mirrored, int t, int row,
+  __device__ void Test(const Fragment<kColumns>& scores, const Gate (&rows)[2],
+                       const ColumnLimits<kColumns>& queries, bool mirrored, int t, int row,
                        int query) {
     uint32_t passing =
-        mirrored ? Passing<true>(products, rows, queries) : Passing<false>(products, rows, queries);
+        mirrored ? Passing<true>(scores, rows, queries) : Passing<false>(scores, rows, queries);
     for (uint32_t lanes; (lanes = __ballot_sync(kAllLanes, passing != 0)) != 0;) {
       if (count_ > HitBuffer::kCapacity - kWarp) Drain<1>();
       const uint32_t bit = passing & -passing, slot = count_ + RankInBallot(lanes);
       // Registers cannot be indexed, so every square has a store of its own.
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
-        StoreIf(bit & 1u << i, &buffer_.squares[slot], products.at + 4 * i);
+        StoreIf(bit & 1u << i, &buffer_.squares[slot], scores.at + 4 * i);
       }
       if (bit != 0) {
         buffer_.places[slot] = (t * kTileRows + row + FragmentRow(0)) * kTileRows + query +
@@ -78,21 +78,23 @@ class HitQueue {
 
  private:
   template <bool kMirrored, int kColumns>
-  __device__ static uint32_t Passing(const Fragment<kColumns>& products, const RowGates& rows,
-                                     const ColumnGates<kColumns>& queries) {
-    uint32_t passing = 0;
+  __device__ static uint32_t Passing(const Fragment<kColumns>& scores, const Gate (&rows)[2],
+                                     const ColumnLimits<kColumns>& queries) {
+    const float limits[] = {Limit(rows[0].bias, rows[0].threshold),
+                            Limit(rows[1].bias, rows[1].threshold)};
+    // The bits are added up in a significand, since the comparisons keep the integer unit busy.
+    float bits[] = {0x1p23f, 0};
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       bool passes = false;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const Gate x = rows.at[j / 2], q = queries.at[i][j % 2];
-        passes |= Low(x, products.at[4 * i + j]) <= q.threshold;
-        if constexpr (kMirrored) passes |= Low(q, products.at[4 * i + j]) <= x.threshold;
+        passes |= scores.at[4 * i + j] >= queries.at[i][j % 2];
+        if constexpr (kMirrored) passes |= scores.at[4 * i + j] >= limits[j / 2];
       }
-      if (passes) passing |= 1u << i;
+      if (passes) bits[i % 2] += 1 << i;
     }
-    return passing;
+    return __float_as_uint(bits[0] + bits[1]) & LowBits(kColumns / 8);
   }
 
   __device__ static void StoreIf(uint32_t wanted, float4* to, const float* square) {
@@ -140,7 +142,7 @@ class HitQueue {
     const Meeting meeting = run_.meetings[place / (kTileRows * kTileRows)];
     const int32_t first_query = run_.query_tile * kTileRows + place % kTileRows;
     const int32_t first_row = meeting.data_tile * kTileRows + place / kTileRows % kTileRows;
-    const float products[2][2] = {{square.x, square.y}, {square.z, square.w}};
+    const float scores[2][2] = {{square.x, square.y}, {square.z, square.w}};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
 #pragma unroll
@@ -149,9 +151,10 @@ class HitQueue {
         const Gate q = filter_.queries.gates[query], x = filter_.data.gates[row];
         const bool counts = slot >= 0 && filter_.AreDistinct(query, row);
         Searcher &across = searchers[c], &down = searchers[2 + r];
-        across.position = query, across.candidates[r] = {Low(x, products[r][c]), row};
+        across.position = query,
+        across.candidates[r] = {-scores[r][c] - QueryBias(filter_, q), row};
         across.takes[r] = counts && across.candidates[r].low <= q.threshold;
-        down.position = row, down.candidates[c] = {Low(q, products[r][c]), query};
+        down.position = row, down.candidates[c] = {-scores[r][c] - x.bias, query};
         down.takes[c] = counts && meeting.mirrored && down.candidates[c].low <= x.threshold;
       }
     }

@@ -1,6 +1,7 @@
-// The filter on Hopper. run.cuh says what a block owns.
+// The filter on Hopper. run.cuh says what a block owns, or a cluster, whose blocks take the data
+// tiles by turns.
 //
-// A block's first warpgroup only fetches. The second keeps the gates of the queries in registers,
+// A block's first warpgroup only fetches. The second keeps the limits of the queries in registers,
 // multiplies, and tests. Two blocks share a multiprocessor, so one tests while the other
 // multiplies.
 #include "ops/knn/hits.cuh"
@@ -11,62 +12,85 @@ namespace {
 
 constexpr int kThreads = 2 * kGroupThreads;
 
-struct Shared {
-  HopperProduct product;
+template <int kBlocks>
+struct Block {
+  using Product = HopperProduct<kBlocks>;
+
+  Product product;
   HitBuffer buffers[kGroupWarps];
   Run run;
+
+  // A block that has one tile fewer than the others multiplies some tile for nothing.
+  __device__ int turns() const { return (run.count + kBlocks - 1) / kBlocks; }
+  __device__ static int Tile(int turn) { return turn * kBlocks + blockIdx.x % kBlocks; }
+  __device__ Meeting meeting(int turn) const {
+    return run.meetings[Min(Tile(turn), run.count - 1)];
+  }
+
+  __device__ void MultiplyAndTest(const GpuFilter& filter) {
+    const int count = Uniform(run.count), last = Uniform(turns()) - 1;
+    const ColumnLimits<kTileRows> queries(filter, run.query_tile * kTileRows);
+    HitQueue queue(filter, run, buffers[Uniform<int>(threadIdx.x / kWarp % kGroupWarps)]);
+    Cursor<Product::kStages> at;
+    for (int turn = 0; turn <= last; ++turn) {
+      const bool mirrored = Uniform<bool>(meeting(turn).mirrored);
+      const auto test = [&](const Product::Half& scores, const Gate(&rows)[2], int half) {
+        if (kBlocks > 1 && Tile(turn) >= count) return;
+        queue.Test(scores, rows, queries, mirrored, Tile(turn), Product::FirstRow(half), 0);
+      };
+      product.Multiply(at, filter.data.depth, test);
+      queue.DrainFrom<2>(turn < last ? 2 * kWarp : 1);
+    }
+  }
+
+  __device__ void Work(const GpuFilter& filter, const RoundPlan& plan) {
+    run.List<kThreads>(filter, plan, blockIdx.x / kBlocks);
+    if (run.count == 0) return;
+    if (const int i = threadIdx.x; i < kTileRows) {
+      product.Init(i, QueryBias(filter, filter.queries.gates[run.query_tile * kTileRows + i]));
+    }
+    kBlocks > 1 ? SyncCluster() : __syncthreads();
+    if (Uniform(threadIdx.x < kGroupThreads)) {
+      GiveUpRegisters<24>();
+      if (threadIdx.x < kWarp && ElectOne()) {
+        product.Fetch(filter.queries, run.query_tile, filter.data, turns(),
+                      [&](int turn) { return meeting(turn).data_tile; });
+      }
+    } else {
+      TakeRegisters<232>();
+      MultiplyAndTest(filter);
+      // The others still arrive at this block's barriers.
+      if (kBlocks > 1) SyncCluster();
+    }
+  }
 };
 
-__device__ void MultiplyAndTest(const GpuFilter& filter, Shared& shared) {
-  const Run& run = shared.run;
-  const int warp = Uniform<int>(threadIdx.x / kWarp % kGroupWarps), tiles = Uniform(run.count);
-  const ColumnGates<kTileRows> queries(filter.queries.gates + run.query_tile * kTileRows);
-  HitQueue queue(filter, run, shared.buffers[warp]);
-  const auto first_row = [&](int half) { return half * kGroupRows + warp * kFragmentRows; };
-  struct Gates {
-    RowGates halves[2];
-  };
-  Cursor<HopperProduct::kStages> at;
-  for (int t = 0; t < tiles; ++t) {
-    const bool mirrored = Uniform<bool>(run.meetings[t].mirrored);
-    shared.product.Multiply(
-        at, filter.data.depth,
-        [&](const Gate* gates) {
-          return Gates{RowGates(gates + first_row(0)), RowGates(gates + first_row(1))};
-        },
-        [&](const HopperProduct::Half& products, int half, const Gates& gates) {
-          queue.Test(products, gates.halves[half], queries, mirrored, t, first_row(half), 0);
-        });
-    queue.DrainFrom<3>(t + 1 < tiles ? 2 * kWarp : 1);
-  }
-}
+#ifndef SHARING
+#define SHARING 2
+#endif
+constexpr int kSharing = SHARING;
 
 __global__ void __launch_bounds__(kThreads, 2)
     HopperFilterKernel(const __grid_constant__ GpuFilter filter,
                        const __grid_constant__ RoundPlan plan) {
-  extern __shared__ __align__(128) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Run& run = shared.run;
-  if (threadIdx.x == 0) shared.product.Init();
-  shared.run.List<kThreads>(filter, plan);
-  if (run.count == 0) return;
-  if (Uniform(threadIdx.x < kGroupThreads)) {
-    GiveUpRegisters<24>();
-    if (threadIdx.x < kWarp && ElectOne()) {
-      shared.product.Fetch(filter.queries, run.query_tile, filter.data, run.count,
-                           [&](int t) { return run.meetings[t].data_tile; });
-    }
-  } else {
-    TakeRegisters<232>();
-    MultiplyAndTest(filter, shared);
-  }
+  BlockShared<Block<1>>().Work(filter, plan);
+}
+
+__global__ void __launch_bounds__(kThreads, 2) __cluster_dims__(kSharing)
+    SharingFilterKernel(const __grid_constant__ GpuFilter filter,
+                        const __grid_constant__ RoundPlan plan) {
+  BlockShared<Block<kSharing>>().Work(filter, plan);
 }
 
 }  // namespace
 
 void HopperFilterRound(const Gpu& gpu, const GpuFilter& filter, Round round) {
-  static_assert(sizeof(Shared) <= 113 << 10, "two blocks must fit a multiprocessor");
-  LaunchRound(gpu, filter, round, kThreads, sizeof(Shared), HopperFilterKernel);
+  constexpr int kBytes = sizeof(Block<1>);
+  static_assert(kBytes <= 113 << 10, "two blocks must fit a multiprocessor");
+  const bool shares =
+      !HopperProduct<1>::KeepsQueries(filter.data.depth) && round.end - round.begin >= 2 * kSharing;
+  LaunchRound(gpu, filter, round, {shares ? kSharing : 1, kThreads, kBytes},
+              shares ? SharingFilterKernel : HopperFilterKernel);
 }
 
 }  // namespace jaxops

@@ -1,9 +1,13 @@
-// Products of float16 tiles by wgmma: (128, depth) x (128, depth)^T, for one query tile and a
-// series of data tiles.
+// Scores of float16 tiles by wgmma, for one query tile and a series of data tiles:
+// (128, depth) x (128, depth)^T, less the bias of each row and of each query.
 //
 // One thread copies slabs of 64 dimensions into a ring by TMA, and one warpgroup multiplies them. A
 // slab lies in global memory as wgmma wants it in shared memory, so a copy is one run of bytes. A
-// query tile whose slabs all fit the ring is copied only once.
+// query tile whose slabs all fit the ring is copied only once. A deeper one would be bound by the
+// L2 cache, so the kBlocks of a cluster share its copies.
+//
+// Subtracting the biases would take as long as a product of 64 dimensions. Instead, one more step
+// of the product does it, in bfloat16, three pieces of which hold any float32.
 #pragma once
 
 #include "common/hopper.cuh"
@@ -12,6 +16,7 @@
 namespace jaxops {
 
 // In shared memory.
+template <int kBlocks>
 class HopperProduct {
  public:
   using Rows = RoundedRows<Platform::kGpu>;
@@ -20,7 +25,22 @@ class HopperProduct {
 
   static constexpr int kStages = 3, kSlabDims = 64;
 
-  __device__ void Init() { ring_.Init(kGroupThreads); }
+  JAXOPS_HD static bool KeepsQueries(int depth) {
+    return kBlocks == 1 && depth <= kStages * kSlabDims;
+  }
+
+  // The first row of this warp's fragment.
+  __device__ static int FirstRow(int half) {
+    return half * kGroupRows + threadIdx.x / kWarp % kGroupWarps * kFragmentRows;
+  }
+
+  // Call this for each query of the tile, and then a barrier of the cluster.
+  __device__ void Init(int query, float bias) {
+    if (query == 0) ring_.Init(kGroupThreads + (kBlocks - 1) * kGroupWarps);
+    const auto pair = [&](int i) { return Piece(bias, i) | kMinusOne; };
+    query_biases_[query] = {pair(0), pair(1), pair(2), 0};
+    FenceAsyncUnits();
+  }
 
   // One thread calls this. data_tile(t) gives the number of each of the `tiles`.
   template <class DataTile>
@@ -31,18 +51,22 @@ class HopperProduct {
       return rows.elements + tile * kTileRows * depth;
     };
     Cursor<kStages> at;
+#pragma unroll 1
     for (int t = 0; t < tiles; ++t) {
       const int64_t tile = data_tile(t);
       const bool with_queries = t == 0 || !KeepsQueries(depth);
+#pragma unroll 1
       for (int dim = 0; dim < depth; dim += kSlabDims, at = at.Next()) {
-        const int bytes = Min(kSlabDims, depth - dim) * kTileRows * sizeof(Element);
+        const int count = Min(kSlabDims, depth - dim) * kTileRows, bytes = count * sizeof(Element);
         Stage& stage = stages_[at.index];
         ring_.AwaitEmpty(at);
         Barrier& full =
             ring_.Fill(at, bytes * (1 + with_queries) + (dim == 0) * sizeof stage.gates);
         CopyBulk(stage.rows, tile_of(data, tile) + dim * kTileRows, bytes, full);
-        if (with_queries) {
-          CopyBulk(stage.queries, tile_of(queries, query_tile) + dim * kTileRows, bytes, full);
+        if (const int own = blockIdx.x % kBlocks * count / kBlocks; with_queries) {
+          CopyBulk<kBlocks>(stage.queries + own,
+                            tile_of(queries, query_tile) + dim * kTileRows + own, bytes / kBlocks,
+                            full);
         }
         if (dim == 0)
           CopyBulk(stage.gates, data.gates + tile * kTileRows, sizeof stage.gates, full);
@@ -50,72 +74,87 @@ class HopperProduct {
     }
   }
 
-  // The warpgroup calls this for each tile in turn. It calls read(gates) with the data tile's, and
-  // visit(half, 0) while the second half is still being multiplied, and then visit(half, 1).
-  template <class Read, class Visit>
-  __device__ void Multiply(Cursor<kStages>& at, int depth, Read read, Visit visit) {
+  // The warpgroup calls this for each tile in turn. It calls visit(scores, gates, half) with the
+  // gates of the thread's two rows, for the first half while the second is still being multiplied.
+  template <class Visit>
+  __device__ void Multiply(Cursor<kStages>& at, int depth, Visit visit) {
     Half halves[2];
+    Gate gates[2][2];
+    uint32_t biases[2][4] = {};
     ring_.AwaitFull(at);
-    const auto gates = read(stages_[at.index].gates);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Gate gate = stages_[at.index].gates[FirstRow(i / 2) + FragmentRow(i % 2)];
+      gates[i / 2][i % 2] = gate;
+      biases[i / 2][i % 2] = Piece(gate.bias, Lane() % kQuad) >> 16 | kMinusOne << 16;
+    }
     for (Half& half : halves) half.ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
-    Start<false>(halves, at.index, KeepsQueries(depth) ? 0 : at.index, depth);
+    Start(halves, at.index, KeepsQueries(depth) ? 0 : at.index, depth, [&](int half) {
+      // The second 8 columns of the left factor are zeros, so the right one may repeat its first.
+      IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half],
+                                               Describe(query_biases_, 0));
+    });
     for (int slab = 1; slab * kSlabDims < depth; ++slab) {
       const Cursor<kStages> before = at;
       at = at.Next();
       ring_.AwaitFull(at);
-      Start<true>(halves, at.index, KeepsQueries(depth) ? slab : at.index,
-                  depth - slab * kSlabDims);
+      Start(halves, at.index, KeepsQueries(depth) ? slab : at.index, depth - slab * kSlabDims,
+            [](int) {});
       AwaitProducts<2>();
-      ring_.Release(before);
+      Release(before);
     }
     AwaitProducts<1>(halves[0]);
-    visit(halves[0], 0, gates);
+    visit(halves[0], gates[0], 0);
     AwaitProducts<0>(halves[1]);
-    ring_.Release(at);
+    Release(at);
     at = at.Next();
-    visit(halves[1], 1, gates);
+    visit(halves[1], gates[1], 1);
   }
 
  private:
   using Element = Rows::F::Element;
+
+  static constexpr uint32_t kMinusOne = 0xbf80;  // In bfloat16.
 
   struct Stage {
     Element queries[kTileRows * kSlabDims], rows[kTileRows * kSlabDims];
     Gate gates[kTileRows];
   };
 
-  __device__ static bool KeepsQueries(int depth) { return depth <= kStages * kSlabDims; }
-
-  __device__ static void CopyBulk(void* to, const void* from, int bytes, Barrier& barrier) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(SharedAddress(to)),
-        "l"(from), "r"(bytes), "r"(barrier.address())
-        : "memory");
+  // The i-th 8 bits of the significand, as a bfloat16 in the upper half of a word. Those of an
+  // infinity add up to NaN, which passes no test.
+  __device__ static uint32_t Piece(float x, int i) {
+    const auto leading = [&](int pieces) {
+      return __uint_as_float(pieces == 0 ? 0 : __float_as_uint(x) & ~LowBits(24 - 8 * pieces));
+    };
+    return __float_as_uint(leading(i + 1) - leading(i)) & 0xffff0000;
   }
 
-  // Unswizzled: matrices of 8 rows of 16 bytes, with the steps to the next along and the next down.
-  __device__ static uint64_t Describe(uint32_t slab, int row, int dim) {
-    constexpr uint32_t kAlong = kTileRows, kDown = 8;  // In units of 16 bytes.
-    return uint64_t{kDown} << 32 | (slab + (kAlong << 16) + dim / 8 * kAlong + row);
+  // Unswizzled matrices of 8 rows of 16 bytes, which lie `along` rows apart across the dimensions.
+  __device__ static uint64_t Describe(const void* first, uint32_t along) {
+    return uint64_t{8} << 32 | (SharedAddress(first) % (1 << 18) / 16 + (along << 16));
   }
 
-  // Each half is a product of its own. `dims` are left, and the last slab may be half as deep.
-  template <bool kAdds>
-  __device__ void Start(Half (&halves)[2], int row_stage, int query_stage, int dims) const {
-    const uint32_t rows = SharedAddress(stages_[row_stage].rows) % (1 << 18) / 16;
-    const uint32_t queries = SharedAddress(stages_[query_stage].queries) % (1 << 18) / 16;
+  // Each half is a product of its own, begun by begin(half). `dims` are left, and the last slab may
+  // be half as deep.
+  template <class Begin>
+  __device__ void Start(Half (&halves)[2], int row_stage, int query_stage, int dims,
+                        Begin begin) const {
+    const uint64_t rows = Describe(stages_[row_stage].rows, kTileRows);
+    const uint64_t queries = Describe(stages_[query_stage].queries, kTileRows);
+    const auto from = [](uint64_t slab, int row, int dim) {
+      return slab >> 32 << 32 | (static_cast<uint32_t>(slab) + dim / 8 * kTileRows + row);
+    };
     const auto start = [&]<int kDims>() {
       BeginProduct();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto step = [&]<bool kAddsHere>(int dim) {
-          IssueFromShared<Fp16, kTileRows, kAddsHere>(
-              halves[half].at, Describe(rows, half * kGroupRows, dim), Describe(queries, 0, dim));
-        };
-        step.template operator()<kAdds>(0);
+        begin(half);
 #pragma unroll
-        for (int dim = 16; dim < kDims; dim += 16) step.template operator()<true>(dim);
+        for (int dim = 0; dim < kDims; dim += 16) {
+          IssueFromShared<Fp16, kTileRows, true>(
+              halves[half].at, from(rows, half * kGroupRows, dim), from(queries, 0, dim));
+        }
         EndProduct();
       }
     };
@@ -124,7 +163,14 @@ class HopperProduct {
                      : start.template operator()<kSlabDims>();
   }
 
+  __device__ void Release(Cursor<kStages> at) {
+    ring_.Release(at);
+    if (kBlocks > 1 && Lane() < kBlocks && Lane() != blockIdx.x % kBlocks)
+      ring_.ReleaseIn(Lane(), at);
+  }
+
   alignas(128) Stage stages_[kStages];
+  uint4 query_biases_[kTileRows];  // Pairs of -1 and a piece, where a row has a piece and -1.
   Ring<kStages> ring_;
 };
 

@@ -15,42 +15,49 @@ struct RoundPlan {
   int run_length, runs, together;
   int first_group;  // Of `together` turns. A launch may be too small for all of them.
 
-  // `resident` blocks run at once.
-  static RoundPlan Of(const GpuFilter& filter, Round round, int resident) {
+  // Each run is shared by `blocks`, two of which fit a multiprocessor.
+  static RoundPlan Of(const GpuFilter& filter, Round round, int blocks) {
     // Starting a block takes as long as multiplying tiles of this depth.
     constexpr double kStartDepth = 400;
     constexpr int64_t kRunBytes = 8 << 20;
     const int query_tiles = filter.schedule.query_tiles, offsets = round.end - round.begin;
-    const double share = static_cast<double>(query_tiles) * offsets / resident;
+    const double share = static_cast<double>(query_tiles) * offsets / (2 * Multiprocessors());
     // Short runs cost more starts, and long ones leave more blocks idle at the end.
-    const double balanced = std::sqrt(2 * share * kStartDepth / filter.data.depth);
+    const int64_t balanced =
+        std::ceil(Min(std::sqrt(2 * share * kStartDepth / filter.data.depth), share));
     const int64_t cached = kRunBytes / (filter.data.depth * kTileRows * 2);
-    const int longest =
-        Clamp<int64_t>(Min<int64_t>(std::ceil(Min(balanced, share)), cached), 1, kLongestRun);
-    const int runs = CeilDiv(offsets, longest);
-    return {round, static_cast<int>(CeilDiv(offsets, runs)), runs, Min(query_tiles, kMostTogether),
-            0};
+    const int longest = Clamp(Min(balanced * blocks, cached), 1, kLongestRun);
+    const int length = RoundUp(CeilDiv(offsets, CeilDiv(offsets, longest)), blocks);
+    return {round, length, static_cast<int>(CeilDiv(offsets, length)),
+            Min(query_tiles, kMostTogether), 0};
   }
 
-  __device__ int turn() const {
-    return (first_group + blockIdx.x / together / runs) * together + blockIdx.x % together;
+  __device__ int turn(unsigned run) const {
+    return (first_group + run / together / runs) * together + run % together;
   }
-  __device__ int first_offset() const {
-    return round.begin + blockIdx.x / together % runs * run_length;
+  __device__ int first_offset(unsigned run) const {
+    return round.begin + run / together % runs * run_length;
   }
 };
 
-// Launches a kernel of which two blocks fit a multiprocessor.
-inline void LaunchRound(const Gpu& gpu, const GpuFilter& filter, Round round, int threads,
-                        int shared_bytes, void (*kernel)(GpuFilter, RoundPlan)) {
-  RoundPlan plan = RoundPlan::Of(filter, round, 2 * Multiprocessors());
+// `grid` is that of one run.
+inline void LaunchRound(const Gpu& gpu, const GpuFilter& filter, Round round, Grid grid,
+                        void (*kernel)(GpuFilter, RoundPlan)) {
+  RoundPlan plan = RoundPlan::Of(filter, round, grid.blocks);
   const int64_t groups = CeilDiv(filter.schedule.query_tiles, plan.together);
-  const int64_t group_blocks = int64_t{plan.together} * plan.runs;
+  const int64_t group_blocks = grid.blocks * plan.together * plan.runs;
   const int64_t at_once = Min(kLargest<int32_t> / group_blocks, groups);
   for (; plan.first_group < groups; plan.first_group += at_once) {
-    const int64_t blocks = Min(at_once, groups - plan.first_group) * group_blocks;
-    Launch(gpu, {blocks, threads, shared_bytes}, kernel, filter, plan);
+    grid.blocks = Min(at_once, groups - plan.first_group) * group_blocks;
+    Launch(gpu, grid, kernel, filter, plan);
   }
+}
+
+// The dynamic shared memory. Copies into it slow down unless it is aligned as a cache line.
+template <class T>
+__device__ T& BlockShared() {
+  extern __shared__ __align__(128) char block_shared[];
+  return *reinterpret_cast<T*>(block_shared);
 }
 
 // In shared memory: the tiles of this block's run that are not ruled out, in order.
@@ -61,10 +68,10 @@ struct Run {
 
   // The whole block calls this. It ends with a barrier.
   template <int kThreads>
-  __device__ void List(const GpuFilter& filter, const RoundPlan& plan) {
+  __device__ void List(const GpuFilter& filter, const RoundPlan& plan, unsigned run) {
     constexpr int kPasses = RoundPlan::kLongestRun / kThreads;
-    const Itinerary itinerary(filter.schedule, filter.pruning, plan.round, plan.turn());
-    const int first = plan.first_offset(), length = Min(plan.run_length, plan.round.end - first);
+    const Itinerary itinerary(filter.schedule, filter.pruning, plan.round, plan.turn(run));
+    const int first = plan.first_offset(run), length = Min(plan.run_length, plan.round.end - first);
     Meeting own[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -42,8 +42,7 @@ __global__ void StoreHopperScores(Rows tile, float* out) {
   __syncthreads();
   if (threadIdx.x == kGroupThreads) product.Fetch(tile, 0, tile, 1, [](int) { return 0; });
   if (threadIdx.x >= kGroupThreads) return;
-  Cursor<Product::kStages> at;
-  product.Multiply(at, tile.depth, [&](Product::Half& scores, const Gate*, int half) {
+  product.Multiply(1, tile.depth, [&](Product::Half& scores, const Gate*, int, int half) {
     scores.ForEach([&](float score, int side, int column) {
       const int row = Product::FirstRow(half) + FragmentRow(side);
       out[row * kTileRows + FirstFragmentColumn() + column] = score;

@@ -31,16 +31,14 @@ struct Block {
     const int count = Uniform(run.count), last = Uniform(turns()) - 1;
     const ColumnLimits<kTileRows> queries(filter, run.query_tile * kTileRows);
     HitQueue queue(filter, run, buffers[Uniform<int>(threadIdx.x / kWarp % kGroupWarps)]);
-    Cursor<Product::kStages> at;
-    for (int turn = 0; turn <= last; ++turn) {
-      const bool mirrored = Uniform<bool>(meeting(turn).mirrored);
-      const auto test = [&](const Product::Half& scores, const Gate(&rows)[2], int half) {
-        if (kBlocks > 1 && Tile(turn) >= count) return;
+    const auto test = [&](const Product::Half& scores, const Gate(&rows)[2], int turn, int half) {
+      if (kBlocks == 1 || Tile(turn) < count) {
+        const bool mirrored = Uniform<bool>(run.meetings[Tile(turn)].mirrored);
         queue.Test(scores, rows, queries, mirrored, Tile(turn), Product::FirstRow(half), 0);
-      };
-      product.Multiply(at, filter.data.depth, test);
-      queue.DrainFrom<2>(turn < last ? 2 * kWarp : 1);
-    }
+      }
+      if (half == 1) queue.DrainFrom<2>(turn < last ? 2 * kWarp : 1);
+    };
+    product.Multiply(last + 1, filter.data.depth, test);
   }
 
   __device__ void Work(const GpuFilter& filter, const RoundPlan& plan) {

@@ -37,7 +37,7 @@ class HopperProduct {
   // Call this for each query of the tile, and then a barrier of the cluster.
   __device__ void Init(int query, float bias) {
     if (query == 0) ring_.Init(kGroupThreads + (kBlocks - 1) * kGroupWarps);
-    const auto pair = [&](int i) { return Piece(bias, i) | kMinusOne; };
+    const auto pair = [&](int i) { return Piece(i)(bias) | kMinusOne; };
     query_biases_[query] = {pair(0), pair(1), pair(2), 0};
     FenceAsyncUnits();
   }
@@ -74,41 +74,60 @@ class HopperProduct {
     }
   }
 
-  // The warpgroup calls this for each tile in turn. It calls visit(scores, gates, half) with the
-  // gates of the thread's two rows, for the first half while the second is still being multiplied.
+  // The warpgroup calls this. For each half of each of the `tiles` it calls
+  // visit(scores, gates, t, half), with the gates of the thread's two rows. Meanwhile the next half
+  // is being multiplied.
   template <class Visit>
-  __device__ void Multiply(Cursor<kStages>& at, int depth, Visit visit) {
+  __device__ void Multiply(int tiles, int depth, Visit visit) {
     Half halves[2];
     Gate gates[2][2];
     uint32_t biases[2][4] = {};
-    ring_.AwaitFull(at);
+    const Piece piece(Lane() % kQuad);
+    uint32_t own_gate = SharedAddress(&stages_[0].gates[FirstRow(0) + FragmentRow(0)]);
+    asm volatile("" : "+r"(own_gate));
+    const auto begin = [&](int half, int stage) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Gate gate = stages_[at.index].gates[FirstRow(i / 2) + FragmentRow(i % 2)];
-      gates[i / 2][i % 2] = gate;
-      biases[i / 2][i % 2] = Piece(gate.bias, Lane() % kQuad) >> 16 | kMinusOne << 16;
+      for (int side = 0; side < 2; ++side) {
+        gates[half][side] = LoadGate(own_gate + stage * sizeof(Stage) + (half * kGroupRows + side * 8) * sizeof(Gate));
+        biases[half][side] = piece(gates[half][side].bias) >> 16 | kMinusOne << 16;
+      }
+      halves[half].ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
+      Start(halves[half], half, stage, KeepsQueries(depth) ? 0 : stage, depth, [&] {
+        // The second 8 columns of the left factor are zeros, so the right one may repeat its first.
+        IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half], Describe(query_biases_, 0));
+      });
+    };
+
+    Cursor<kStages> at;
+    ring_.AwaitFull(at);
+    begin(0, at.index);
+    AwaitProducts<0>(halves[0]);
+    for (int t = 0; t < tiles; ++t) {
+      begin(1, at.index);
+      for (int slab = 1; slab * kSlabDims < depth; ++slab) {
+        const Cursor<kStages> before = at;
+        at = at.Next();
+        ring_.AwaitFull(at);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          Start(halves[half], half, at.index, KeepsQueries(depth) ? slab : at.index, depth - slab * kSlabDims, [] {});
+        }
+        AwaitProducts<2>();
+        Release(before);
+      }
+      // After the last tile, the product that is begun here reads an old slab and goes unused.
+      const Cursor<kStages> next = t + 1 < tiles ? at.Next() : at;
+      AwaitProducts<1>(halves[0]);
+      visit(halves[0], gates[0], t, 0);
+      ring_.AwaitFull(next);
+      begin(0, next.index);
+      AwaitProducts<1>(halves[1]);
+      Release(at);
+      visit(halves[1], gates[1], t, 1);
+      // The compiler would serialize all products if one were under way from turn to turn.
+      AwaitProducts<0>(halves[0]);
+      at = next;
     }
-    for (Half& half : halves) half.ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
-    Start(halves, at.index, KeepsQueries(depth) ? 0 : at.index, depth, [&](int half) {
-      // The second 8 columns of the left factor are zeros, so the right one may repeat its first.
-      IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half],
-                                               Describe(query_biases_, 0));
-    });
-    for (int slab = 1; slab * kSlabDims < depth; ++slab) {
-      const Cursor<kStages> before = at;
-      at = at.Next();
-      ring_.AwaitFull(at);
-      Start(halves, at.index, KeepsQueries(depth) ? slab : at.index, depth - slab * kSlabDims,
-            [](int) {});
-      AwaitProducts<2>();
-      Release(before);
-    }
-    AwaitProducts<1>(halves[0]);
-    visit(halves[0], gates[0], 0);
-    AwaitProducts<0>(halves[1]);
-    Release(at);
-    at = at.Next();
-    visit(halves[1], gates[1], 1);
   }
 
  private:
@@ -121,13 +140,26 @@ class HopperProduct {
     Gate gates[kTileRows];
   };
 
-  // The i-th 8 bits of the significand, as a bfloat16 in the upper half of a word. Those of an
-  // infinity add up to NaN, which passes no test.
-  __device__ static uint32_t Piece(float x, int i) {
-    const auto leading = [&](int pieces) {
-      return __uint_as_float(pieces == 0 ? 0 : __float_as_uint(x) & ~LowBits(24 - 8 * pieces));
-    };
-    return __float_as_uint(leading(i + 1) - leading(i)) & 0xffff0000;
+  // Gives the i-th 8 bits of a significand, as a bfloat16 in the upper half of a word. The pieces of
+  // an infinity add up to NaN, which passes no test.
+  class Piece {
+   public:
+    __device__ explicit Piece(int i) : before_(i == 0 ? 0 : ~LowBits(24 - 8 * i)), through_(~LowBits(16 - 8 * i)) {
+      // Otherwise the compiler works these out again for each tile.
+      asm volatile("" : "+r"(before_), "+r"(through_));
+    }
+
+    __device__ uint32_t operator()(float x) const {
+      const auto masked = [&](uint32_t mask) { return __uint_as_float(__float_as_uint(x) & mask); };
+      return __float_as_uint(masked(through_) - masked(before_)) & 0xffff0000;
+    }
+
+   private:
+    uint32_t before_, through_;
+  };
+
+  __device__ static Gate LoadGate(uint32_t address) {
+    return *static_cast<const Gate*>(__cvta_shared_to_generic(address));
   }
 
   // Unswizzled matrices of 8 rows of 16 bytes, which lie `along` rows apart across the dimensions.
@@ -135,32 +167,24 @@ class HopperProduct {
     return uint64_t{8} << 32 | (SharedAddress(first) % (1 << 18) / 16 + (along << 16));
   }
 
-  // Each half is a product of its own, begun by begin(half). `dims` are left, and the last slab may
-  // be half as deep.
-  template <class Begin>
-  __device__ void Start(Half (&halves)[2], int row_stage, int query_stage, int dims,
-                        Begin begin) const {
+  // Starts the product of one slab, after first(). `dims` are left, and the last slab may be half as deep.
+  template <class First> __device__ void Start(Half& sum, int half, int row_stage, int query_stage, int dims, First first) const {
     const uint64_t rows = Describe(stages_[row_stage].rows, kTileRows);
     const uint64_t queries = Describe(stages_[query_stage].queries, kTileRows);
     const auto from = [](uint64_t slab, int row, int dim) {
       return slab >> 32 << 32 | (static_cast<uint32_t>(slab) + dim / 8 * kTileRows + row);
     };
-    const auto start = [&]<int kDims>() {
+    const auto steps = [&]<int kDims>() {
       BeginProduct();
+      first();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        begin(half);
-#pragma unroll
-        for (int dim = 0; dim < kDims; dim += 16) {
-          IssueFromShared<Fp16, kTileRows, true>(
-              halves[half].at, from(rows, half * kGroupRows, dim), from(queries, 0, dim));
-        }
-        EndProduct();
+      for (int dim = 0; dim < kDims; dim += 16) {
+        IssueFromShared<Fp16, kTileRows, true>(sum.at, from(rows, half * kGroupRows, dim), from(queries, 0, dim));
       }
+      EndProduct();
     };
     static_assert(2 * Rows::F::kDepthStep == kSlabDims);
-    dims < kSlabDims ? start.template operator()<kSlabDims / 2>()
-                     : start.template operator()<kSlabDims>();
+    dims < kSlabDims ? steps.template operator()<kSlabDims / 2>() : steps.template operator()<kSlabDims>();
   }
 
   __device__ void Release(Cursor<kStages> at) {

@@ -4,6 +4,7 @@
 #include "ops/knn/frame.h"
 #include "ops/knn/groups.h"
 #include "ops/knn/rerank.h"
+#include "ops/knn/tree_choice.h"
 
 namespace jaxops {
 namespace {
@@ -14,9 +15,22 @@ bool Pays(const SearchShape& shape) {
   constexpr int64_t kMostNeighbors = 1024;  // A list must fit shared memory.
   // Fewer are scanned before the copy is made.
   constexpr int64_t kFewestQueries = kPlatform == Platform::kGpu ? 5 : 48;
+  // The filter takes the elements of a batch one by one, and the scan all at once.
+  if (shape.batch > 1 && ScanTime(kPlatform, shape) < FilterTime(kPlatform, shape)) return false;
   return shape.metric != Metric::kManhattan && shape.dims > 0 && shape.k <= kMostNeighbors &&
          shape.queries >= kFewestQueries && shape.rows >= 4 * ListCapacity(shape.k) &&
          Max(shape.queries, shape.rows) <= 1 << 30;
+}
+
+// With few queries a round costs little more than its launches, so there are fewer and longer ones.
+// The longer lists are then small beside the data.
+int Growth(const SearchShape& shape) {
+  constexpr int kFast = 8, kMostNeighbors = 128;
+  const int64_t list_bytes =
+      RoundUp(shape.queries, kTileRows) * ListCapacity(kFast * shape.k) * sizeof(Candidate);
+  const bool is_few =
+      shape.k <= kMostNeighbors && 8 * list_bytes <= shape.rows * shape.dims * shape.real_bytes;
+  return is_few && GroupPolicy::Groups(shape) == 0 ? kFast : 2;
 }
 
 struct FilterScratch {
@@ -31,13 +45,13 @@ struct FilterScratch {
     Schedule& schedule = filter.schedule;
     schedule = {GroupPolicy::MostTiles(shape.queries, group_count),
                 GroupPolicy::MostTiles(shape.rows, group_count),
-                shape.rows_search && shape.metric != Metric::kDot};
+                shape.rows_search && shape.metric != Metric::kDot, Growth(shape)};
     frame = FrameScratch::Take(scratch, shape.dims);
     filter.data = Rows::Take(scratch, schedule.data_tiles, shape.dims);
     filter.queries =
         schedule.symmetric ? filter.data : Rows::Take(scratch, schedule.query_tiles, shape.dims);
     filter.k = Max<int64_t>(shape.k - (shape.self == Self::kFirst), 1);
-    filter.capacity = ListCapacity(shape.k);
+    filter.capacity = ListCapacity((schedule.growth - 1) * shape.k);
     filter.skips_own_position = shape.self != Self::kCompetes;
     const int64_t positions = filter.queries.positions;
     filter.margins = scratch.take<float>(positions);

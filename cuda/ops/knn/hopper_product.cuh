@@ -88,13 +88,15 @@ class HopperProduct {
     const auto begin = [&](int half, int stage) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        gates[half][side] = LoadGate(own_gate + stage * sizeof(Stage) + (half * kGroupRows + side * 8) * sizeof(Gate));
+        gates[half][side] = LoadGate(own_gate + stage * sizeof(Stage) +
+                                     (half * kGroupRows + side * 8) * sizeof(Gate));
         biases[half][side] = piece(gates[half][side].bias) >> 16 | kMinusOne << 16;
       }
       halves[half].ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
       Start(halves[half], half, stage, KeepsQueries(depth) ? 0 : stage, depth, [&] {
         // The second 8 columns of the left factor are zeros, so the right one may repeat its first.
-        IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half], Describe(query_biases_, 0));
+        IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half],
+                                                 Describe(query_biases_, 0));
       });
     };
 
@@ -110,7 +112,8 @@ class HopperProduct {
         ring_.AwaitFull(at);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          Start(halves[half], half, at.index, KeepsQueries(depth) ? slab : at.index, depth - slab * kSlabDims, [] {});
+          Start(halves[half], half, at.index, KeepsQueries(depth) ? slab : at.index,
+                depth - slab * kSlabDims, [] {});
         }
         AwaitProducts<2>();
         Release(before);
@@ -140,11 +143,12 @@ class HopperProduct {
     Gate gates[kTileRows];
   };
 
-  // Gives the i-th 8 bits of a significand, as a bfloat16 in the upper half of a word. The pieces of
-  // an infinity add up to NaN, which passes no test.
+  // Gives the i-th 8 bits of a significand, as a bfloat16 in the upper half of a word. The pieces
+  // of an infinity add up to NaN, which passes no test.
   class Piece {
    public:
-    __device__ explicit Piece(int i) : before_(i == 0 ? 0 : ~LowBits(24 - 8 * i)), through_(~LowBits(16 - 8 * i)) {
+    __device__ explicit Piece(int i)
+        : before_(i == 0 ? 0 : ~LowBits(24 - 8 * i)), through_(~LowBits(16 - 8 * i)) {
       // Otherwise the compiler works these out again for each tile.
       asm volatile("" : "+r"(before_), "+r"(through_));
     }
@@ -167,8 +171,11 @@ class HopperProduct {
     return uint64_t{8} << 32 | (SharedAddress(first) % (1 << 18) / 16 + (along << 16));
   }
 
-  // Starts the product of one slab, after first(). `dims` are left, and the last slab may be half as deep.
-  template <class First> __device__ void Start(Half& sum, int half, int row_stage, int query_stage, int dims, First first) const {
+  // Starts the product of one slab, after first(). `dims` are left, and the last slab may be half
+  // as deep.
+  template <class First>
+  __device__ void Start(Half& sum, int half, int row_stage, int query_stage, int dims,
+                        First first) const {
     const uint64_t rows = Describe(stages_[row_stage].rows, kTileRows);
     const uint64_t queries = Describe(stages_[query_stage].queries, kTileRows);
     const auto from = [](uint64_t slab, int row, int dim) {
@@ -179,12 +186,14 @@ class HopperProduct {
       first();
 #pragma unroll
       for (int dim = 0; dim < kDims; dim += 16) {
-        IssueFromShared<Fp16, kTileRows, true>(sum.at, from(rows, half * kGroupRows, dim), from(queries, 0, dim));
+        IssueFromShared<Fp16, kTileRows, true>(sum.at, from(rows, half * kGroupRows, dim),
+                                               from(queries, 0, dim));
       }
       EndProduct();
     };
     static_assert(2 * Rows::F::kDepthStep == kSlabDims);
-    dims < kSlabDims ? steps.template operator()<kSlabDims / 2>() : steps.template operator()<kSlabDims>();
+    dims < kSlabDims ? steps.template operator()<kSlabDims / 2>()
+                     : steps.template operator()<kSlabDims>();
   }
 
   __device__ void Release(Cursor<kStages> at) {

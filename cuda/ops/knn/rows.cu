@@ -7,6 +7,7 @@
 #include "ops/distances/pair.cuh"
 #include "ops/knn/bounds.h"
 #include "ops/knn/rerank.h"
+#include "ops/top_k/shortlist.cuh"
 
 namespace jaxops {
 namespace {
@@ -58,9 +59,13 @@ __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> 
 }
 
 template <class T>
-struct Measured {
+struct alignas(2 * sizeof(T)) Measured {
   T distance;
   int32_t row;
+
+  __device__ bool operator<(Measured other) const {
+    return distance < other.distance || (distance == other.distance && row < other.row);
+  }
 };
 
 template <class T>
@@ -91,17 +96,15 @@ __global__ void RerankKernel(const __grid_constant__ Reranking<T, Platform::kGpu
       if (Lane() == 0) reranking.LeaveToScan(query);
       continue;
     }
-    // Lists are little longer than k, so counting those ahead of each costs less than measuring.
     const bool self_first = count > 0 && reranking.comes_first(query, measured[count - 1].row);
     const int others = count - self_first;
+    // In a short list, counting those ahead of each costs less than a sort.
+    const bool sorts = others > 2 * kWarp;
+    if (sorts) WarpSort(measured, others);
     for (int i = Lane(); i < count; i += kWarp) {
       const Measured<T> mine = measured[i];
-      int place = i < others && self_first;
-      for (int j = 0; i < others && j < others; ++j) {
-        const Measured<T> other = measured[j];
-        place += other.distance < mine.distance ||
-                 (other.distance == mine.distance && other.row < mine.row);
-      }
+      int place = i < others ? self_first + (sorts ? i : 0) : 0;
+      for (int j = 0; !sorts && i < others && j < others; ++j) place += measured[j] < mine;
       if (place < search.k) search.write(query, place, mine.distance, mine.row);
     }
     for (int place = count + Lane(); place < search.k; place += kWarp)

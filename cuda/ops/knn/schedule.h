@@ -46,6 +46,7 @@ struct Schedule {
   int query_tiles, data_tiles;
   // Whether the queries are the data. One product then serves a pair in both directions.
   bool symmetric;
+  int growth = 2;  // From round to round.
   int near = 0;    // The offsets before the far rounds, which start again from 0. None if 0.
   int stride = 1;  // Of the far rounds. It has no factor in common with data_tiles.
 
@@ -78,7 +79,7 @@ struct Schedule {
 
   // Empty after the last round, which takes in a short remainder.
   Round after(Round round) const {
-    const int end = 2 * offsets() <= 5 * round.end ? offsets() : 2 * round.end;
+    const int end = 4 * offsets() <= 5 * growth * round.end ? offsets() : growth * round.end;
     return round.end == near && !round.far ? Round{0, end, true} : Round{round.end, end, round.far};
   }
 

@@ -72,7 +72,12 @@ def knn(
     return search(data, k, queries, metric, include_self, where, implementation)[0]
 
 
-def search(
+def search(*args: Any, **options: Any) -> tuple[Neighbors, Array]:
+    """The neighbours and the candidates of ``search_in_detail``."""
+    return search_in_detail(*args, **options)[:2]
+
+
+def search_in_detail(
     data: ArrayLike,
     k: int,
     queries: ArrayLike | None = None,
@@ -80,8 +85,12 @@ def search(
     include_self: bool = False,
     where: ArrayLike | None = None,
     implementation: Implementation = None,
-) -> tuple[Neighbors, Array]:
-    """``knn``, and how many candidates the filter left for each query, or ``SCANNED``."""
+) -> tuple[Neighbors, Array, Array]:
+    """``knn``, and two signs of how it went.
+
+    For each query: how many candidates the filter left, or ``SCANNED``, or -2 less the leaves that
+    a tree opened. And the share of the pairs of tiles that the filter ruled out.
+    """
     check = Checks("knn")
     check.implementation(implementation)
     parsed = parse_metric(check, metric)
@@ -100,7 +109,7 @@ def search(
         self_rule = Self.COMPETES
     rows = _row_count(data, parsed)
     check.indexable("data", rows)
-    distances, indices, candidates = _knn(
+    distances, indices, candidates, pruned = _knn(
         data,
         None if queries is None else jnp.asarray(queries),
         check.where(where, rows),
@@ -109,7 +118,7 @@ def search(
         self_rule=self_rule,
         implementation=implementation,
     )
-    return Neighbors(distances, indices), candidates
+    return Neighbors(distances, indices), candidates, pruned
 
 
 def _check_precomputed(check: Checks, data: Array, queries: Any, include_self: bool) -> None:
@@ -137,6 +146,7 @@ def _results(
         jax.ShapeDtypeStruct((count, k), data.dtype),
         jax.ShapeDtypeStruct((count, k), index_dtype(_row_count(data, metric))),
         jax.ShapeDtypeStruct((count,), jnp.int32),
+        jax.ShapeDtypeStruct((), jnp.float32),
     ]
 
 
@@ -175,7 +185,7 @@ def _reference(
 
     numbers = jnp.arange(len(searchers), dtype=columns.dtype)
     size = rows if metric == Metric.PRECOMPUTED else data.size
-    return map_rows(nearest, searchers, numbers, searching, row_elements=size)
+    return [*map_rows(nearest, searchers, numbers, searching, row_elements=size), jnp.float32(0)]
 
 
 def _recompute(

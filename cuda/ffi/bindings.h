@@ -54,7 +54,8 @@ struct KnnBinding {
             .self = static_cast<Self>(call.integer("self_rule")),
             .distances = call.result(0),
             .indices = call.result(1),
-            .candidates = call.result(2)};
+            .candidates = call.result(2),
+            .pruned = call.result(3)};
   }
 };
 

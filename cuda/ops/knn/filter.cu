@@ -20,6 +20,7 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
   Run& run = shared.run;
   run.List<TileProduct::kThreads>(filter, plan, blockIdx.x);
   if (run.count == 0) return;
+  if (threadIdx.x == 0) filter.pruning.CountMet(run.count);
 
   const int first_query = run.query_tile * kTileRows, first_column = Products::first_column();
   HitQueue queue(filter, run, shared.buffers[threadIdx.x / kWarp]);
@@ -39,8 +40,7 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     }
 #pragma unroll
     for (int i = 0; i < Products::kFragments; ++i) {
-      queue.Test(products.fragments[i], rows[i], limits, meeting.mirrored, t,
-                 Products::first_row(i), first_column);
+      queue.Test(products.fragments[i], rows[i], limits, t, Products::first_row(i), first_column);
     }
     queue.DrainFrom<2>(2 * kWarp);
   };

@@ -135,6 +135,7 @@ void FilterRound(const Cpu& cpu, const CpuFilter& filter, Round round) {
     for (int offset = first; offset < Min(first + kRunLength, round.end); ++offset) {
       const Meeting meeting = itinerary[offset];
       if (meeting.data_tile < 0) continue;
+      filter.pruning.CountMet(1);
       WithSimd([&](auto bytes) { FilterTile<bytes()>(filter, itinerary.query_tile(), meeting); });
     }
   });

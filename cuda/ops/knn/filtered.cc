@@ -1,10 +1,10 @@
 #include "ops/knn/filtered.h"
 
 #include "common/driver.h"
+#include "ops/knn/costs.h"
 #include "ops/knn/frame.h"
 #include "ops/knn/groups.h"
 #include "ops/knn/rerank.h"
-#include "ops/knn/tree_choice.h"
 
 namespace jaxops {
 namespace {
@@ -13,8 +13,7 @@ constexpr Platform kPlatform = Device::kPlatform;
 
 bool Pays(const SearchShape& shape) {
   constexpr int64_t kMostNeighbors = 1024;  // A list must fit shared memory.
-  // Fewer are scanned before the copy is made.
-  constexpr int64_t kFewestQueries = kPlatform == Platform::kGpu ? 5 : 48;
+  constexpr int64_t kFewestQueries = 48;    // Fewer are scanned before the copy is made.
   // The filter takes the elements of a batch one by one, and the scan all at once.
   if (shape.batch > 1 && ScanTime(kPlatform, shape) < FilterTime(kPlatform, shape)) return false;
   return shape.metric != Metric::kManhattan && shape.dims > 0 && shape.k <= kMostNeighbors &&
@@ -22,15 +21,22 @@ bool Pays(const SearchShape& shape) {
          Max(shape.queries, shape.rows) <= 1 << 30;
 }
 
-// With few queries a round costs little more than its launches, so there are fewer and longer ones.
-// The longer lists are then small beside the data.
-int Growth(const SearchShape& shape) {
-  constexpr int kFast = 8, kMostNeighbors = 128;
+// What makes a search faster for more scratch.
+struct Tactics {
+  int groups = 0;  // With none, the rows stay shuffled.
+  int growth = 2;
+};
+
+Tactics FastestTactics(const SearchShape& shape) {
+  if (const int groups = GroupPolicy::Groups(shape)) return {.groups = groups};
+  // With few queries a round costs little more than its launches, so there are fewer and longer
+  // ones. The longer lists are then small beside the data.
+  constexpr int kFastGrowth = 8, kMostNeighbors = 128;
   const int64_t list_bytes =
-      RoundUp(shape.queries, kTileRows) * ListCapacity(kFast * shape.k) * sizeof(Candidate);
+      RoundUp(shape.queries, kTileRows) * ListCapacity(kFastGrowth * shape.k) * sizeof(Candidate);
   const bool is_few =
       shape.k <= kMostNeighbors && 8 * list_bytes <= shape.rows * shape.dims * shape.real_bytes;
-  return is_few && GroupPolicy::Groups(shape) == 0 ? kFast : 2;
+  return is_few ? Tactics{.growth = kFastGrowth} : Tactics{};
 }
 
 struct FilterScratch {
@@ -38,14 +44,14 @@ struct FilterScratch {
   Filter<kPlatform> filter;
   Groups<kPlatform> groups;
 
-  // With no `group_count`, the rows stay shuffled.
-  FilterScratch(Arena& scratch, const SearchShape& shape, int group_count) {
+  FilterScratch(Arena& scratch, const SearchShape& shape, Tactics tactics) {
+    const int group_count = tactics.groups;
     using Rows = RoundedRows<kPlatform>;
     const int64_t start = scratch.used();
     Schedule& schedule = filter.schedule;
     schedule = {GroupPolicy::MostTiles(shape.queries, group_count),
                 GroupPolicy::MostTiles(shape.rows, group_count),
-                shape.rows_search && shape.metric != Metric::kDot, Growth(shape)};
+                shape.rows_search && shape.metric != Metric::kDot, tactics.growth};
     frame = FrameScratch::Take(scratch, shape.dims);
     filter.data = Rows::Take(scratch, schedule.data_tiles, shape.dims);
     filter.queries =
@@ -70,34 +76,34 @@ struct FilterScratch {
   }
 };
 
-int64_t Bytes(const SearchShape& shape, int groups) {
+int64_t Bytes(const SearchShape& shape, Tactics tactics) {
   Arena counter;
-  FilterScratch(counter, shape, groups);
+  FilterScratch(counter, shape, tactics);
   return counter.used();
 }
 
-int AffordableGroups(const SearchShape& shape) {
-  const int groups = GroupPolicy::Groups(shape);
-  return Bytes(shape, groups) <= shape.Allowance() ? groups : 0;
+Tactics AffordableTactics(const SearchShape& shape, int64_t room) {
+  const Tactics fastest = FastestTactics(shape);
+  return Bytes(shape, fastest) <= Min(room, shape.Allowance()) ? fastest : Tactics{};
 }
 
 }  // namespace
 
-int64_t FilteredBytes(const Device&, const SearchShape& shape) {
+int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t room) {
   if (!Pays(shape)) return 0;
   // Padded to whole steps, the copy can outgrow rows of few dimensions.
   constexpr int64_t kAlwaysAllowed = 8 << 20;
-  const int64_t bytes = Bytes(shape, AffordableGroups(shape));
+  const int64_t bytes = Bytes(shape, AffordableTactics(shape, room));
   SearchShape padded = shape;
   padded.queries = RoundUp(shape.queries, kTileRows);
-  return bytes <= Max(padded.Allowance(), kAlwaysAllowed) ? bytes : 0;
+  return bytes <= Min(room, Max(padded.Allowance(), kAlwaysAllowed)) ? bytes : 0;
 }
 
 template <class T>
 void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena arena) {
   const Search<T>& search = job.search;
-  const int group_count = AffordableGroups(job.shape);
-  FilterScratch scratch(arena, job.shape, group_count);
+  const Tactics tactics = AffordableTactics(job.shape, arena.left());
+  FilterScratch scratch(arena, job.shape, tactics);
   Filter<kPlatform>& filter = scratch.filter;
   const Schedule schedule = filter.schedule;
   filter.given_up = job.leftovers.queries;
@@ -119,7 +125,7 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
   };
 
   round_rows(nullptr, nullptr);
-  if (group_count > 0) {
+  if (tactics.groups > 0) {
     FormGroups(device, filter, scratch.groups);
     round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
     MeasureGroups(device, filter, scratch.groups, model.gamma);
@@ -130,7 +136,13 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
     FilterRound(device, filter, round);
     Tighten(device, filter);
   }
-  Clear(device, job.leftovers.count, sizeof(int32_t));
+  const Pruning pruning = filter.pruning;
+  int32_t* const given_up_count = job.leftovers.count;
+  float* const pruned = job.pruned;
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) {
+    *given_up_count = 0;
+    if (pruning.grouping) *pruned = pruning.ShareRuledOut();
+  });
   Rerank(device, Reranking<T, kPlatform>{filter, search});
 }
 

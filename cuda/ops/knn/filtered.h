@@ -5,9 +5,9 @@
 
 namespace jaxops {
 
-// The scratch of the search, or 0 if it is better scanned.
-int64_t FilteredBytes(const Cpu&, const SearchShape& shape);
-int64_t FilteredBytes(const Gpu&, const SearchShape& shape);
+// The scratch of the search, or 0 if it is better scanned or does not fit in `room`.
+int64_t FilteredBytes(const Cpu&, const SearchShape& shape, int64_t room);
+int64_t FilteredBytes(const Gpu&, const SearchShape& shape, int64_t room);
 
 template <class T>
 struct FilteredSearch {
@@ -15,6 +15,7 @@ struct FilteredSearch {
   Search<T> search;        // Of one element of the batch.
   Points<T> unit_queries;  // With their inverse norms, which the filter needs under dot.
   Leftovers leftovers;
+  float* pruned;  // Gets the share of the pairs of tiles that were ruled out, if any could be.
 };
 
 template <class T>

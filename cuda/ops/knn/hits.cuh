@@ -49,10 +49,9 @@ class HitQueue {
   // The fragment starts at a row of the run's tile `t`, and at a query of its query tile.
   template <int kColumns>
   __device__ void Test(const Fragment<kColumns>& scores, const Gate (&rows)[2],
-                       const ColumnLimits<kColumns>& queries, bool mirrored, int t, int row,
-                       int query) {
-    uint32_t passing =
-        mirrored ? Passing<true>(scores, rows, queries) : Passing<false>(scores, rows, queries);
+                       const ColumnLimits<kColumns>& queries, int t, int row, int query) {
+    uint32_t passing = filter_.schedule.symmetric ? Passing<true>(scores, rows, queries)
+                                                  : Passing<false>(scores, rows, queries);
     for (uint32_t lanes; (lanes = __ballot_sync(kAllLanes, passing != 0)) != 0;) {
       if (count_ > HitBuffer::kCapacity - kWarp) Drain<1>();
       const uint32_t bit = passing & -passing, slot = count_ + RankInBallot(lanes);

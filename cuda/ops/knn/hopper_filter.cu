@@ -2,8 +2,7 @@
 // tiles by turns.
 //
 // A block's first warpgroup only fetches. The second keeps the limits of the queries in registers,
-// multiplies, and tests. Two blocks share a multiprocessor, so one tests while the other
-// multiplies.
+// multiplies, and tests. Two blocks share a multiprocessor, so one can always multiply.
 #include "ops/knn/hits.cuh"
 #include "ops/knn/hopper_product.cuh"
 
@@ -33,8 +32,7 @@ struct Block {
     HitQueue queue(filter, run, buffers[Uniform<int>(threadIdx.x / kWarp % kGroupWarps)]);
     const auto test = [&](const Product::Half& scores, const Gate(&rows)[2], int turn, int half) {
       if (kBlocks == 1 || Tile(turn) < count) {
-        const bool mirrored = Uniform<bool>(run.meetings[Tile(turn)].mirrored);
-        queue.Test(scores, rows, queries, mirrored, Tile(turn), Product::FirstRow(half), 0);
+        queue.Test(scores, rows, queries, Tile(turn), Product::FirstRow(half), 0);
       }
       if (half == 1) queue.DrainFrom<2>(turn < last ? 2 * kWarp : 1);
     };
@@ -50,6 +48,7 @@ struct Block {
     kBlocks > 1 ? SyncCluster() : __syncthreads();
     if (Uniform(threadIdx.x < kGroupThreads)) {
       GiveUpRegisters<24>();
+      if (threadIdx.x == kWarp && Tile(0) == 0) filter.pruning.CountMet(run.count);
       if (threadIdx.x < kWarp && ElectOne()) {
         product.Fetch(filter.queries, run.query_tile, filter.data, turns(),
                       [&](int turn) { return meeting(turn).data_tile; });
@@ -63,10 +62,8 @@ struct Block {
   }
 };
 
-#ifndef SHARING
-#define SHARING 2
-#endif
-constexpr int kSharing = SHARING;
+// Four blocks to a cluster are no faster.
+constexpr int kSharing = 2;
 
 __global__ void __launch_bounds__(kThreads, 2)
     HopperFilterKernel(const __grid_constant__ GpuFilter filter,

@@ -43,8 +43,7 @@ enum class Method { kTree, kFilter, kScan };
 // The fastest method that fits in `room`. The scan always does.
 Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t room) {
   if (TreeSearchBytes(device, shape, room) > 0) return Method::kTree;
-  const int64_t filtered_bytes = FilteredBytes(device, shape);
-  return filtered_bytes > 0 && filtered_bytes <= room ? Method::kFilter : Method::kScan;
+  return FilteredBytes(device, shape, room) > 0 ? Method::kFilter : Method::kScan;
 }
 
 template <class T>
@@ -89,7 +88,10 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   const Leftovers leftovers = lasting.leftovers;
   for (int64_t element = 0; element < shape.batch; ++element) {
     const Search<T> one = search.slice(element, 1);
-    FilterAndRerank<T>(device, {shape, one, unit_queries.from(element), leftovers}, scratch);
+    FilterAndRerank<T>(
+        device,
+        {shape, one, unit_queries.from(element), leftovers, op.pruned.as<float>() + element},
+        scratch);
     Scan(device, one, {0, shape.queries, leftovers.queries, leftovers.count}, scratch);
   }
 }
@@ -108,13 +110,14 @@ int64_t Knn::ScratchBytes(const Device& device) const {
   const int64_t tree_bytes =
       TreeSearchBytes(device, shape, shape.batch * shape.Allowance() - counter.used());
   if (tree_bytes > 0) return counter.used() + Max(tree_bytes, scan.Bytes(1));
-  const int64_t filtered_bytes = FilteredBytes(device, shape);
+  const int64_t filtered_bytes = FilteredBytes(device, shape, kLargest<int64_t>);
   if (filtered_bytes > 0) return counter.used() + Max(filtered_bytes, scan.Bytes(1));
   const int64_t room = Min(shape.batch * shape.Allowance(), ScanPlan::kAmpleBytes);
   return counter.used() + scan.Bytes(scan.QueriesWithin(room - counter.used(), queries));
 }
 
 void Knn::Run(const Device& device, Arena scratch) const {
+  Clear(device, pruned.as<float>(), pruned.total() * sizeof(float));
   WithReal(data.dtype, [&]<class T>(T) { RunSearch<T>(device, *this, scratch); });
 }
 

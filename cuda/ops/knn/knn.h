@@ -13,6 +13,7 @@ struct Knn {
   Self self;
   Array distances, indices;  // (queries, k)
   Array candidates;          // (queries)
+  Array pruned;              // (): the share of the pairs of tiles that the filter ruled out
 
   int64_t ScratchBytes(const Cpu&) const;
   int64_t ScratchBytes(const Gpu&) const;

@@ -2,6 +2,7 @@
 // their groups. docs/exact-knn.md derives the bound.
 #pragma once
 
+#include "common/atomics.h"
 #include "ops/knn/schedule.h"
 
 namespace jaxops {
@@ -24,6 +25,7 @@ struct GroupedTiles {
 struct Grouping {
   bool pays;  // If not, the rows stay shuffled.
   Schedule schedule;
+  int64_t met = 0;  // Pairs of tiles that were not ruled out.
 };
 
 struct Pruning {
@@ -34,6 +36,16 @@ struct Pruning {
   float* spans = nullptr;    // (groups, groups): squared distances of the centres, rounded up.
 
   JAXOPS_HD bool is_on() const { return grouping && grouping->pays; }
+
+  JAXOPS_HD void CountMet(int tiles) const {
+    if (tiles > 0 && is_on()) AtomicAdd(grouping->met, tiles);
+  }
+
+  JAXOPS_HD float ShareRuledOut() const {
+    const Schedule schedule = grouping->schedule;
+    const double all = static_cast<double>(schedule.query_tiles) * schedule.offsets();
+    return is_on() && all > 0 ? 1 - grouping->met / all : 0;
+  }
 
   JAXOPS_HD bool RulesOut(int64_t query_tile, int64_t data_tile, bool mirrored) const {
     const TileSummary q = queries.summaries[query_tile], x = data.summaries[data_tile];

@@ -1,8 +1,8 @@
 // The order in which the filter meets the pairs.
 //
-// Rows lie in tiles. A query tile meets the data tile at each offset from it, in rounds that double
-// in length. Shuffled rows make each round a random sample as large as all before it, so about k of
-// its rows beat a query's k-th best so far, however the data was ordered.
+// Rows lie in tiles. A query tile meets the data tile at each offset from it, in rounds that grow
+// in length. Shuffled rows make each round a random sample. If it is as large as all before it,
+// about k of its rows beat a query's k-th best so far, however the data was ordered.
 //
 // Where the rows lie in groups, only the first rounds go in order, through a query's own group.
 // The far rounds then scatter their offsets, so that each samples every group alike.

@@ -29,7 +29,7 @@ struct Search {
   int64_t first_output;  // The row of the outputs at which this search starts.
   T* distances;          // (batch, queries.count, k)
   Indices indices;       // The same.
-  int32_t* candidates;   // (batch, queries.count): how many rows the filter left.
+  int32_t* candidates;   // (batch, queries.count): how many rows the filter left, or below 0.
 
   // The search of `count` elements of the batch.
   JAXOPS_HD Search slice(int64_t element, int64_t count) const {

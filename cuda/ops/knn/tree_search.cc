@@ -137,7 +137,8 @@ void BuildAndWalk(const Device& device, const SearchShape& shape, const Search<T
 
 int64_t TreeSearchBytes(const Device& device, const SearchShape& shape, int64_t room) {
   if (!TreeServes(shape)) return 0;
-  if (!TreePays(Device::kPlatform, shape, FilteredBytes(device, shape) > 0)) return 0;
+  if (!TreePays(Device::kPlatform, shape, FilteredBytes(device, shape, kLargest<int64_t>) > 0))
+    return 0;
   return WithTypes(shape, [&]<class T, class C>(T, C) {
     const int trees = TreeScratch<T, C>::TreesWithin(shape, room);
     return trees > 0 ? TreeScratch<T, C>({}, shape, trees).bytes : 0;

@@ -25,12 +25,27 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--require-gpu was given, but JAX has only {jax.devices()}")
 
 
+def first_device(platform):
+    if platform == "gpu" and not gpus():
+        pytest.skip("JAX finds no GPU")
+    return jax.devices(platform)[0]
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request):
     """Runs a test on each kind of device that is present."""
-    if request.param == "gpu" and not gpus():
-        pytest.skip("JAX finds no GPU")
-    chosen = jax.devices(request.param)[0]
+    chosen = first_device(request.param)
+    with jax.default_device(chosen):
+        yield chosen
+
+
+@pytest.fixture(params=["cpu", "gpu", "gpu-sm_80"])
+def any_card(request, monkeypatch):
+    """As ``device``, and once more with the kernels of the least GPU."""
+    platform, _, isa = request.param.partition("-")
+    chosen = first_device(platform)
+    if isa:
+        monkeypatch.setenv("JAXOPS_GPU_ISA", isa)
     with jax.default_device(chosen):
         yield chosen
 
@@ -50,12 +65,10 @@ def x64():
 def variant(request, monkeypatch):
     """Puts a Variant of attention_checks.py into effect."""
     chosen = request.param
-    if chosen.platform == "gpu" and not gpus():
-        pytest.skip("JAX finds no GPU")
     if chosen.gpu_isa:
         monkeypatch.setenv("JAXOPS_GPU_ISA", chosen.gpu_isa)
     with (
-        jax.default_device(jax.devices(chosen.platform)[0]),
+        jax.default_device(first_device(chosen.platform)),
         jax.enable_x64(chosen.dtype == "float64"),
     ):
         yield chosen

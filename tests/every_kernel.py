@@ -22,23 +22,49 @@ from tests.compare import assert_as_numpy, assert_close, assert_exact
 
 def top_k(rng):
     for dtype in ("uint8", "float16", "float32", "float64"):
-        for shape, k in [((5, 700), 9), ((1, 70_001), 40), ((2, 5100), 1100), ((2, 4100), 2100)]:
+        for shape, k in [
+            ((2100, 37), 9),
+            ((5, 700), 9),
+            ((1, 70_001), 40),
+            ((2, 5100), 1100),
+            ((2, 9001), 9000),
+            ((2, 20_001), 8200),
+        ]:
             x = (200 * rng.random(shape)).astype(dtype)
             assert_close(jo.top_k(x, k), oracles.top_k(x, k))
 
 
 def knn(rng):
-    for dtype, dims in [("float32", 37), ("float32", 64), ("float64", 3)]:
-        data = rng.normal(size=(701, dims)).astype(dtype)
+    for dtype, dims, isa in [("float32", 37, ""), ("float32", 200, "sm_80"), ("float64", 200, "")]:
+        os.environ["JAXOPS_GPU_ISA"] = isa
+        data = rng.normal(size=(1401, dims)).astype(dtype)
         data[:200], data[300] = data[0], np.nan
-        where = rng.random(701) < 0.95
-        for options in [
-            {"include_self": True, "where": where},
-            {"queries": data[400:403], "metric": "cosine"},
-            {"queries": data[400:531], "metric": "dot"},
-            {"queries": data[400:411], "metric": "manhattan"},
+        where = rng.random(1401) < 0.95
+        for k, options in [
+            (3, {"include_self": True, "where": where}),
+            (3, {"queries": data[400:403], "metric": "cosine"}),
+            (3, {"queries": data[400:531], "metric": "dot"}),
+            (3, {"queries": data[400:411], "metric": "manhattan"}),
+            (1025, {"queries": data[400:411]}),
         ]:
-            assert_exact(jo.knn(data, 3, **options), oracles.knn(data, 3, **options))
+            assert_exact(jo.knn(data, k, **options), oracles.knn(data, k, **options))
+    long = rng.normal(size=(9001, 20)).astype("float32")
+    for k, queries in [(80, long[:50]), (3, long[:1]), (3, long[:7]), (3, long[:40])]:
+        assert_exact(jo.knn(long, k, queries=queries), oracles.knn(long, k, queries))
+
+
+def pruning(rng):
+    centres = 9 * rng.normal(size=(9, 17))
+    data = (centres[rng.integers(9, size=65_601)] + rng.normal(size=(65_601, 17))).astype("float32")
+    neighbors = jax.tree.map(lambda x: x[:20], jo.knn(data, 3, include_self=True))
+    assert_exact(neighbors, oracles.knn(data, 3, data[:20]))
+
+
+def tree(rng):
+    for dtype in ("float32", "float64"):
+        data = rng.normal(size=(2101, 3)).astype(dtype)
+        for options in [{}, {"metric": "cosine"}, {"queries": data[:301], "metric": "manhattan"}]:
+            assert_exact(jo.knn(data, 5, **options), oracles.knn(data, 5, **options))
 
 
 def umap(rng):
@@ -105,7 +131,8 @@ def cache_steps(variant, shape):
 
 if __name__ == "__main__":
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    families = {family.__name__: family for family in (top_k, knn, umap, masks, slices, attention)}
+    every = (top_k, knn, pruning, tree, umap, masks, slices, attention)
+    families = {family.__name__: family for family in every}
     with jax.enable_x64():
         for name in sys.argv[1:] or families:
             families[name](np.random.default_rng(0))

@@ -1,4 +1,7 @@
-"""The native search against brute force in float64, on inputs that are large enough to filter."""
+"""The native search against brute force in float64, on inputs that the filter takes.
+
+They are large enough, and have more dimensions than a tree serves.
+"""
 
 import jax
 import numpy as np
@@ -19,12 +22,12 @@ def check(data, k, **options):
     """Returns the share of the queries that the filter settled."""
     neighbors, candidates = search(data, k, **options)
     assert_exact(neighbors, oracles.knn(data, k, **options))
-    return np.mean(np.asarray(candidates) != SCANNED)
+    return np.mean(np.asarray(candidates) >= 0)
 
 
 @pytest.mark.parametrize("kind", hard_data.ALL)
 @pytest.mark.parametrize("metric", oracles.METRICS)
-def test_hard_data(device, kind, metric):
+def test_hard_data(any_card, kind, metric):
     filtered = check(make(kind, 2000, 32), 15, metric=metric)
     if kind in hard_data.FILTERABLE and metric in ("euclidean", "cosine"):
         assert filtered > 0.97
@@ -34,42 +37,60 @@ def test_hard_data(device, kind, metric):
 
 @pytest.mark.parametrize("kind", [hard_data.shifted, hard_data.near_tied, hard_data.duplicated])
 @pytest.mark.parametrize("metric", ["euclidean", "dot"])
-def test_float64(device, x64, kind, metric):
+def test_float64(any_card, x64, kind, metric):
     data = make(kind, 1200, 20, np.float64)
     # Rows this far apart are ordered alike by any way of summing.
     assert check(data * 1e100, 10, metric=metric) > 0.5
 
 
-@pytest.mark.parametrize("dims", [1, 2, 3, 31, 33, 130, 785])
-def test_any_number_of_dimensions(device, dims):
-    assert check(make(hard_data.normal, 1100, dims), 7) == 1
+@pytest.mark.parametrize("dims", [17, 31, 33, 64, 65, 130, 192, 193, 256, 785])
+def test_any_number_of_dimensions(any_card, dims):
+    assert check(make(hard_data.normal, 2500, dims), 7) == 1
 
 
-def test_tens_of_thousands_of_dimensions(device):
-    data = make(hard_data.normal, 700, 8) @ make(hard_data.normal, 8, 20_001)
-    assert check(data[20:], 3, queries=data[:20]) == 1
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_few_dimensions_under_dot(any_card, dims):
+    assert check(make(hard_data.normal, 1100, dims), 7, metric="dot") == 1
+
+
+@pytest.mark.parametrize("kind", hard_data.ALL)
+def test_hard_data_of_many_dimensions(any_card, kind):
+    filtered = check(make(kind, 2200, 200), 15)
+    assert filtered > 0.97 or kind not in hard_data.FILTERABLE
+
+
+def test_tens_of_thousands_of_dimensions(any_card):
+    data = make(hard_data.normal, 760, 8) @ make(hard_data.normal, 8, 20_001)
+    assert check(data[50:], 3, queries=data[:50]) == 1
 
 
 @pytest.mark.parametrize("rows", [1023, 1024, 1025, 1152, 1281, 2560])
-def test_odd_and_even_numbers_of_tiles(device, rows):
-    assert check(make(hard_data.normal, rows, 6), 5) == 1
+def test_odd_and_even_numbers_of_tiles(any_card, rows):
+    assert check(make(hard_data.normal, rows, 18), 5) == 1
 
 
 @pytest.mark.parametrize(("k", "filtered"), [(1, 1), (48, 1), (200, 1), (3000, 0), (5003, 0)])
-def test_any_k(device, k, filtered):
-    assert check(make(hard_data.clustered, 5000, 8), k) == filtered
+def test_any_k(any_card, k, filtered):
+    assert check(make(hard_data.clustered, 5000, 18), k) == filtered
 
 
 def test_the_largest_k_that_is_filtered(device):
-    data = make(hard_data.normal, 22_000, 8)
-    assert check(data, 1024, queries=data[:40] + 0.5) == 1
+    data = make(hard_data.normal, 22_000, 18)
+    assert check(data, 1024, queries=data[:50] + 0.5) == 1
 
 
-@pytest.mark.parametrize("queries", [1, 4, 5, 9, 129, 3000])
+@pytest.mark.parametrize("queries", [1, 9, 47, 48, 129, 3000])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "dot"])
-def test_any_number_of_queries(device, queries, metric):
+def test_any_number_of_queries(any_card, queries, metric):
     data = make(hard_data.clustered, 1500 + queries, 19)
     check(data[queries:], 15, queries=data[:queries], metric=metric)
+
+
+@pytest.mark.parametrize("k", [1, 15])
+@pytest.mark.parametrize("kind", [hard_data.sorted_line, hard_data.clustered])
+def test_few_queries_in_many_rows(any_card, kind, k):
+    data = make(kind, 30_000, 70)
+    assert check(data, k, queries=data[::500] * 1.01) == 1
 
 
 def test_queries_near_the_centre_of_a_sphere(device):
@@ -78,27 +99,27 @@ def test_queries_near_the_centre_of_a_sphere(device):
     check(data, 15, queries=data[:200] * np.geomspace(1e-9, 1e-1, 200, dtype="f4")[:, None])
 
 
-def test_queries_far_from_the_data_or_not_finite(device):
-    queries = make(hard_data.unequal_rows, 200, 16)
+def test_queries_far_from_the_data_or_not_finite(any_card):
+    queries = make(hard_data.unequal_rows, 200, 18)
     queries[:3, 0], queries[3] = [np.nan, np.inf, 3e38], 0
     for metric in oracles.METRICS:
-        check(make(hard_data.normal, 2000, 16), 15, queries=queries, metric=metric)
+        check(make(hard_data.normal, 2000, 18), 15, queries=queries, metric=metric)
 
 
 @pytest.mark.parametrize("share", [0, 0.002, 0.05, 0.5])
-def test_where(device, share):
-    data = make(hard_data.shifted, 3000, 12)
+def test_where(any_card, share):
+    data = make(hard_data.shifted, 3000, 18)
     where = np.random.default_rng(0).random(3000) < share
     data[~where] = 0
     assert check(data, 15, where=where) == 1
-    filtered = check(data, 15, where=where, queries=make(hard_data.shifted, 50, 12))
+    filtered = check(data, 15, where=where, queries=make(hard_data.shifted, 50, 18))
     assert filtered == 1 or not where.any()
 
 
 @pytest.mark.parametrize("metric", oracles.METRICS)
 @pytest.mark.parametrize("k", [1, 6])
-def test_self_comes_first_even_among_twins(device, metric, k):
-    data = make(hard_data.with_bad_rows, 1000, 5)
+def test_self_comes_first_even_among_twins(any_card, metric, k):
+    data = make(hard_data.with_bad_rows, 1000, 17)
     data[500:] = data[:500]
     check(data, k, metric=metric, include_self=True)
 
@@ -126,8 +147,9 @@ def test_digits(device):
 
 
 def test_a_batch_of_filtered_searches(device):
-    data = np.stack([make(kind, 1000, 9) for kind in (hard_data.duplicated, hard_data.shifted)])
-    batched = jax.vmap(lambda x: jo.knn(x, 4, metric="cosine"))(data)
+    data = np.stack([make(kind, 4400, 20) for kind in (hard_data.duplicated, hard_data.normal)])
+    batched, candidates = jax.vmap(lambda x: search(x, 4, metric="cosine"))(data)
+    assert (candidates[1] >= 0).all()
     for i, x in enumerate(data):
         assert_exact(jax.tree.map(lambda y, i=i: y[i], batched), oracles.knn(x, 4, metric="cosine"))
 
@@ -136,7 +158,7 @@ def test_vmap_over_single_queries_is_one_filtered_search(device):
     data, queries = make(hard_data.normal, 2000, 9), make(hard_data.normal, 300, 9)
     neighbors, candidates = jax.vmap(lambda q: search(data, 4, q[None], "dot"))(queries)
     assert_exact(jax.tree.map(lambda y: y[:, 0], neighbors), oracles.knn(data, 4, queries, "dot"))
-    assert (candidates != SCANNED).all()
+    assert (candidates >= 0).all()
 
 
 def test_queries_left_to_the_scan_repeat_bit_for_bit(device, x64):
@@ -148,7 +170,7 @@ def test_queries_left_to_the_scan_repeat_bit_for_bit(device, x64):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_random_searches(device, seed):
+def test_random_searches(any_card, seed):
     rng = np.random.default_rng(seed)
     rows, dims = 40 * rng.integers(2, 60), int(rng.integers(2, 70))
     data = make(rng.choice(hard_data.ALL), rows, dims)

@@ -28,6 +28,11 @@ def clusters(rows: int, dims: int) -> tuple[Array, Array]:
     return 3 * normal(100, dims)[labels] + normal(rows, dims), labels
 
 
+def plane(rows: int) -> Array:
+    """Points on a tilted plane in three dimensions."""
+    return jnp.dot(normal(rows, 2), normal(2, 3), precision="highest")
+
+
 def sorted_clusters(rows: int, dims: int) -> Array:
     x, labels = clusters(rows, dims)
     return x[jnp.argsort(labels)]

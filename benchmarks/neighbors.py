@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 
@@ -51,8 +52,14 @@ def _peers(data: Array, queries: Array) -> Iterator[Contender]:
         tensors = [torch.from_dlpack(x) for x in (some, data)]
         yield Contender("FlashLib bfloat16", lambda: flash_knn(*tensors, K, tol=1e-3)[1], share)
     if harness.on_gpu():
+        if data.shape[1] <= 3 and queries is data and harness.installed("jztree"):
+            from jztree.knn import knn
+
+            yield Contender("jztree", lambda: knn.jit(data, K)[1])
         return
     host_data, host_queries = np.asarray(data), np.asarray(some)
+    if data.shape[1] <= 3:
+        yield Contender("SciPy", lambda: KDTree(host_data).query(queries, K, workers=-1)[1])
     index = NearestNeighbors(n_neighbors=K, algorithm="brute").fit(host_data)
     yield Contender("scikit-learn", lambda: index.kneighbors(host_queries)[1], share)
     if harness.installed("faiss"):
@@ -78,6 +85,7 @@ def workload(data: Array, queries: Array | None = None) -> Workload:
     ours = Contender("jaxops", partial(compiled, data, queries))
     # Rows that search each other need each product only once.
     flops = data.size * len(searchers) * (1 if queries is None else 2)
+    # A tree, or tiles that are ruled out, can come in below this.
     floor = max(flops / harness.flops_per_second(), data.nbytes / harness.bytes_per_second())
     limit = 2 * (data.nbytes + (0 if queries is None else queries.nbytes)) + 2048 * len(searchers)
     note = f"scratch {memory.temp_size_in_bytes / 1e6:,.0f} MB, limit {limit / 1e6:,.0f} MB"

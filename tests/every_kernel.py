@@ -42,7 +42,8 @@ def knn(rng):
         where = rng.random(1401) < 0.95
         for k, options in [
             (3, {"include_self": True, "where": where}),
-            (3, {"queries": data[400:403], "metric": "cosine"}),
+            (3, {"queries": data[400:401], "metric": "cosine"}),
+            (3, {"queries": data[400:403]}),
             (3, {"queries": data[400:531], "metric": "dot"}),
             (3, {"queries": data[400:411], "metric": "manhattan"}),
             (1025, {"queries": data[400:411]}),

@@ -73,6 +73,9 @@ def umap(rng):
         x = rng.normal(size=(61, 4)).astype("float32")
         embedding = jo.umap(x, jax.random.key(0), n_components=n_components, n_epochs=3)
         assert np.isfinite(embedding).all()
+    for n_components in (12, 257):
+        options = {"n_components": n_components, "n_epochs": 3, "init": "random"}
+        assert np.isfinite(jo.umap(x, jax.random.key(0), **options)).all()
 
 
 def run(name, *operands, mapped=None, **options):

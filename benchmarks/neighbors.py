@@ -85,7 +85,7 @@ def workload(data: Array, queries: Array | None = None) -> Workload:
     ours = Contender("jaxops", partial(compiled, data, queries))
     # Rows that search each other need each product only once.
     flops = data.size * len(searchers) * (1 if queries is None else 2)
-    # A tree, or tiles that are ruled out, can come in below this.
+    # Only a search that compares all pairs is bound by this.
     floor = max(flops / harness.flops_per_second(), data.nbytes / harness.bytes_per_second())
     limit = 2 * (data.nbytes + (0 if queries is None else queries.nbytes)) + 2048 * len(searchers)
     note = f"scratch {memory.temp_size_in_bytes / 1e6:,.0f} MB, limit {limit / 1e6:,.0f} MB"

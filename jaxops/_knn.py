@@ -86,7 +86,7 @@ def search_in_detail(
     where: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[Neighbors, Array, Array]:
-    """``knn``, and two signs of how it went.
+    """``knn``, and two signs of how it went, which mean nothing if ``k`` is 0.
 
     For each query: how many candidates the filter left, or ``SCANNED``, or -2 less the leaves that
     a tree opened. And the share of the pairs of tiles that the filter ruled out.

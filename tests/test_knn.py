@@ -104,6 +104,9 @@ def test_gradients_pass_over_twins_bad_rows_and_empty_places(device, metric):
         (1_000_000, None, 50, "manhattan"),
         (1_000_000, 1, 128, "euclidean"),
         (1_000_000, 100, 3, "euclidean"),
+        (2_000_000, 48, 5, "cosine"),
+        (2_000_000, 48, 11, "cosine"),
+        (300_000, None, 17, "cosine"),
         (30_000_000, None, 50, "euclidean"),
     ],
 )

@@ -135,7 +135,7 @@ def test_parallel_and_orthogonal_rows_tie_by_index(device, x64):
 
 def test_subnormal_float64_queries_under_dot(device, x64):
     data = make(hard_data.normal, 1000, 4, np.float64)
-    queries = np.eye(4).repeat(2, axis=0) * 1e-310
+    queries = np.eye(4).repeat(16, axis=0) * 1e-310
     assert_close(
         jo.knn(data, 3, queries=queries, metric="dot").indices,
         oracles.knn(data, 3, queries, "dot")[1],
@@ -147,11 +147,14 @@ def test_digits(device):
 
 
 def test_a_batch_of_filtered_searches(device):
-    data = np.stack([make(kind, 4400, 20) for kind in (hard_data.duplicated, hard_data.normal)])
-    batched, candidates = jax.vmap(lambda x: search(x, 4, metric="cosine"))(data)
+    data = np.stack([make(kind, 8000, 20) for kind in (hard_data.duplicated, hard_data.normal)])
+    queries = data[:, :6000] * 2
+    batched, candidates = jax.vmap(lambda x, q: search(x, 4, q, "cosine"))(data, queries)
+    assert (candidates[0] == SCANNED).any()
     assert (candidates[1] >= 0).all()
     for i, x in enumerate(data):
-        assert_exact(jax.tree.map(lambda y, i=i: y[i], batched), oracles.knn(x, 4, metric="cosine"))
+        found = jax.tree.map(lambda y, i=i: y[i, ::21], batched)
+        assert_exact(found, oracles.knn(x, 4, queries[i, ::21], "cosine"))
 
 
 def test_vmap_over_single_queries_is_one_filtered_search(device):
@@ -199,5 +202,6 @@ def test_outputs_beyond_32_bits_of_offset(device):
         pytest.skip("needs a GPU with 50 GB")
     data = make(hard_data.normal, 120, 3)
     queries = jax.random.normal(jax.random.key(0), (22_000_000, 3))
-    last = jax.tree.map(lambda y: y[-100:], jo.knn(data, 101, queries=queries))
-    assert_exact(last, oracles.knn(data, 101, queries[-100:]))
+    last = jax.tree.map(lambda y: y[-100:], search(data, 101, queries, "dot"))
+    assert_exact(last[0], oracles.knn(data, 101, queries[-100:], "dot"))
+    assert (last[1] == SCANNED).all()

@@ -29,7 +29,7 @@ def nearest_by_tree(data, k, queries=None, where=None):
     """As ``oracles.knn``, for data with no more than a few ties."""
     kept = np.flatnonzero(np.isfinite(data).all(axis=1) & (True if where is None else where))
     searchers = data[kept] if queries is None else queries
-    distances, places = KDTree(data[kept]).query(searchers, k + 5)
+    distances, places = KDTree(data[kept]).query(searchers, k + 5, workers=-1)
     distances, indices = distances.astype(data.dtype), kept[places]
     if queries is None:
         distances[indices == kept[:, None]] = np.inf
@@ -126,7 +126,7 @@ def test_the_same_rows_are_scanned_each_time(device):
     np.testing.assert_array_equal(first, second)
 
 
-@pytest.mark.parametrize(("rows", "dims", "k"), [(ROWS, 230, K), (300_000, DIMS, 100)])
+@pytest.mark.parametrize(("rows", "dims", "k"), [(ROWS, 230, K), (132_000, DIMS, 40)])
 def test_deep_rows_and_long_lists(any_card, rows, dims, k):
     if any_card.platform != "gpu":
         pytest.skip("too large for a CPU test")

@@ -51,7 +51,7 @@ def test_a_negative_nan_is_greatest_too(device, implementation):
         (5000, 7, 3),  # A lane for each row.
         (4099, 64, 64),
         (2049, 203, 15),  # Four lanes.
-        (2048, 2048, 2),  # A warp.
+        (2048, 500, 2),  # Eight.
         (70, 513, 32),  # A block, with as many threads as k.
         (70, 4097, 33),
         (9, 20_001, 100),

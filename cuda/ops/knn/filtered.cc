@@ -21,6 +21,13 @@ bool Pays(const SearchShape& shape) {
          Max(shape.queries, shape.rows) <= 1 << 30;
 }
 
+// The allowance, less the inverse norms that outlive the filter.
+int64_t Budget(const SearchShape& shape) {
+  const bool has_norms = shape.metric == Metric::kCosine || shape.metric == Metric::kDot;
+  const int64_t rows = shape.rows + (shape.rows_search ? 0 : shape.queries);
+  return shape.Allowance() - (has_norms ? rows * int{sizeof(double)} : 0);
+}
+
 // What makes a search faster for more scratch.
 struct Tactics {
   int groups = 0;  // With none, the rows stay shuffled.
@@ -67,7 +74,7 @@ struct FilterScratch {
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);
       // The lists give up a little for the tiles that groups leave part empty.
-      const int64_t room = shape.Allowance() - (scratch.used() - start) - Arena::kAlignment;
+      const int64_t room = Budget(shape) - (scratch.used() - start) - Arena::kAlignment;
       filter.capacity = Clamp<int64_t>(room / (positions * int{sizeof(Candidate)}),
                                        filter.capacity * 7 / 8, filter.capacity);
       schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(filter.capacity).end;
@@ -84,7 +91,7 @@ int64_t Bytes(const SearchShape& shape, Tactics tactics) {
 
 Tactics AffordableTactics(const SearchShape& shape, int64_t room) {
   const Tactics fastest = FastestTactics(shape);
-  return Bytes(shape, fastest) <= Min(room, shape.Allowance()) ? fastest : Tactics{};
+  return Bytes(shape, fastest) <= Min(room, Budget(shape)) ? fastest : Tactics{};
 }
 
 }  // namespace
@@ -96,7 +103,7 @@ int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t room) {
   const int64_t bytes = Bytes(shape, AffordableTactics(shape, room));
   SearchShape padded = shape;
   padded.queries = RoundUp(shape.queries, kTileRows);
-  return bytes <= Min(room, Max(padded.Allowance(), kAlwaysAllowed)) ? bytes : 0;
+  return bytes <= Min(room, Max(Budget(padded), kAlwaysAllowed)) ? bytes : 0;
 }
 
 template <class T>

@@ -1,6 +1,6 @@
 // The best k of each of many short rows, sorted.
 //
-// A team of 1 to 32 lanes owns a row, and its lanes take turns at the row's packs. A lane keeps its
+// A team of 1 to 8 lanes owns a row, and its lanes take turns at the row's packs. A lane keeps its
 // keys in shared memory, as up to 8 groups of 8 and the minimum of each group. Each of k rounds
 // then looks at 8 minima and one group, and strikes out the team's best. At the end the warp emits
 // the winners of all its rows together, so that it writes whole sectors.

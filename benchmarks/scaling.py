@@ -20,11 +20,12 @@ from benchmarks.embedding import FARTHEST
 
 CHECKED_ROWS = 4
 VOTERS = 5000
+ENOUGH_SECONDS = 3
 # Neighbouring values lie on the two sides of a change of method.
-ROWS = (10_000, 30_000, 65_000, 66_000, 100_000, 300_000, 1_000_000, 3_000_000, 10_000_000)
+ROWS = (10_000, 30_000, 100_000, 176_000, 177_000, 300_000, 1_000_000, 3_000_000, 10_000_000)
 UMAP_ROWS = (10_000, 100_000, 1_000_000, 10_000_000)
-DIMS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 17, 32, 64, 65, 128, 192, 193, 512, 1024)
-NEIGHBORS = (1, 4, 15, 32, 33, 100, 256, 512, 1024, 1025)
+DIMS = (1, 2, 3, 4, 6, 8, 10, 16, 32, 64, 65, 128, 192, 193, 512, 1024)
+NEIGHBORS = (1, 4, 15, 32, 100, 256, 512, 1024, 1025, 2048)
 PANELS = {
     "rows": "k = 15",
     "dimensions": "300,000 rows, k = 15",
@@ -44,7 +45,7 @@ class Point(NamedTuple):
 def _measure(function: Callable[[Array], Any], x: Array) -> tuple[Any, float, float]:
     compiled = jax.jit(function).lower(x.block_until_ready()).compile()
     times: list[float] = []
-    while len(times) < 7 and sum(times) < harness.TIMING_SECONDS:
+    while len(times) < 7 and sum(times) < ENOUGH_SECONDS:
         started = time.perf_counter()
         result = jax.block_until_ready(compiled(x))
         times.append(time.perf_counter() - started)

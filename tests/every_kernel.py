@@ -56,7 +56,9 @@ def knn(rng):
 
 def pruning(rng):
     centres = 9 * rng.normal(size=(9, 17))
-    data = (centres[rng.integers(9, size=65_601)] + rng.normal(size=(65_601, 17))).astype("float32")
+    data = (centres[rng.integers(9, size=177_001)] + rng.normal(size=(177_001, 17))).astype(
+        "float32"
+    )
     neighbors = jax.tree.map(lambda x: x[:20], jo.knn(data, 3, include_self=True))
     assert_exact(neighbors, oracles.knn(data, 3, data[:20]))
 

@@ -12,7 +12,12 @@ from jaxops._knn import SCANNED, search_in_detail
 from tests import hard_data, oracles
 from tests.compare import assert_exact
 
-ROWS, DIMS, K = 66_000, 18, 6
+DIMS, K = 18, 6
+
+
+def enough(device):
+    """The fewest rows, about, that the device groups."""
+    return 178_000 if device.platform == "gpu" else 66_000
 
 
 def turned(points, dims=DIMS):
@@ -21,7 +26,7 @@ def turned(points, dims=DIMS):
     return points @ np.linalg.qr(rng.normal(size=(dims, points.shape[1])))[0].T
 
 
-def flat(seed, rows=ROWS, dims=DIMS):
+def flat(seed, rows, dims=DIMS):
     return turned(np.random.default_rng(seed).random((rows, 2)), dims).astype(np.float32)
 
 
@@ -62,31 +67,34 @@ def check_a_sample(data, metric="euclidean"):
 
 
 def test_a_plane(any_card):
-    check(flat(0))
+    check(flat(0, enough(any_card)))
 
 
 def test_sorted_rows_far_from_the_origin(device, x64):
-    points = np.random.default_rng(0).random((ROWS, 2))
+    points = np.random.default_rng(0).random((enough(device), 2))
     check(1e30 * (turned(points[np.argsort(points[:, 0])]) + 1e3))
 
 
 def test_clusters_of_unequal_size_and_width_among_strays(any_card):
+    rows = enough(any_card)
     rng = np.random.default_rng(0)
-    labels = np.minimum(rng.geometric(0.15, ROWS), 30)
+    labels = np.minimum(rng.geometric(0.15, rows), 30)
     widths = rng.uniform(0.3, 1, 31)[labels, None]
-    points = 6 * rng.normal(size=(31, 5))[labels] + widths * rng.normal(size=(ROWS, 5))
+    points = 6 * rng.normal(size=(31, 5))[labels] + widths * rng.normal(size=(rows, 5))
     points[:30] = 15 * rng.normal(size=(30, 5))
     check(turned(points).astype(np.float32))
 
 
 def test_separate_queries(any_card):
-    check(flat(0, ROWS + 3000), queries=1.1 * flat(1))
+    rows = enough(any_card)
+    check(flat(0, rows + 3000), queries=1.1 * flat(1, rows))
 
 
 def test_rows_that_take_no_part_or_are_clipped(device):
-    data = flat(0)
+    rows = enough(device)
+    data = flat(0, rows)
     data[5::1000, 3], data[:3] = np.nan, data[:3] * np.float32([[1e3], [1e6], [1e12]])
-    where = np.random.default_rng(0).random(ROWS) < 0.6
+    where = np.random.default_rng(0).random(rows) < 0.6
     neighbors, _, pruned = search_in_detail(data, K, where=where)
     # All of the plane is at one distance from the far rows.
     assert_exact(
@@ -98,7 +106,8 @@ def test_rows_that_take_no_part_or_are_clipped(device):
 
 @pytest.mark.parametrize("kept", [0, 5, 300])
 def test_hardly_a_row_takes_part(device, kept):
-    data, where = flat(0), np.arange(ROWS) < kept
+    rows = enough(device)
+    data, where = flat(0, rows), np.arange(rows) < kept
     neighbors, _, _ = search_in_detail(data, K, where=where)
     expected = oracles.knn(data[:400], K, where=where[:400])
     assert_exact(type(neighbors)(*(x[:400] for x in neighbors)), expected)
@@ -106,19 +115,19 @@ def test_hardly_a_row_takes_part(device, kept):
 
 
 def test_cosine_with_zero_rows_and_twins(device):
-    data = flat(0) + np.float32(np.arange(DIMS) == 0)
+    data = flat(0, enough(device)) + np.float32(np.arange(DIMS) == 0)
     data[1000:9000:2] = data[1001:9000:2]
     data[11::3000] = 0
     assert check_a_sample(data, "cosine") > 0.2
 
 
 def test_rows_without_structure_stay_shuffled(device):
-    data = hard_data.normal(np.random.default_rng(0), ROWS, DIMS).astype(np.float32)
+    data = hard_data.normal(np.random.default_rng(0), enough(device), DIMS).astype(np.float32)
     assert check_a_sample(data) == 0
 
 
 def test_the_same_rows_are_scanned_each_time(device):
-    data = hard_data.clustered(np.random.default_rng(0), ROWS, DIMS).astype(np.float32)
+    data = hard_data.clustered(np.random.default_rng(0), enough(device), DIMS).astype(np.float32)
     data[:300] = data[0]
     (_, first, pruned), (_, second, _) = (search_in_detail(data, K) for _ in range(2))
     assert pruned > 0.3
@@ -126,7 +135,7 @@ def test_the_same_rows_are_scanned_each_time(device):
     np.testing.assert_array_equal(first, second)
 
 
-@pytest.mark.parametrize(("rows", "dims", "k"), [(ROWS, 230, K), (132_000, DIMS, 40)])
+@pytest.mark.parametrize(("rows", "dims", "k"), [(95_000, 230, K), (178_000, DIMS, 40)])
 def test_deep_rows_and_long_lists(any_card, rows, dims, k):
     if any_card.platform != "gpu":
         pytest.skip("too large for a CPU test")

@@ -198,6 +198,12 @@ def test_the_walk_repeats_bit_for_bit(device):
     assert_same_bits(search(data, 15), search(data, 15))
 
 
+@pytest.mark.parametrize(("dtype", "k"), [("float32", 10_240), ("float64", 5120)])
+def test_the_longest_lists(device, x64, dtype, k):
+    data = make(normal, 2_500_000 if device.platform == "gpu" else 600_000, 2, dtype)
+    check_sample(data, k, data[: 4000 if device.platform == "gpu" else 300] / 2, samples=2)
+
+
 def test_outputs_beyond_32_bits_of_offset(device):
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < 50e9:
         pytest.skip("needs a GPU with 50 GB")

@@ -35,7 +35,7 @@ struct Tactics {
 };
 
 Tactics FastestTactics(const SearchShape& shape) {
-  if (const int groups = GroupPolicy::Groups(shape)) return {.groups = groups};
+  if (const int groups = GroupPolicy::Groups(kPlatform, shape)) return {.groups = groups};
   // With few queries a round costs little more than its launches, so there are fewer and longer
   // ones. The longer lists are then small beside the data.
   constexpr int kFastGrowth = 8, kMostNeighbors = 128;

@@ -19,7 +19,12 @@ struct GroupPolicy {
   }
 
   // 0 if the search is too small, or its metric has no triangle inequality.
-  static int Groups(const SearchShape& shape) {
+  static int Groups(Platform platform, const SearchShape& shape) {
+    // A GPU takes 8 ms for so many multiplications, and 0.3 ms to find that groups do not pay.
+    constexpr double kLeastGpuWork = 1e12;
+    const double pairs = static_cast<double>(shape.queries) * shape.rows / (1 + shape.rows_search);
+    if (platform == Platform::kGpu && pairs * Max<int64_t>(shape.dims, 64) < kLeastGpuWork)
+      return 0;
     const int64_t groups = Min(shape.queries, shape.rows) / MeanRows(shape.k);
     return shape.metric == Metric::kDot || groups < kFewestGroups ? 0 : Min(groups, kMostGroups);
   }

@@ -9,9 +9,10 @@ namespace jaxops {
 
 // What a tree can do at all.
 inline bool TreeServes(const SearchShape& shape) {
-  constexpr int64_t kMostNeighbors = 1024;  // A list must fit shared memory.
+  constexpr int64_t kListBytes = 80 << 10;  // A list must fit shared memory.
   return shape.metric != Metric::kDot && shape.metric != Metric::kPrecomputed && shape.dims > 0 &&
-         shape.dims <= kMostTreeDims && shape.rows > 0 && shape.k <= kMostNeighbors &&
+         shape.dims <= kMostTreeDims && shape.rows > 0 &&
+         shape.k <= kListBytes / (2 * shape.real_bytes) &&
          Max(shape.batch * RoundUp(shape.rows, kFanOut), shape.queries) <= 1 << 30;
 }
 
@@ -45,7 +46,8 @@ inline double TreeTime(Platform platform, const SearchShape& shape) {
 // `filtered` says which of the others would run instead.
 inline bool TreePays(Platform platform, const SearchShape& shape, bool filtered) {
   // On a point cloud the others can gain only microseconds, and can lose much to hard data.
-  if (shape.dims <= 4 && shape.queries >= Max<int64_t>(shape.rows / 64, 200)) return true;
+  if (shape.dims <= 4 && shape.k <= 1024 && shape.queries >= Max<int64_t>(shape.rows / 64, 200))
+    return true;
   return TreeTime(platform, shape) < (filtered ? FilterTime : ScanTime)(platform, shape);
 }
 

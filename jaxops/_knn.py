@@ -69,12 +69,7 @@ def knn(
             Under ``"precomputed"`` the diagonal just competes.
         where: ``(n,)`` bool. Only these rows are found, and without ``queries`` only they search.
     """
-    return search(data, k, queries, metric, include_self, where, implementation)[0]
-
-
-def search(*args: Any, **options: Any) -> tuple[Neighbors, Array]:
-    """The neighbours and the candidates of ``search_in_detail``."""
-    return search_in_detail(*args, **options)[:2]
+    return search_in_detail(data, k, queries, metric, include_self, where, implementation)[0]
 
 
 def search_in_detail(

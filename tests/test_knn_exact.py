@@ -9,9 +9,10 @@ import pytest
 from sklearn.datasets import load_digits
 
 import jaxops as jo
-from jaxops._knn import SCANNED, search
+from jaxops._knn import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_close, assert_exact
+from tests.searching import search
 
 
 def make(kind, rows, dims, dtype=np.float32):

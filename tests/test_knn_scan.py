@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from jaxops._knn import SCANNED, search
+from jaxops._knn import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_exact, assert_same_bits
+from tests.searching import search
 
 every_metric = pytest.mark.parametrize("metric", oracles.METRICS)
 

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops._knn import SCANNED, search
+from jaxops._knn import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_exact, assert_same_bits
 from tests.hard_data import normal
+from tests.searching import search
 
 METRICS = ("euclidean", "sqeuclidean", "cosine", "manhattan")
 

@@ -14,17 +14,6 @@ namespace jaxops {
 inline constexpr int kGroupWarps = 4, kGroupThreads = kGroupWarps * kWarp;
 inline constexpr int kGroupRows = kGroupWarps * kFragmentRows;
 
-// Tells the compiler that all lanes agree. What follows from the value then stays in the uniform
-// registers, from which wgmma takes its descriptors.
-template <class T>
-__device__ T Uniform(T value) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return __any_sync(kAllLanes, value);
-  } else {
-    return __shfl_sync(kAllLanes, value, 0);
-  }
-}
-
 // A phase ends when all arrivals and all expected bytes are in. Phases are told apart by parity.
 class Barrier {
  public:

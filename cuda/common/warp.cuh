@@ -10,6 +10,15 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 
 __device__ inline int Lane() { return threadIdx.x % kWarp; }
 
+// Tells the compiler that all lanes agree. It then need not guard votes, and keeps what follows
+// from the value in the uniform registers, from which wgmma takes its descriptors.
+template <class T>
+__device__ T Uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline bool Uniform(bool value) { return __any_sync(kAllLanes, value); }
+
 // How many of the lanes in `ballot` come before this one.
 __device__ inline int RankInBallot(unsigned ballot) { return __popc(ballot & LowBits(Lane())); }
 

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "common/atomics.h"
+#include "ops/knn/plan.h"
 #include "ops/knn/pruning.h"
-#include "ops/knn/search.h"
 
 namespace jaxops {
 
@@ -84,7 +84,7 @@ struct Filter {
   int32_t* counts;   // Above `capacity`, the query has been given up to the scan.
   int32_t* settled;  // The count after the last tightening.
   Candidate* lists;
-  int32_t *given_up, *given_up_count;
+  Leftovers given_up;
 
   JAXOPS_HD Candidate* list(int64_t query) const { return lists + query * capacity; }
 

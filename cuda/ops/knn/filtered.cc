@@ -113,8 +113,7 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
   FilterScratch scratch(arena, job.shape, tactics);
   Filter<kPlatform>& filter = scratch.filter;
   const Schedule schedule = filter.schedule;
-  filter.given_up = job.leftovers.queries;
-  filter.given_up_count = job.leftovers.count;
+  filter.given_up = job.leftovers;
   const auto model = ErrorModel::Of<T, kPlatform>(search.metric, search.data.dims);
   filter.stretch = model.stretch(search.metric);
   const Frame frame = ChooseFrame(device, search.data, search.searchable, scratch.frame);

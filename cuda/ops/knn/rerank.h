@@ -31,7 +31,7 @@ struct Reranking {
   }
 
   JAXOPS_HD void LeaveToScan(int32_t query) const {
-    filter.given_up[AtomicAdd(*filter.given_up_count, 1)] = query;
+    filter.given_up.queries[AtomicAdd(*filter.given_up.count, 1)] = query;
   }
 
   JAXOPS_HD void Record(int32_t query, int candidates) const {

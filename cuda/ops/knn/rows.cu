@@ -4,10 +4,11 @@
 // RerankKernel: a warp owns a query, and keeps its list in shared memory.
 #include <cuda_fp16.h>
 
+#include "common/packs.cuh"
 #include "ops/distances/pair.cuh"
 #include "ops/knn/bounds.h"
 #include "ops/knn/rerank.h"
-#include "ops/top_k/shortlist.cuh"
+#include "ops/knn/shortlist.cuh"
 
 namespace jaxops {
 namespace {
@@ -21,13 +22,9 @@ __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> 
   const auto source = rounding.source(position);
   const int64_t dims = source.takes_part ? rounding.points.dims : 0;
   const auto round = [](double x) { return __half2float(__float2half(static_cast<float>(x))); };
-  struct alignas(16) Piece {
-    T values[kGroupDims];
-  };
-  struct alignas(16) Centre {
-    double values[kGroupDims];
-  };
-  const bool is_aligned = IsAligned(source.point.values, alignof(Piece));
+  using Piece = Vector<T, kGroupDims>;
+  using Centre = Vector<double, kGroupDims>;
+  const bool is_aligned = Piece::IsAt(source.point.values);
   RowSums sums;
   for (int64_t j = Lane() % kLanesPerRow * kGroupDims; j < rounding.out.depth;
        j += kLanesPerRow * kGroupDims) {
@@ -39,17 +36,15 @@ __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> 
     } else {
 #pragma unroll
       for (int i = 0; i < kGroupDims; ++i) {
-        piece.values[i] = j + i < dims ? source.point.values[j + i] : 0;
-        centre.values[i] = j + i < dims ? rounding.frame.centre[j + i] : 0;
+        piece.at[i] = j + i < dims ? source.point.values[j + i] : 0;
+        centre.at[i] = j + i < dims ? rounding.frame.centre[j + i] : 0;
       }
     }
-    const Point<T> point{piece.values, source.point.scale};
-    struct alignas(16) {
-      __half values[kGroupDims];
-    } rounded;
+    const Point<T> point{piece.at, source.point.scale};
+    Vector<__half, kGroupDims> rounded;
 #pragma unroll
     for (int i = 0; i < kGroupDims; ++i) {
-      rounded.values[i] = rounding.Element(source, point[i], centre.values[i], sums, round);
+      rounded.at[i] = rounding.Element(source, point[i], centre.at[i], sums, round);
     }
     *reinterpret_cast<decltype(rounded)*>(rounding.out.at(position, j)) = rounded;
   }

@@ -5,9 +5,9 @@
 #include "ops/distances/estimate.h"
 #include "ops/distances/norms.cuh"
 #include "ops/distances/packets.cuh"
+#include "ops/knn/shortlist.cuh"
 #include "ops/knn/sweep.h"
 #include "ops/top_k/order.h"
-#include "ops/top_k/shortlist.cuh"
 
 namespace jaxops {
 
@@ -30,9 +30,8 @@ struct Entries {
   __device__ static bool IsUnmeasured(Entry entry) { return entry != kNone && entry & kUnmeasured; }
   __device__ static int Row(Entry entry) { return static_cast<uint32_t>(entry) / 2; }
   __device__ static T Distance(Entry entry) {
-    constexpr Key kSign = Key{1} << (kKeyBits - 1);
-    const Key key = entry >> kKeyBits, bits = key >= kSign ? key - kSign : kSign | (kSign - key);
-    return entry == kNone ? kInfinity<T> : BitCast<T>(bits);
+    const T distance = RealOfKey<T>(entry >> kKeyBits);
+    return entry == kNone ? kInfinity<T> : distance;
   }
 };
 

@@ -46,8 +46,7 @@ struct Team {
       if (within >= k) high = ~bound;
       if (within <= k) low = within == k ? high : bound;
     }
-    constexpr uint32_t kSign = 1u << 31;
-    return BitCast<float>(low >= kSign ? low - kSign : (kSign - low) | kSign);
+    return RealOfKey<float>(low);
   }
 };
 

@@ -38,9 +38,6 @@ struct Layout {
         size(list + BestRows<T>::Room(walk.wanted())) {}
 };
 
-// The same in every lane already. This tells the compiler, which then need not guard each vote.
-__device__ int32_t Uniform(int32_t value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // Returns how many leaves it opened. `path` is the lane's own column.
 template <class T, class C, int kDims>
 __device__ int32_t Descend(const Ruler<T, C, kDims>& ruler, int32_t first_leaf, uint32_t own_row,
@@ -84,7 +81,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(C) == 4 && kDims <= 4 ? 5
   const Walk<T, C>& walk = *reinterpret_cast<const Walk<T, C>*>(element);
 
   const Layout<T, C> layout(whole);
-  const int warp = Uniform(threadIdx.x / kWarp);
+  const int warp = Uniform<int>(threadIdx.x / kWarp);
   Rank<T>* memory = WarpShared<Rank<T>>(0) + warp * layout.size;
   auto* coordinates = reinterpret_cast<Coordinate<C>*>(memory);
   const int wanted = whole.wanted();

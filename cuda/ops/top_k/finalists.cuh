@@ -71,10 +71,10 @@ __device__ int64_t SourceColumn(const Row& row, int64_t column) {
   }
 }
 
-// Blocks for a kernel that strides over its items. Even those with nothing to do take time.
+// Blocks for a kernel whose blocks stride over its items. Even those with nothing to do take time.
 template <class Rows>
-int64_t BlocksFor(const Rows& rows, int64_t items, int64_t per_block) {
-  const int64_t blocks = StridingBlocks(items, per_block);
+int64_t BlocksFor(const Rows& rows, int64_t items) {
+  const int64_t blocks = StridingBlocks(items, 1);
   return rows.mostly_idle() ? Min(blocks, RunPolicy::kBusyBlocks) : blocks;
 }
 

@@ -77,8 +77,8 @@ Runs MergeRuns(const Gpu& gpu, const Rows& rows, Pass pass, Runs from, Finalists
                Finalists<Key> out) {
   const Runs to = Runs::Of({pass.rows, from.length, rows.shape.k}, from.span * RunPolicy::kFanIn);
   const int64_t items = pass.rows * from.count * CeilDiv(from.kept, kMergedPerBlock);
-  Launch(gpu, {BlocksFor(rows, items, 1), kMergeThreads}, MergeGroups<Rows, Key>, rows, pass, from,
-         to, in, out);
+  Launch(gpu, {BlocksFor(rows, items), kMergeThreads}, MergeGroups<Rows, Key>, rows, pass, from, to,
+         in, out);
   return to;
 }
 

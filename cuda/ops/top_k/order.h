@@ -26,6 +26,13 @@ JAXOPS_HD KeyFor<T> RealKey(T value) {
   return FloatKey(BitCast<Key>(value), Key{1} << (8 * sizeof(T) - 1), BitCast<Key>(kInfinity<T>));
 }
 
+// The inverse of RealKey, but for NaN and -0.
+template <class T>
+JAXOPS_HD T RealOfKey(KeyFor<T> key) {
+  constexpr KeyFor<T> kSign = KeyFor<T>{1} << (8 * sizeof(T) - 1);
+  return BitCast<T>(key >= kSign ? key - kSign : (kSign - key) | kSign);
+}
+
 #ifdef __CUDACC__
 // On a GPU, adding zero to a float32 turns -0 into 0 and every NaN into 0x7fffffff.
 __device__ inline int32_t CanonicalBits(float value) { return __float_as_int(__fadd_rn(value, 0)); }

@@ -198,7 +198,7 @@ template <class Rows, class Key>
 void ReduceRuns(const Gpu& gpu, const Rows& rows, Pass pass, Runs runs, Finalists<Key> out,
                 bool starts_early) {
   const BlockPlan plan(pass.rows, runs, sizeof(typename Rows::Element), sizeof(Key));
-  const Grid grid{BlocksFor(rows, pass.rows * runs.count, 1), plan.threads, plan.shared_bytes,
+  const Grid grid{BlocksFor(rows, pass.rows * runs.count), plan.threads, plan.shared_bytes,
                   starts_early};
   // Launch does not know that the kernel's static memory counts against the default limit too.
   if (grid.shared_bytes > 40 << 10) AllowShared(SelectRuns<Rows, Key>, plan.kMostSharedBytes);

@@ -182,7 +182,7 @@ bool SelectInTeams(const Gpu& gpu, const Rows& rows) {
   const int warp_keys = Tournament<Key>::Size(team.batches * Reader<Rows>::kKeys) +
                         RoundUp(teams * shape.k * sizeof(uint16_t), 16) / sizeof(Key);
   Grid grid = WarpGrid(CeilDiv(shape.rows, teams), warp_keys * sizeof(Key));
-  grid.blocks = BlocksFor(rows, grid.blocks, 1);
+  grid.blocks = BlocksFor(rows, grid.blocks);
   Launch(gpu, grid, SelectShortRows<Rows>, rows, team, warp_keys);
   return true;
 }

@@ -227,8 +227,7 @@ __global__ void CopyPassing(const __grid_constant__ Rows rows, Pass pass, Sieve<
 
 template <class Rows, class Key>
 void SieveRows(const Gpu& gpu, const Rows& rows, Pass pass, Sieve<Key> sieve, Finalists<Key> out) {
-  const Grid reading{BlocksFor(rows, pass.rows * sieve.blocks_per_row(), 1), sieve.kThreads, 0,
-                     true};
+  const Grid reading{BlocksFor(rows, pass.rows * sieve.blocks_per_row()), sieve.kThreads, 0, true};
   const Grid by_row{pass.rows, sieve.kRowThreads, 0, true};
   Launch(gpu, {pass.rows, sieve.kRowThreads}, NarrowRange<Key>, sieve, rows.shape.k, 0, true);
   for (int shift = 8 * sizeof(Key); shift > 0;) {

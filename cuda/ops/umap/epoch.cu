@@ -3,6 +3,7 @@
 // A lane holds a point of up to 8 coordinates in registers, so that a warp owns a cohort. Up to a
 // width of 256, several lanes hold 8 each. The warp fetches its cohort's repellers into shared
 // memory. A wider point stays in global memory, where a warp's lanes take its coordinates in turn.
+#include "common/floats.cuh"
 #include "ops/umap/epoch.h"
 #include "ops/umap/point.h"
 #include "ops/umap/rounds.cuh"
@@ -15,10 +16,9 @@ static_assert(kCohort == kWarp && kWidestInRegisters == kWarp * kWidestInLane);
 
 // As __powf, without its care for subnormal numbers.
 __device__ float Power(float base, float exponent) {
-  float logarithm, power;
+  float logarithm;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(base));
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent * logarithm));
-  return power;
+  return Exp2(exponent * logarithm);
 }
 
 __device__ __noinline__ double Power(double base, double exponent) {

@@ -29,7 +29,8 @@ find_sources(hopper_sources cuda/ops/*/hopper_*.cu)
 list(REMOVE_ITEM drivers ${cpu_sources})
 list(REMOVE_ITEM gpu_sources ${hopper_sources})
 # These may fuse multiplications with additions.
-find_sources(fused_cpu_sources cuda/ops/attention/*_cpu.cc cuda/ops/knn/filter_cpu.cc)
+find_sources(fused_cpu_sources cuda/common/matrix_cpu.cc cuda/ops/attention/*_cpu.cc
+             cuda/ops/knn/filter_cpu.cc cuda/ops/transformer/linear_cpu.cc)
 
 nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})

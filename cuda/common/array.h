@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/float_type.h"
 #include "common/portable.h"
 
 namespace jaxops {
@@ -118,6 +119,15 @@ class Integers {
   int64_t stride_;
   DType dtype_;
 };
+
+inline FloatType FloatTypeOf(DType dtype) {
+  if (dtype.kind == Kind::kBFloat) return FloatType::kBFloat;
+  if (dtype.kind != Kind::kFloat) {
+    throw std::invalid_argument("expected floats, got dtype " + dtype.name());
+  }
+  if (dtype.bytes == 2) return FloatType::kHalf;
+  return dtype.bytes == 4 ? FloatType::kFloat : FloatType::kDouble;
+}
 
 // Calls `f` with a value of float or double.
 template <class F>

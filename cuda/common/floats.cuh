@@ -2,7 +2,7 @@
 // header.
 #pragma once
 
-#include "common/basics.h"
+#include "common/float_type.h"
 
 namespace jaxops {
 
@@ -15,6 +15,11 @@ template <class T>
 inline constexpr bool kIsFp16 = false;
 template <>
 inline constexpr bool kIsFp16<Fp16> = true;
+
+template <class T>
+inline constexpr FloatType kTypeOf = !kIsNarrow<T> ? FloatType::kFloat
+                                     : kIsFp16<T>  ? FloatType::kHalf
+                                                   : FloatType::kBFloat;
 
 __device__ inline float Infinity() { return __int_as_float(0x7f800000); }
 

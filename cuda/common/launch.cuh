@@ -66,7 +66,9 @@ __device__ inline void AwaitPreviousKernel() {
 // beside static memory, or a larger size, which the kernel must then always ask for.
 template <class Kernel>
 void AllowShared(Kernel kernel, int64_t bytes) {
-  constexpr int kDefaultShared = 48 << 10, kCommonShared = 88 << 10;
+  // Static memory counts against the default limit too.
+  constexpr int kMostStatic = 11 << 10, kDefaultShared = (48 << 10) - kMostStatic,
+                kCommonShared = (99 << 10) - kMostStatic;
   if (bytes <= kDefaultShared) return;
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              Max<int64_t>(bytes, kCommonShared)));
@@ -108,6 +110,12 @@ __device__ inline void PrefetchToL2(const void* address) {
 
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t GlobalThreads() { return int64_t{gridDim.x} * blockDim.x; }
+
+// The dynamic shared memory, aligned for any swizzle.
+__device__ inline char* AlignedShared() {
+  extern __shared__ __align__(1024) char aligned_shared[];
+  return aligned_shared;
+}
 
 // This warp's part of the dynamic shared memory, when each has `count` elements.
 template <class T>

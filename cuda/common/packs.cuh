@@ -3,16 +3,9 @@
 
 #include "common/broadcast.h"
 #include "common/launch.cuh"
+#include "common/vector.cuh"
 
 namespace jaxops {
-
-// Registers, as one or more wide loads fill them.
-template <class T, int kCount>
-struct alignas(Min<size_t>(kCount * sizeof(T), 16)) Vector {
-  T at[kCount];
-
-  __device__ static bool IsAt(const void* address) { return IsAligned(address, alignof(Vector)); }
-};
 
 // 16 bytes of elements, at first zero. Narrow ones share words, or each would take a register.
 template <class T>

@@ -17,15 +17,6 @@ int64_t Reach(int64_t window) { return window < 0 ? 1ll << 33 : Min<int64_t>(win
 
 }  // namespace
 
-FloatType FloatTypeOf(DType dtype) {
-  if (dtype.kind == Kind::kBFloat) return FloatType::kBFloat;
-  if (dtype.kind != Kind::kFloat) {
-    throw std::invalid_argument("expected floats, got dtype " + dtype.name());
-  }
-  if (dtype.bytes == 2) return FloatType::kHalf;
-  return dtype.bytes == 4 ? FloatType::kFloat : FloatType::kDouble;
-}
-
 Heads HeadsOf(const Array& array) {
   if (!array.present) return {};
   return {.data = static_cast<char*>(array.data),

@@ -30,7 +30,6 @@ void Forward(const Cpu&, const Problem&, const ForwardResults&, Arena);
 void Forward(const Gpu&, const Problem&, const ForwardResults&, Arena);
 
 // Views of arrays. Each throws if an extent is too large for it.
-FloatType FloatTypeOf(DType dtype);
 Heads HeadsOf(const Array& array);  // An array of three axes has one dimension to a head.
 RowIntegers RowIntegersOf(const Array& array);
 Pairs PairsOf(const Array& array);

@@ -4,8 +4,8 @@
 // It reads no new token from the cache, so those may be appended at any time.
 #pragma once
 
+#include "common/products.cuh"
 #include "ops/attention/decode_plan.cuh"
-#include "ops/attention/products.cuh"
 
 namespace jaxops {
 

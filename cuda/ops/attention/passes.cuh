@@ -6,6 +6,7 @@
 // result.
 #pragma once
 
+#include "common/dispatch.cuh"
 #include "common/launch.cuh"
 #include "ops/attention/coverage.h"
 #include "ops/attention/item_order.h"
@@ -48,26 +49,8 @@ void HopperBackward(const Gpu&, const AttentionPass&, const Gradients&);
 int64_t BiasGradientScratchBytes(const Pairs& d_bias, const Problem&);
 void BiasGradient(const Gpu&, const AttentionPass&, const Gradients&, const Pairs& d_bias, Arena);
 
-// The dynamic shared memory, aligned for any swizzle.
-__device__ inline char* AlignedShared() {
-  extern __shared__ __align__(1024) char aligned_shared[];
-  return aligned_shared;
-}
-
 JAXOPS_HD inline int WidestHead(const Problem& problem) {
   return Max(problem.key.dims, problem.value.dims);
-}
-
-// Calls `f` with a value of a narrow type.
-template <class F>
-void WithNarrow(FloatType type, F f) {
-  type == FloatType::kHalf ? f(Fp16{}) : f(Bf16{});
-}
-
-template <class F>
-void WithFloat(FloatType type, F f) {
-  if (type == FloatType::kDouble) throw std::invalid_argument("the GPU has no float64 attention");
-  type == FloatType::kFloat ? f(float{}) : WithNarrow(type, f);
 }
 
 // Calls f<whether the scores need shaping>().

@@ -2,7 +2,7 @@
 // through two stages of shared memory, by cp.async.
 #pragma once
 
-#include "ops/attention/products.cuh"
+#include "common/products.cuh"
 #include "ops/attention/walk.cuh"
 
 namespace jaxops {
@@ -20,7 +20,7 @@ __device__ void FetchTile(Rows<T, kDims> to, int count, const Problem& problem, 
   const int teams = blockDim.x / kFetchLanes, team = threadIdx.x / kFetchLanes,
             dims = source.dims - first_dim;
   const int64_t stride = source.slot_bytes();
-  if (to.CanCopy(source) && !is_paged && wanted.begin <= first && first + count <= wanted.end) {
+  if (CanCopy(to, source) && !is_paged && wanted.begin <= first && first + count <= wanted.end) {
     const char* from = origin + (first + team) * stride;
 #pragma unroll 1
     for (int i = team; i < count; i += teams, from += teams * stride) to.Copy(i, from, dims);
@@ -33,7 +33,7 @@ __device__ void FetchTile(Rows<T, kDims> to, int count, const Problem& problem, 
                          : is_paged ? problem.KeySlot(row, position)
                                     : position;
     const char* from = origin + Max<int64_t>(slot, 0) * stride;
-    if (to.CanCopy(source)) {
+    if (CanCopy(to, source)) {
       to.Copy(i, from, slot < 0 ? 0 : dims);
     } else {
       to.Convert(i, from, slot < 0 ? 0 : dims, source.type);

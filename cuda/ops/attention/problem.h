@@ -4,18 +4,12 @@
 // A row is one sequence. The rows of all elements of a vmapped batch are numbered in one series.
 #pragma once
 
-#include "common/basics.h"
+#include "common/float_type.h"
 
 namespace jaxops {
 
 // The sum of two positions, or of a position and a tile, then fits an int.
 inline constexpr int kMostTokens = 1 << 29;
-
-enum class FloatType { kHalf, kBFloat, kFloat, kDouble };
-
-JAXOPS_HD constexpr int BytesOf(FloatType type) {
-  return type == FloatType::kDouble ? 8 : type == FloatType::kFloat ? 4 : 2;
-}
 
 // The division is slow, and needed only for an operand that vmap shares.
 JAXOPS_HD constexpr int Wrap(int row, int rows) { return row < rows ? row : row % rows; }

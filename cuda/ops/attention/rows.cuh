@@ -2,85 +2,16 @@
 // and alignment. NVRTC can compile this header.
 #pragma once
 
-#include "common/mma.cuh"
+#include "common/shared_rows.cuh"
 #include "ops/attention/problem.h"
 
 namespace jaxops {
 
-template <class T>
-inline constexpr FloatType kTypeOf = !kIsNarrow<T> ? FloatType::kFloat
-                                     : kIsFp16<T>  ? FloatType::kHalf
-                                                   : FloatType::kBFloat;
-
-// So many neighbouring lanes fetch one head together.
-inline constexpr int kFetchLanes = 8;
-
-// Row r has its pieces of 16 bytes in the order of their index XOR r % 8, which puts the same piece
-// of eight successive rows in different banks. Padding would too, but copies to rows that do not
-// start at a multiple of 128 bytes lose 6% of the memory's bandwidth.
-__device__ inline int Swizzle(unsigned row, int byte) { return byte ^ row % 8 * 16; }
-
-template <class T>
-__device__ __noinline__ void FetchElements(char* to, int row, int width, const char* from,
-                                           FloatType type, int count) {
-  const auto read = [&]<class Stored>(const Stored* elements) {
-#pragma unroll 4
-    for (int i = Lane() % kFetchLanes; i < width; i += kFetchLanes) {
-      *reinterpret_cast<T*>(to + Swizzle(row, i * sizeof(T))) =
-          RoundTo<T>(i < count ? Widen(elements[i]) : 0);
-    }
-  };
-  if (kIsNarrow<T> || type == FloatType::kFloat) return read(reinterpret_cast<const T*>(from));
-  if (type == FloatType::kHalf) return read(reinterpret_cast<const Fp16*>(from));
-  read(reinterpret_cast<const Bf16*>(from));
-}
-
-// Heads in shared memory, one to a row, filled up with zeros.
+// Whether whole heads can be copied into a tile as they are.
 template <class T, int kDims>
-struct Rows {
-  static constexpr int kBytes = kDims * sizeof(T), kLine = 128;
-
-  char* memory;  // At a multiple of kLine.
-
-  // A lane's place in the first 32 bytes of a row, from which it moves in whole steps.
-  struct Spot {
-    uint32_t address;
-
-    // By a multiple of 8 rows, and of 32 bytes.
-    __device__ uint32_t operator()(int rows, unsigned dims) const {
-      const unsigned bytes = dims * sizeof(T);
-      return (address ^ bytes % kLine) + rows * kBytes + bytes / kLine * kLine;
-    }
-  };
-
-  // `row` is a multiple of 8.
-  __device__ Rows From(int row) const { return {memory + row * kBytes}; }
-
-  __device__ Spot At(int row, int byte) const {
-    return {SharedAddress(memory) + row * kBytes + Swizzle(row, byte)};
-  }
-
-  // Whether whole heads can be copied as they are.
-  __device__ static bool CanCopy(const Heads& source) {
-    return source.type == kTypeOf<T> && source.is_aligned();
-  }
-
-  // Starts to fill a row with the `count` elements at `from`, and then zeros.
-  template <bool kReadOnce = false>
-  __device__ void Copy(int row, const char* from, int count) const {
-    const int first = Lane() % kFetchLanes * 16, bytes = count * sizeof(T) - first;
-    const uint32_t to = At(row, first).address;
-#pragma unroll
-    for (int offset = 0; offset < kBytes; offset += kLine) {
-      CopyAsyncOrClear<kReadOnce>(to + offset, from + first + offset, offset < bytes);
-    }
-  }
-
-  // As Copy, for any alignment and type.
-  __device__ void Convert(int row, const char* from, int count, FloatType type) const {
-    FetchElements<T>(memory + row * kBytes, row, kDims, from, type, count);
-  }
-};
+__device__ bool CanCopy(Rows<T, kDims>, const Heads& source) {
+  return source.type == kTypeOf<T> && source.is_aligned();
+}
 
 // Writes one side of a fragment to a head of `target`, unless `head` is null. The warp calls this
 // together.

@@ -8,7 +8,7 @@
 #include <array>
 
 #include "common/simd.h"
-#include "ops/attention/matrix_cpu.h"
+#include "ops/attention/heads_cpu.h"
 
 namespace jaxops {
 

@@ -181,10 +181,7 @@ void Sweep(const Gpu& gpu, const Search<T>& search, QueryRange range, Arena scra
       lists,
       lists + int64_t{plan.lists} * SweepPlan::Capacity(plan.k)};
   const int64_t warp_bytes = job.buffered() * sizeof(Entry);
-  // AllowShared counts dynamic memory alone, so a size just within its default is raised.
-  const int64_t bytes = job.cutters() * warp_bytes;
-  Launch(gpu, {plan.blocks, kThreads, bytes > 44 << 10 ? Max<int64_t>(bytes, 49 << 10) : bytes},
-         SweepKernel<T>, job);
+  Launch(gpu, {plan.blocks, kThreads, job.cutters() * warp_bytes}, SweepKernel<T>, job);
   Grid merge = WarpGrid(search.batch * range.count, warp_bytes);
   merge.blocks = Min<int64_t>(merge.blocks, 4 * plan.blocks);
   Launch(gpu, merge, MergeKernel<T>, job);

@@ -200,8 +200,6 @@ void ReduceRuns(const Gpu& gpu, const Rows& rows, Pass pass, Runs runs, Finalist
   const BlockPlan plan(pass.rows, runs, sizeof(typename Rows::Element), sizeof(Key));
   const Grid grid{BlocksFor(rows, pass.rows * runs.count), plan.threads, plan.shared_bytes,
                   starts_early};
-  // Launch does not know that the kernel's static memory counts against the default limit too.
-  if (grid.shared_bytes > 40 << 10) AllowShared(SelectRuns<Rows, Key>, plan.kMostSharedBytes);
   Launch(gpu, grid, SelectRuns<Rows, Key>, rows, pass, runs, plan, out);
 }
 

@@ -1,6 +1,6 @@
 // Matrix products. A block of a few rows and up to three vectors of columns is summed in registers:
 // each step broadcasts elements of `left`, which may thus have any layout, and loads from `right`.
-#include "ops/attention/matrix_cpu.h"
+#include "common/matrix_cpu.h"
 
 #include "common/simd.h"
 

@@ -4,7 +4,7 @@
 // largest of the four products give float32's accuracy.
 #pragma once
 
-#include "ops/attention/rows.cuh"
+#include "common/shared_rows.cuh"
 
 namespace jaxops {
 

@@ -34,7 +34,7 @@ def split_of(x: Array) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
-def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Array) -> Array:
+def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Any) -> Array:
     """Leaves explicitly split operands to XLA's partitioner, and gives the result this split."""
     return split_each_as([split], lambda *xs: [function(*xs)], *operands)[0]
 
@@ -42,7 +42,7 @@ def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Ar
 def split_each_as(
     splits: Sequence[Sequence[Any]], function: Callable[..., Sequence[Array]], *operands: Any
 ) -> Sequence[Array]:
-    """``split_as`` for several results, and for operands that are pytrees."""
+    """``split_as`` for several results."""
     sharding = _first_split(jax.typeof(x).sharding for x in jax.tree.leaves(operands))
     if sharding is None:
         return function(*operands)

@@ -70,9 +70,9 @@ class LinearOp(Op):
         return on_bits
 
     def _jvp(
-        self, operands: Sequence[Array], tangents: Sequence[Any], batch_rank: int, **params: Any
+        self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> tuple[Sequence[Array], list[Any]]:
-        bind = functools.partial(self._primitive.bind, batch_rank=batch_rank, **params)
+        bind = functools.partial(self._primitive.bind, **params)
         results = bind(*operands)
         moved = [
             ad.instantiate_zeros(tangents[i]) if i in self._linear else x

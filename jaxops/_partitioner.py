@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxops._floats import wide_dtype
 
 Axes = tuple[str, ...]
 """The mesh axes that split one dimension, the major one first."""
@@ -102,6 +104,22 @@ def _factors(arrays: Sequence[Names], side: str) -> str:
         " ".join(name or f"{side}_{i}_{j}" for j, name in enumerate(names))
         for i, names in enumerate(arrays)
     )
+
+
+def axes_like(model: Any, names: Names) -> tuple[Mesh, dict[str, Axes]]:
+    """Splits each name as this array does, as far as that is even."""
+    mesh, split = as_mesh(model.sharding, model.ndim)
+    dimensions = zip(names, split, model.shape, strict=True)
+    return mesh, {name: dividing(mesh, axes, size) for name, axes, size in dimensions if name}
+
+
+def useful_parts(array: tuple[Any, Names]) -> int:
+    x, names = array
+    return math.prod(n for n, name in zip(parts(x.sharding, x.ndim), names, strict=True) if name)
+
+
+def sum_over(axes: Axes, x: Array) -> Array:
+    return lax.psum(x.astype(wide_dtype(x.dtype)), axes).astype(x.dtype) if axes else x
 
 
 def parts(sharding: Sharding, rank: int) -> tuple[int, ...]:

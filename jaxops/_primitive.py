@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
@@ -20,7 +21,7 @@ from jaxops import _lowering, _native
 from jaxops._batches import batch_shape, batch_sharding, over_batch, spread_batch, vary_alike, whole
 
 Implementation = Literal["native", "xla"] | None
-Static = int | float | tuple[int, ...]
+Static = int | float | tuple[int, ...] | np.dtype[Any]
 
 
 class Default(enum.Enum):
@@ -43,7 +44,11 @@ class Op:
         reference: computes the results in plain JAX.
         recompute: takes the results before the operands, and computes the leading, floating results
             again in plain JAX with the integer ones held fixed. Every derivative of the op is a
-            derivative of this. Without it, differentiating raises.
+            derivative of this.
+        tangents: takes the place of ``recompute`` where gradients have kernels, and usually calls a
+            ``Derivative``. It gets the whole batch: the operands, the results and the operands'
+            tangents as three sequences, with None for a zero, and then the keywords of the call.
+            It gives the tangents of the leading results. With neither, differentiating raises.
         written: for each operand that is updated in place, the result that takes its buffer. No
             operand before it may be absent.
     """
@@ -55,11 +60,13 @@ class Op:
         results: Callable[..., Sequence[jax.ShapeDtypeStruct]],
         reference: Callable[..., Sequence[Array]],
         recompute: Callable[..., Sequence[Array]] | None = None,
+        tangents: Callable[..., Sequence[Array]] | None = None,
         default: Default = Default.NATIVE,
         written: Mapping[int, int] | None = None,
     ) -> None:
         self._name, self._default, self._written = name, default, written or {}
-        self._results, self._reference, self._recompute = results, reference, recompute
+        self._results, self._reference = results, reference
+        self._recompute, self._tangents = recompute, tangents
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -114,30 +121,41 @@ class Op:
         return results, [0] * len(results)
 
     def _jvp(
-        self, operands: Sequence[Array], tangents: Sequence[Any], batch_rank: int, **params: Any
+        self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> tuple[Sequence[Array], list[Any]]:
-        if self._recompute is None:
+        results = self._primitive.bind(*operands, **params)
+        moving = list(map(unless_zero, tangents))
+        if self._tangents:
+            floating = self._tangents(
+                in_places(operands, params), results, in_places(moving, params), **keywords(params)
+            )
+        else:
+            floating = self._recomputed_tangents(operands, results, moving, **params)
+        fixed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[len(floating) :]]
+        return results, [*floating, *fixed]
+
+    def _recomputed_tangents(
+        self,
+        operands: Sequence[Array],
+        results: Sequence[Array],
+        tangents: Sequence[Array | None],
+        batch_rank: int,
+        **params: Any,
+    ) -> Sequence[Array]:
+        if (recompute := self._recompute) is None:
             raise TypeError(
                 f"jaxops: {self._name} has no derivative. Pass the inputs of umap and fuzzy_graph "
                 "through jax.lax.stop_gradient."
             )
-        results = self._primitive.bind(*operands, batch_rank=batch_rank, **params)
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
-        def recompute(moved: dict[int, Array]) -> Sequence[Array]:
-            def one(*arrays: Array) -> Sequence[Array]:
-                assert self._recompute is not None
-                given = functools.partial(self._recompute, arrays[: len(results)])
-                return with_params(given, **params)(*arrays[len(results) :])
+        def one(*arrays: Array) -> Sequence[Array]:
+            given = functools.partial(recompute, arrays[: len(results)])
+            return with_params(given, **params)(*arrays[len(results) :])
 
-            current = [moved.get(i, x) for i, x in enumerate(operands)]
-            return over_batch(one, batch_rank)(*lax.stop_gradient(results), *current)
+        batched = functools.partial(over_batch(one, batch_rank), *lax.stop_gradient(results))
+        return tangents_of(batched, operands, tangents)
 
-        _, floating = jax.jvp(recompute, [{i: operands[i] for i in moving}], [moving])
-        fixed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[len(floating) :]]
-        return results, [*floating, *fixed]
-
-    def _defaults_to_native(self, ctx: Any) -> bool:
+    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
         if self._default is Default.NATIVE_ON_ONE_DEVICE:
             return _lowering.device_count(ctx) == 1
         return self._default is Default.NATIVE
@@ -157,7 +175,8 @@ class Op:
         implementation = params["implementation"]
         missing = self._missing_kernel(platform, ctx.avals_in)
         if implementation is None:
-            implementation = "native" if not missing and self._defaults_to_native(ctx) else "xla"
+            is_native = not missing and self._defaults_to_native(platform, ctx)
+            implementation = "native" if is_native else "xla"
         if implementation == "xla":
             return self._lower_reference(platform, ctx, *operands, **params)
         if missing or platform is None:
@@ -201,3 +220,34 @@ def with_params(
         return function(*(next(rest) if there else None for there in present), **dict(static))
 
     return call
+
+
+def in_places(given: Sequence[Any], params: Mapping[str, Any]) -> tuple[Any, ...]:
+    """With None for each absent operand."""
+    return with_params(lambda *operands, **_: operands, **params)(*given)
+
+
+def keywords(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that call another op as this one was called."""
+    return dict(params["static"], **{key: params[key] for key in ("implementation", "batch_rank")})
+
+
+def unless_zero(x: Any) -> Any:
+    return None if isinstance(x, ad.Zero) else x
+
+
+def tangents_of(
+    function: Callable[..., Any], operands: Sequence[Any], tangents: Sequence[Array | None]
+) -> Any:
+    """Forward mode, in those of the leading operands that have a tangent."""
+    moving = {i: x for i, x in enumerate(tangents) if x is not None}
+    return jax.jvp(
+        lambda moved: function(*(moved.get(i, x) for i, x in enumerate(operands))),
+        [{i: operands[i] for i in moving}],
+        [moving],
+    )[1]
+
+
+def from_operands(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """The ``recompute`` of an op that has no integer results to hold fixed."""
+    return lambda _, *operands, **static: reference(*operands, **static)

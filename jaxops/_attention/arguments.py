@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._attention.reference import NO_LIMIT, wide_dtype, zero_past
+from jaxops._attention.reference import NO_LIMIT, zero_past
 from jaxops._checks import INT32_MAX, Checks
+from jaxops._floats import wide_dtype
 
 MOST_TOKENS = 2**29
 """The sum of two positions then fits an int32."""

@@ -16,11 +16,10 @@ from jaxops._attention.arguments import (
 )
 from jaxops._attention.cache_reference import append_and_attend
 from jaxops._attention.kernels import AttentionOp
-from jaxops._attention.primitives import from_operands
-from jaxops._attention.reference import wide_dtype
 from jaxops._batches import split_each_as, split_of
 from jaxops._checks import INT32_MAX
-from jaxops._primitive import Implementation
+from jaxops._floats import wide_dtype
+from jaxops._primitive import Implementation, from_operands
 
 
 class KVCache(NamedTuple):

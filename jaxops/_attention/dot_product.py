@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxops._attention.arguments import AttentionChecks, scaled
 from jaxops._attention.primitives import forward
-from jaxops._attention.reference import Inputs, attend, wide_dtype
+from jaxops._attention.reference import Inputs, attend
 from jaxops._batches import split_each_as, split_of
+from jaxops._floats import wide_dtype
 from jaxops._primitive import Implementation
 
 

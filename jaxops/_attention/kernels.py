@@ -11,12 +11,9 @@ from jax.interpreters import mlir
 
 from jaxops import _partitioner
 from jaxops._attention import sharding
+from jaxops._floats import uncovered
 from jaxops._primitive import Op, with_params
 
-_DTYPES = {
-    "cpu": ("float16", "bfloat16", "float32", "float64"),
-    "cuda": ("float16", "bfloat16", "float32"),
-}
 _LARGEST_GPU_HEAD = 256
 _GPU_ACCESS_BYTES = 16
 
@@ -37,13 +34,10 @@ class AttentionOp(Op):
     def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
         if platform is None:
             return super()._missing_kernel(platform, avals)
-        for x in avals[:3]:
-            if x.dtype.name not in _DTYPES[platform]:
-                covered = ", ".join(_DTYPES[platform])
-                return f"{platform.upper()} kernels for {covered} only, got {x.dtype}"
-            if platform == "cuda" and x.shape[-1] > _LARGEST_GPU_HEAD:
-                return f"CUDA kernels for head sizes up to {_LARGEST_GPU_HEAD}, got {x.shape[-1]}"
-        return None
+        widest = max(x.shape[-1] for x in avals[:3])
+        if platform == "cuda" and widest > _LARGEST_GPU_HEAD:
+            return f"CUDA kernels for head sizes up to {_LARGEST_GPU_HEAD}, got {widest}"
+        return uncovered(platform, avals[:3])
 
     def _lower_kernel(
         self, platform: str, ctx: Any, *operands: Any, **params: Any

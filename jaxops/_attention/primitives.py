@@ -1,94 +1,36 @@
-"""The three primitives of attention.
+"""The three primitives of attention: the forward one, its ``Derivative``, and the backward one.
 
-The forward one has a kernel. Its derivative is the tangent one, which is linear and runs the
-reference. The transpose of that is the backward one, which has a kernel again. So ``grad`` runs
-only kernels, and every other derivative is the reference's.
-
-The tangent and backward primitives take the inputs, and then ``out`` and ``normalizers``, which
-spare the backward kernel a forward pass. Their references ignore those two and start from the
-inputs, so a higher derivative counts each path once.
+The last two take the inputs, and then ``out`` and ``normalizers``, which spare the backward kernel
+a forward pass. Their references ignore those two and start from the inputs, so a higher derivative
+counts each path once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.interpreters import ad
 
 from jaxops._attention.kernels import AttentionOp
-from jaxops._attention.reference import Inputs, attend, wide_dtype
-from jaxops._primitive import Op, with_params
+from jaxops._attention.reference import Inputs, attend
+from jaxops._derivative import Derivative
+from jaxops._floats import wide_dtype
+from jaxops._primitive import from_operands, tangents_of
 
 _INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs"
 _INPUTS = len(Inputs._fields)
 _SAVED = _INPUTS + 2
-_FLOATS = Inputs._fields[:4]
+_FLOATS = 4
 
 
-class _Forward(AttentionOp):
-    def _jvp(
-        self, operands: Sequence[Array], tangents: Sequence[Any], batch_rank: int, **params: Any
-    ) -> tuple[Sequence[Array], list[Any]]:
-        params["batch_rank"] = batch_rank
-        results = out, _, normalizers = self._primitive.bind(*operands, **params)
-        moving = map(_unless_zero, _in_places(tangents, params)[: len(_FLOATS)])
-        inputs = _in_places(operands, params)
-        moved = _tangent(*inputs, out, normalizers, *moving, **_arguments(**params))
-        return results, [*moved, ad.Zero(jax.typeof(normalizers).to_tangent_aval())]
+def _tangents(inputs: Any, results: Any, tangents: Any, **keywords: Any) -> Sequence[Array]:
+    out, _, normalizers = results
+    return _derivative(*inputs, out, normalizers, *tangents[:_FLOATS], **keywords)
 
 
-class _Tangent(Op):
-    """It has no kernel. Its ``implementation`` is that of its transpose."""
-
-    def __init__(self, name: str, **op: Any) -> None:
-        super().__init__(name, **op)
-        ad.primitive_transposes[self._primitive] = self._transpose
-
-    def _lower(
-        self, platform: str | None, ctx: Any, *operands: Any, **params: Any
-    ) -> Sequence[Any]:
-        return self._lower_reference(platform, ctx, *operands, **params)
-
-    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-        placed = _in_places(operands, params)
-        saved, tangents = placed[:_SAVED], placed[_SAVED:]
-        gradients = _backward(
-            *saved,
-            ad.instantiate_zeros(cotangents[0]),
-            _unless_zero(cotangents[1]),
-            with_bias=ad.is_undefined_primal(tangents[-1]),
-            **_arguments(**params),
-        )
-        wanted = [
-            _sum_to(x.aval, gradients[i]) if ad.is_undefined_primal(x) else None
-            for i, x in enumerate(tangents)
-            if x is not None
-        ]
-        return [None] * (len(operands) - len(wanted)) + wanted
-
-
-def _in_places(given: Sequence[Any], params: dict[str, Any]) -> tuple[Any, ...]:
-    """With None for each absent operand."""
-    return with_params(lambda *operands, **_: operands, **params)(*given)
-
-
-def _arguments(*, static: Any, present: Any, **others: Any) -> dict[str, Any]:
-    """The keywords that call another op as this one was called."""
-    return dict(static, **others)
-
-
-def _unless_zero(x: Any) -> Any:
-    return None if isinstance(x, ad.Zero) else x
-
-
-def _sum_to(aval: Any, gradient: Array) -> Array:
-    """An operand that the batch shares gets the sum of its gradients."""
-    shared = tuple(i for i, n in enumerate(aval.shape) if n != gradient.shape[i])
-    if shared:
-        gradient = gradient.sum(shared, wide_dtype(gradient.dtype), keepdims=True)
-    return gradient.astype(aval.dtype)
+def _gradients(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> Sequence[Array]:
+    return _backward(*saved, *cotangents, with_bias=wanted[-1] is not None, **keywords)
 
 
 def _forward_results(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
@@ -112,13 +54,9 @@ def _forward_reference(*operands: Any, **static: Any) -> list[Array]:
 
 
 def _tangent_reference(*operands: Any, **static: Any) -> Sequence[Array]:
-    inputs, tangents = Inputs(*operands[:_INPUTS]), operands[_SAVED:]
-    moving = {name: x for name, x in zip(_FLOATS, tangents, strict=True) if x is not None}
-    return jax.jvp(
-        lambda moved: attend(inputs._replace(**moved), **static),
-        [{name: getattr(inputs, name) for name in moving}],
-        [moving],
-    )[1]
+    return tangents_of(
+        lambda *xs: attend(Inputs(*xs), **static), operands[:_INPUTS], operands[_SAVED:]
+    )
 
 
 def _backward_reference(*operands: Any, with_bias: bool, **static: Any) -> Sequence[Array]:
@@ -132,23 +70,20 @@ def _backward_reference(*operands: Any, with_bias: bool, **static: Any) -> Seque
     return jax.vjp(forward, *floats)[1](cotangents)
 
 
-def from_operands(reference: Callable[..., Any]) -> Callable[..., Any]:
-    """The ``recompute`` of an op that has no integer results to hold fixed."""
-    return lambda _, *operands, **static: reference(*operands, **static)
-
-
-forward = _Forward(
+forward = AttentionOp(
     "attention",
     results=_forward_results,
     reference=_forward_reference,
+    tangents=_tangents,
     axes=lambda *_, **__: f"{_INPUT_AXES}->btnv,btn,btn2",
     pads_heads=True,
 )
-_tangent = _Tangent(
+_derivative = Derivative(
     "attention_tangent",
     results=lambda *operands, **_: _forward_results(*operands)[:2],
     reference=_tangent_reference,
-    recompute=from_operands(_tangent_reference),
+    saved=_SAVED,
+    gradients=_gradients,
 )
 _backward = AttentionOp(
     "attention_backward",

@@ -1,12 +1,12 @@
 """Attention in plain JAX. It defines what the kernels compute."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._checks import INT32_MAX
+from jaxops._floats import wide_dtype
 
 NO_LIMIT = -1
 """For a side of the window."""
@@ -25,10 +25,6 @@ class Inputs(NamedTuple):
     query_offset: Array | None = None
     query_segments: Array | None = None
     key_segments: Array | None = None
-
-
-def wide_dtype(*dtypes: Any) -> np.dtype[Any]:
-    return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
 
 
 def attend(

@@ -13,8 +13,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _partitioner
-from jaxops._attention.reference import wide_dtype
-from jaxops._partitioner import Axes, Names, Plan, as_mesh, dividing, parts, size_of
+from jaxops._partitioner import (
+    Axes,
+    Names,
+    Plan,
+    axes_like,
+    dividing,
+    parts,
+    size_of,
+    sum_over,
+    useful_parts,
+)
 
 _HEADS = -2
 _KEY = 1
@@ -53,15 +62,10 @@ def _plan(
     """Follows the operand ``cache``, which must not move, or else the array that is split most."""
     arrays = list(zip([*operands, *results], all_names, strict=True))
     if cache is None:
-        model, names = max(arrays[0], arrays[len(operands)], arrays[_KEY], key=_useful_parts)
+        model, names = max(arrays[0], arrays[len(operands)], arrays[_KEY], key=useful_parts)
     else:
         model, names = arrays[cache]
-    mesh, split = as_mesh(model.sharding, model.ndim)
-    axes = {
-        name: dividing(mesh, along, extent)
-        for name, along, extent in zip(names, split, model.shape, strict=True)
-        if name
-    }
+    mesh, axes = axes_like(model, names)
     key = operands[_KEY]
     axes["n"] = axes["k"] = axes.get("n") or axes.get("k", ())
     if key.shape[_HEADS] % size_of(mesh, axes["n"]):
@@ -77,16 +81,7 @@ def _plan(
         tuple(a for a in working if not any(a in axes.get(name or "", ()) for name in names))
         for _, names in arrays[len(operands) :]
     ]
-    return Plan(mesh, axes, lambda *xs: list(map(_sum_over, summed, call(*xs))))
-
-
-def _useful_parts(array: tuple[Any, Names]) -> int:
-    x, names = array
-    return math.prod(n for n, name in zip(parts(x.sharding, x.ndim), names, strict=True) if name)
-
-
-def _sum_over(axes: Axes, x: Array) -> Array:
-    return lax.psum(x.astype(wide_dtype(x.dtype)), axes).astype(x.dtype) if axes else x
+    return Plan(mesh, axes, lambda *xs: list(map(sum_over, summed, call(*xs))))
 
 
 def _on_own_key_heads(

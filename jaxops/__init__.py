@@ -1,4 +1,4 @@
-"""Attention, exact neighbours, UMAP, masks and slices, as CUDA and CPU kernels inside ``jit``."""
+"""Exact neighbours, UMAP, transformer ops, masks and slices, as CUDA and CPU kernels in ``jit``."""
 
 from jaxops import flax as flax
 from jaxops._attention.cache import KVCache, cached_attention
@@ -12,6 +12,10 @@ from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_
 from jaxops._native import VERSION as __version__
 from jaxops._slices import slice_assign, take
 from jaxops._top_k import TopK, top_k
+from jaxops._transformer.dense import linear
+from jaxops._transformer.gate import swiglu
+from jaxops._transformer.norm import Normed, add_rms_norm, rms_norm
+from jaxops._transformer.rotary import rope
 from jaxops._umap.embed import umap
 from jaxops._umap.graph import FuzzyGraph, fuzzy_graph
 
@@ -21,22 +25,28 @@ __all__ = [
     "Info",
     "KVCache",
     "Neighbors",
+    "Normed",
     "Selection",
     "TopK",
     "__version__",
+    "add_rms_norm",
     "cached_attention",
     "dot_product_attention",
     "flatnonzero",
     "fuzzy_graph",
     "info",
     "knn",
+    "linear",
     "masked_count",
     "masked_fill",
     "masked_prefix_sum",
     "masked_scatter",
     "masked_select",
     "pairwise_distances",
+    "rms_norm",
+    "rope",
     "slice_assign",
+    "swiglu",
     "take",
     "top_k",
     "umap",

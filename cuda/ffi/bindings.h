@@ -16,6 +16,10 @@
 #include "ops/slices/assign.h"
 #include "ops/slices/take.h"
 #include "ops/top_k/top_k.h"
+#include "ops/transformer/linear.h"
+#include "ops/transformer/norm.h"
+#include "ops/transformer/rope.h"
+#include "ops/transformer/swiglu.h"
 #include "ops/umap/components.h"
 #include "ops/umap/eigenvectors.h"
 #include "ops/umap/layout.h"
@@ -264,11 +268,83 @@ struct CachedAttentionBinding {
   }
 };
 
+struct RmsNormBinding {
+  static constexpr auto kName = "jaxops_rms_norm";
+  static RmsNorm Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .residual = call.operand(1),
+            .weight = call.operand(2),
+            .eps = call.real("eps"),
+            .normed = call.result(0),
+            .sum = call.operand(1).present ? call.result(1) : Array{}};
+  }
+};
+
+struct AddRmsNormBinding : RmsNormBinding {
+  static constexpr auto kName = "jaxops_add_rms_norm";
+};
+
+struct RmsNormBackwardBinding {
+  static constexpr auto kName = "jaxops_rms_norm_backward";
+  static RmsNormBackward Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .weight = call.operand(1),
+            .d_normed = call.operand(2),
+            .d_sum = call.operand(3),
+            .eps = call.real("eps"),
+            .d_x = call.result(0),
+            .d_weight = call.integer("with_weight") ? call.result(1) : Array{}};
+  }
+};
+
+struct SwigluBinding {
+  static constexpr auto kName = "jaxops_swiglu";
+  static Swiglu Bind(const Call& call) {
+    return {.gate = call.operand(0), .up = call.operand(1), .out = call.result(0)};
+  }
+};
+
+struct SwigluBackwardBinding {
+  static constexpr auto kName = "jaxops_swiglu_backward";
+  static SwigluBackward Bind(const Call& call) {
+    return {.gate = call.operand(0),
+            .up = call.operand(1),
+            .d_out = call.operand(2),
+            .d_gate = call.result(0),
+            .d_up = call.result(1)};
+  }
+};
+
+struct RopeBinding {
+  static constexpr auto kName = "jaxops_rope";
+  static Rope Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .position = call.operand(1),
+            .frequencies = call.operand(2),
+            .residues = call.operand(3),
+            .interleaved = call.integer("interleaved") != 0,
+            .inverse = call.integer("inverse") != 0,
+            .rotated = call.result(0)};
+  }
+};
+
+struct LinearBinding {
+  static constexpr auto kName = "jaxops_linear";
+  static Linear Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .weight = call.operand(1),
+            .bias = call.operand(2),
+            .out = call.result(0)};
+  }
+};
+
 using Bindings =
     std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
                ComponentsBinding, EigenvectorsBinding, PartnersBinding, LayoutBinding,
                MaskedFillBinding, MaskedCountBinding, MaskedPrefixSumBinding, MaskedSelectBinding,
                FlatnonzeroBinding, MaskedScatterBinding, SliceAssignBinding, TakeBinding,
-               AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding>;
+               AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding, RmsNormBinding,
+               AddRmsNormBinding, RmsNormBackwardBinding, SwigluBinding, SwigluBackwardBinding,
+               RopeBinding, LinearBinding>;
 
 }  // namespace jaxops

@@ -1,0 +1,17 @@
+// Keeps the squares of a row within range. NVRTC can compile this header.
+#pragma once
+
+#include "common/basics.h"
+
+namespace jaxops::transformer {
+
+// A power of two to multiply a row by, given mean(x^2) + eps as it came out without one. It is 1
+// unless squares may have overflowed or vanished.
+template <class T>
+JAXOPS_HD constexpr T RowScale(T mean_square) {
+  constexpr T kLimit = sizeof(T) == 4 ? 0x1p80 : 0x1p640,
+              kScale = sizeof(T) == 4 ? 0x1p84 : 0x1p672;
+  return mean_square > kLimit ? 1 / kScale : mean_square < 1 / kLimit ? kScale : 1;
+}
+
+}  // namespace jaxops::transformer

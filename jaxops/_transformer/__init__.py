@@ -1,0 +1,1 @@
+"""The ops of a transformer's layer other than attention."""

@@ -1,0 +1,67 @@
+"""The gated activation of a transformer's feed-forward block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._checks import Checks
+from jaxops._derivative import Derivative
+from jaxops._floats import wide_dtype
+from jaxops._primitive import Default, Implementation, from_operands, tangents_of
+from jaxops._transformer.kernels import RowOp, same_shape
+
+
+def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = None) -> Array:
+    """``silu(gate) * up``, computed in float32 or wider and rounded to the dtype of ``gate``."""
+    check = Checks("swiglu")
+    check.implementation(implementation)
+    gate, up = check.floats("gate", gate), check.floats("up", up)
+    same_shape(check, ("up", "gate"), up, gate)
+    dtype = gate.dtype if gate.dtype == up.dtype else wide_dtype(gate.dtype, up.dtype)
+    (out,) = _swiglu(
+        gate.astype(dtype), up.astype(dtype), batch_rank=gate.ndim, implementation=implementation
+    )
+    return out.astype(gate.dtype)
+
+
+def _reference(gate: Array, up: Array) -> list[Array]:
+    wide = wide_dtype(gate.dtype)
+    return [(jax.nn.silu(gate.astype(wide)) * up.astype(wide)).astype(gate.dtype)]
+
+
+def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> Sequence[Array]:
+    return _derivative(*operands, *tangents, **keywords)
+
+
+def _gradients(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> Sequence[Array]:
+    return _backward(*saved, *cotangents, **keywords)
+
+
+def _backward_reference(gate: Array, up: Array, d_out: Array) -> Sequence[Array]:
+    return jax.vjp(_reference, gate, up)[1]([d_out])
+
+
+_swiglu = RowOp(
+    "swiglu",
+    results=lambda gate, _: [gate],
+    reference=_reference,
+    tangents=_tangents,
+    default=Default.XLA,
+)
+_derivative = Derivative(
+    "swiglu_tangent",
+    results=lambda gate, *_: [gate],
+    reference=lambda *operands: tangents_of(_reference, operands[:2], operands[2:]),
+    saved=2,
+    gradients=_gradients,
+)
+_backward = RowOp(
+    "swiglu_backward",
+    results=lambda gate, up, _: [gate, up],
+    reference=_backward_reference,
+    recompute=from_operands(_backward_reference),
+    default=Default.XLA,
+)

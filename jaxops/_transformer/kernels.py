@@ -1,0 +1,107 @@
+"""What the ops on rows share: which calls have kernels, and how those are split among devices."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxops import _partitioner
+from jaxops._checks import Checks
+from jaxops._floats import uncovered
+from jaxops._partitioner import Names, Plan
+from jaxops._primitive import Op
+
+
+class RowOp(Op):
+    """An op on floats. Where it can, it takes each row as an element of the batch.
+
+    Args:
+        floats: how many leading operands need a dtype that the kernels compute on.
+        axes: if more than the batch can be split among devices, the dimensions of the operands and
+            results as ``jnp.einsum`` would name them. "..." and capitals can be split. A result
+            that lacks such a dimension is a sum over it.
+    """
+
+    def __init__(self, name: str, *, floats: int = 1, axes: str | None = None, **op: Any) -> None:
+        super().__init__(name, **op)
+        self._floats, self._axes = floats, axes
+
+    def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
+        if platform is None:
+            return super()._missing_kernel(platform, avals)
+        return uncovered(platform, avals[: self._floats])
+
+    def _lower_kernel(
+        self, platform: str, ctx: Any, *operands: Any, **params: Any
+    ) -> Sequence[Any]:
+        if not all(x.size for x in ctx.avals_in):
+            # There is nothing to read, but a sum of nothing must still be written.
+            return self._lower_reference(platform, ctx, *operands, **params)
+        if self._axes is None or not _partitioner.can_partition(ctx):
+            return super()._lower_kernel(platform, ctx, *operands, **params)
+        given, made = (side.split(",") for side in self._axes.split("->"))
+        axes = [*itertools.compress(given, params["present"]), *made]
+        arrays = zip(axes, [*ctx.avals_in, *ctx.avals_out], strict=False)
+        names = [_names(letters, x) for letters, x in arrays]
+        call = functools.partial(self._primitive.bind, **params)
+        plan = functools.partial(_plan, call, names)
+        label = f"{self._name} {params}"
+        return _partitioner.lower(ctx, operands, call, label=label, names=names, plan=plan)
+
+
+def per_row(vector: Array | None, rank: int) -> Array | None:
+    """As an operand that all of a batch of this rank shares."""
+    return None if vector is None else vector.reshape((1,) * rank + vector.shape)
+
+
+def rows(check: Checks, name: str, value: Any) -> Array:
+    x = check.floats(name, value)
+    if not x.ndim:
+        raise check.value_error(f"{name} must have an axis, got shape (); reshape it to (1,)")
+    return x
+
+
+def vector(check: Checks, name: str, value: Any, length: int, reason: str) -> Array | None:
+    if value is None:
+        return None
+    x = check.floats(name, value)
+    if x.shape != (length,):
+        raise check.value_error(
+            f"{name} must have shape {(length,)} to match {reason}, got {x.shape}; "
+            "reshape it, or use jax.vmap for several"
+        )
+    return x
+
+
+def same_shape(check: Checks, names: tuple[str, str], x: Array, like: Array) -> None:
+    if x.shape != like.shape:
+        raise check.value_error(
+            f"{names[0]} must have the shape of {names[1]}, {like.shape}, got {x.shape}; "
+            "reshape it, or use jnp.broadcast_to"
+        )
+
+
+def _names(letters: str, x: Any) -> Names:
+    """A dimension of size 1 is broadcast, so every device needs it."""
+    last = [letter if letter.isupper() else None for letter in letters.removeprefix("...")]
+    names = [*(f"leading_{i}" for i in range(x.ndim - len(last))), *last]
+    return [name if size > 1 else None for name, size in zip(names, x.shape, strict=True)]
+
+
+def _plan(
+    call: Callable[..., Sequence[Array]],
+    names: Sequence[Names],
+    operands: Sequence[Any],
+    results: Sequence[Any],
+) -> Plan:
+    """Follows the first result or the first operand, whichever is split more."""
+    result_names = names[len(operands) :]
+    models = (results[0], result_names[0]), (operands[0], names[0])
+    mesh, axes = _partitioner.axes_like(*max(models, key=_partitioner.useful_parts))
+    summed = [
+        tuple(axis for name, along in axes.items() if name not in own for axis in along)
+        for own in result_names
+    ]
+    return Plan(mesh, axes, lambda *xs: list(map(_partitioner.sum_over, summed, call(*xs))))

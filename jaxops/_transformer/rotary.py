@@ -1,0 +1,189 @@
+"""Rotary position embedding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jaxops._batches import split_as, split_of
+from jaxops._checks import Checks
+from jaxops._derivative import sum_to
+from jaxops._floats import wide_dtype
+from jaxops._primitive import Default, Implementation, from_operands, in_places, keywords
+from jaxops._transformer.kernels import RowOp, per_row
+
+
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike,
+    *,
+    base: float = 10000.0,
+    frequencies: ArrayLike | None = None,
+    interleaved: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """Rotates pair i of each head by its token's position times ``base ** (-2 * i / H)``.
+
+    The angles have more bits than float32, so a late position is as accurate as an early one.
+
+    Args:
+        x: (..., T, N, H).
+        positions: (..., T), integers or floats. The leading dimensions broadcast.
+        frequencies: (R / 2,), in radians for each position. They replace ``base``, and only the
+            first R elements of a head are rotated.
+        interleaved: pairs element 2i with 2i + 1. Otherwise i goes with i + R / 2.
+    """
+    check = Checks("rope")
+    check.implementation(implementation)
+    x = check.floats("x", x)
+    if x.ndim < 3:
+        raise check.value_error(
+            f"x must have shape (..., tokens, heads, dims), got {x.shape}; "
+            "for a single head pass x[..., None, :]"
+        )
+    positions = _positions(check, positions, x.shape)
+    base = check.real("base", base, positive=True)
+    interleaved = check.flag("interleaved", interleaved)
+    is_double = 8 in (x.dtype.itemsize, positions.dtype.itemsize)
+    if frequencies is None:
+        table = _from_base(check, base, x.shape, is_double)
+    else:
+        table = _given(check, frequencies, x.shape, is_double), None
+
+    def run(x: Array, positions: Array, table: Any) -> Array:
+        rank = x.ndim - 2
+        return _rope(
+            x,
+            positions.reshape((1,) * (rank - positions.ndim) + positions.shape),
+            *(per_row(part, rank) for part in table),
+            interleaved=interleaved,
+            inverse=False,
+            batch_rank=rank,
+            implementation=implementation,
+        )[0]
+
+    return split_as(split_of(x), run, x, positions, table)
+
+
+def _positions(check: Checks, value: Any, shape: tuple[int, ...]) -> Array:
+    positions, tokens = check.numbers("positions", value), shape[:-2]
+    pairs = zip(positions.shape[::-1], tokens[::-1], strict=False)
+    fits = positions.ndim <= len(tokens) and all(own in (1, wanted) for own, wanted in pairs)
+    # One position for several tokens is more likely an offset than meant.
+    if not fits or (positions.shape or (1,))[-1] != tokens[-1]:
+        raise check.value_error(
+            f"positions must have shape {tokens} or {tokens[-1:]} for x of shape {shape}, "
+            f"got {positions.shape}; give one for each token"
+        )
+    if jnp.issubdtype(positions.dtype, jnp.floating):
+        return positions.astype(wide_dtype(positions.dtype))
+    return positions.astype(jnp.int32) if positions.dtype.itemsize < 4 else positions
+
+
+def _from_base(
+    check: Checks, base: float, shape: tuple[int, ...], is_double: bool
+) -> tuple[Any, Any]:
+    """The frequencies, and in float32 also what rounding took from them."""
+    dims = shape[-1]
+    if dims % 2:
+        raise check.value_error(
+            f"x must have heads of even size, got shape {shape}; "
+            "pass frequencies to rotate a part of each"
+        )
+    exact = base ** (-np.arange(0, dims, 2) / dims)
+    rounded = exact.astype(np.float32)
+    return (exact, None) if is_double else (rounded, (exact - rounded).astype(np.float32))
+
+
+def _given(check: Checks, value: Any, shape: tuple[int, ...], is_double: bool) -> Array:
+    frequencies = check.floats("frequencies", value)
+    if frequencies.ndim != 1 or 2 * len(frequencies) > shape[-1]:
+        raise check.value_error(
+            f"frequencies must be a vector of at most {shape[-1] // 2} for x of shape {shape}, "
+            f"got shape {frequencies.shape}; give one for each pair"
+        )
+    return frequencies.astype(jnp.float64 if is_double else wide_dtype(frequencies.dtype))
+
+
+def _cosines_and_sines(
+    position: Array, frequencies: Array, residues: Array | None
+) -> tuple[Array, Array]:
+    if frequencies.dtype == jnp.float64:
+        angles = position.astype(jnp.float64) * frequencies
+        return jnp.cos(angles), jnp.sin(angles)
+
+    def leading(x: Array) -> Array:
+        """Twelve bits, so that a product of two is exact."""
+        return lax.reduce_precision(lax.stop_gradient(x), exponent_bits=8, mantissa_bits=11)
+
+    rounded = position.astype(jnp.float32)
+    if position.dtype == jnp.float32:
+        rest = position - leading(rounded)
+    else:
+        # Without its last byte, an integer fits a float32.
+        last_byte = position & 0xFF
+        rest = (position - last_byte).astype(jnp.float32) - leading(rounded)
+        rest += last_byte.astype(jnp.float32)
+    large = leading(rounded) * leading(frequencies)
+    small = leading(rounded) * (frequencies - leading(frequencies)) + rest * frequencies
+    if residues is not None:
+        small += rounded * residues
+    return (
+        jnp.cos(large) * jnp.cos(small) - jnp.sin(large) * jnp.sin(small),
+        jnp.sin(large) * jnp.cos(small) + jnp.cos(large) * jnp.sin(small),
+    )
+
+
+def _reference(
+    x: Array,
+    position: Array,
+    frequencies: Array,
+    residues: Array | None,
+    *,
+    interleaved: bool,
+    inverse: bool,
+) -> list[Array]:
+    wide, heads, pairs = wide_dtype(x.dtype), len(x), len(frequencies)
+    cos, sin = (t.astype(wide)[None] for t in _cosines_and_sines(position, frequencies, residues))
+    sin = -sin if inverse else sin
+    layout, axis = ((heads, pairs, 2), 2) if interleaved else ((heads, 2, pairs), 1)
+    first, second = jnp.unstack(x[:, : 2 * pairs].astype(wide).reshape(layout), axis=axis)
+    rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return [jnp.hstack([rotated.reshape(heads, 2 * pairs).astype(x.dtype), x[:, 2 * pairs :]])]
+
+
+class _Rotation(RowOp):
+    """In ``x`` it is its own derivative, and the inverse rotation is its transpose."""
+
+    def __init__(self, name: str, **op: Any) -> None:
+        super().__init__(name, **op)
+        ad.primitive_transposes[self._primitive] = self._transpose
+
+    def _jvp(
+        self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any
+    ) -> tuple[Sequence[Array], list[Any]]:
+        if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+            return super()._jvp(operands, tangents, **params)
+        x, *angles = operands
+        rotated, moved = (self._primitive.bind(y, *angles, **params) for y in (x, tangents[0]))
+        return rotated, moved
+
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        (x, *angles), options = in_places(operands, params), keywords(params)
+        options["inverse"] = not options["inverse"]
+        (d_x,) = self(ad.instantiate_zeros(cotangents[0]), *angles, **options)
+        return [sum_to(x.aval, d_x), *[None] * (len(operands) - 1)]
+
+
+_rope = _Rotation(
+    "rope",
+    results=lambda x, *_, **__: [x],
+    reference=_reference,
+    recompute=from_operands(_reference),
+    default=Default.NATIVE,
+    axes="Nh,,p,p->Nh",
+)

@@ -1,0 +1,398 @@
+"""Streams replies from a Llama checkpoint, with the whole decode loop inside jit."""
+
+import json
+import os
+import sys
+import time
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+import jaxops as jo
+
+Linear = tuple[Array, Array | None]  # An (out, in) weight, and a bias.
+Tokens = Sequence[Sequence[int]]
+STEPS = 8  # Decoded between two visits to the host.
+ENDED, NOT_FINITE = -1, -2  # What `decode` gives in place of a token.
+
+
+class Config(NamedTuple):
+    """Static under jit. The names are those of a checkpoint's config.json."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    frequencies: tuple[float, ...]
+    rms_norm_eps: float = 1e-5
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    stop_tokens: tuple[int, ...] = ()
+    implementation: Literal["native", "xla"] | None = None
+
+
+class Layer(NamedTuple):
+    attention_norm: Array
+    qkv: Linear
+    out: Linear
+    mlp_norm: Array
+    gate_up: Linear
+    down: Linear
+
+
+class Weights(NamedTuple):
+    embedding: Array
+    layers: list[Layer]  # Not stacked: a scan over them would copy each layer at each step.
+    norm: Array
+    head: Array | None  # None if it is tied to the embedding.
+
+
+class Caches(NamedTuple):
+    layers: list[tuple[Array, Array]]  # Keys and values.
+    lengths: Array  # One array for all layers, so that a step updates it once.
+
+    @classmethod
+    def create(cls, config: Config, batch: int, capacity: int, dtype: DTypeLike) -> "Caches":
+        shape = batch, capacity, config.num_key_value_heads, config.head_dim
+        layers = [jo.KVCache.create(*shape, dtype) for _ in range(config.num_hidden_layers)]
+        return cls([(x.keys, x.values) for x in layers], layers[0].lengths)
+
+
+@partial(jax.jit, static_argnames="config", donate_argnames="caches")
+def forward(
+    config: Config, weights: Weights, tokens: Array, caches: Caches, new_lengths: Array | None
+) -> tuple[Array, Caches]:
+    """Appends the first ``new_lengths`` of each row's tokens, (B, T), to the caches.
+
+    Returns the (B, vocabulary) logits after each row's last new token. Without ``new_lengths``
+    all T tokens are new, and the logits are (B, T, vocabulary).
+    """
+    how: dict[str, Any] = {"implementation": config.implementation}
+    linear = partial(jo.linear, **how)
+    add_norm = partial(jo.add_rms_norm, eps=config.rms_norm_eps, **how)
+    rope = partial(jo.rope, frequencies=np.array(config.frequencies), **how)
+    batch, width = tokens.shape
+    positions = caches.lengths[:, None] + jnp.arange(width)
+
+    residual = jo.take(weights.embedding, tokens, **how)
+    # Each residual sum is fused with the norm that follows it, which may be the next layer's.
+    first_norm, *norms = (*(layer.attention_norm for layer in weights.layers), weights.norm)
+    x = jo.rms_norm(residual, first_norm, eps=config.rms_norm_eps, **how)
+    updated = []
+    for layer, stored, next_norm in zip(weights.layers, caches.layers, norms, strict=True):
+        qkv = linear(x, *layer.qkv).reshape(batch, width, -1, config.head_dim)
+        qk, v = jnp.split(qkv, [config.num_attention_heads + config.num_key_value_heads], axis=2)
+        q, k = jnp.split(rope(qk, positions), [config.num_attention_heads], axis=2)
+        cache = jo.KVCache(*stored, caches.lengths)
+        x, cache = jo.cached_attention(q, k, v, cache, new_lengths=new_lengths, **how)
+        updated.append((cache.keys, cache.values))
+        x = linear(x.reshape(batch, width, -1), *layer.out)
+        x, residual = add_norm(x, residual, layer.mlp_norm)
+        gate, up = jnp.split(linear(x, *layer.gate_up), 2, axis=-1)
+        x = linear(jo.swiglu(gate, up, **how), *layer.down)
+        x, residual = add_norm(x, residual, next_norm)
+
+    if new_lengths is not None:
+        x = x[:, 0] if width == 1 else x[jnp.arange(batch), new_lengths - 1]
+    head = weights.embedding if weights.head is None else weights.head
+    return linear(x, head), Caches(updated, cache.lengths)
+
+
+class Sampling(NamedTuple):
+    max_new_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 50
+
+
+class State(NamedTuple):
+    caches: Caches
+    logits: Array  # (B, vocabulary), for each row's next token
+    remaining: Array  # (B,), how many more tokens a row may have. It is 0 once the row has ended.
+    keys: Array  # (B,)
+
+
+class Progress(NamedTuple):
+    replies: list[list[int]]  # The tokens so far, a stop token included.
+    ended: list[bool]
+    seconds: float  # Spent decoding: without compilation and the prompts.
+
+
+def sample(config: Config, sampling: Sampling, state: State) -> Array:
+    k = sampling.top_k if sampling.temperature else 1
+    best, tokens = jo.top_k(state.logits, k, implementation=config.implementation)
+    if k > 1:
+        keys = jax.vmap(jax.random.fold_in)(state.keys, state.caches.lengths)
+        picks = jax.vmap(jax.random.categorical)(keys, jnp.float32(best) / sampling.temperature)
+        tokens = jnp.take_along_axis(tokens, picks[:, None], axis=1)
+    return jnp.where(jnp.isfinite(best[:, 0]), tokens[:, 0], NOT_FINITE)
+
+
+@partial(jax.jit, static_argnames=("config", "sampling", "steps"), donate_argnames="state")
+def decode(
+    config: Config, weights: Weights, state: State, sampling: Sampling, steps: int
+) -> tuple[State, Array]:
+    """Returns the next (steps, B) tokens, with ENDED for rows that have ended.
+
+    The count is fixed because a loop that may stop early makes a GPU wait for the host each step.
+    """
+
+    def step(state: State, _: None) -> tuple[State, Array]:
+        tokens, live = sample(config, sampling, state), jnp.int32(state.remaining > 0)
+        logits, caches = forward(config, weights, tokens[:, None], state.caches, live)
+        stops = jnp.isin(tokens, np.array(config.stop_tokens, np.int32))
+        remaining = jnp.where(stops, 0, state.remaining - live)
+        return State(caches, logits, remaining, state.keys), jnp.where(live, tokens, ENDED)
+
+    return lax.scan(step, state, length=steps)
+
+
+def check_prompts(config: Config, prompts: Tokens) -> None:
+    for number, prompt in enumerate(prompts, 1):
+        if not 0 < len(prompt) < config.max_position_embeddings:
+            raise ValueError(
+                f"Prompt {number} has {len(prompt):,} tokens. It needs at least 1, and must leave "
+                f"room for a reply in the model's context of {config.max_position_embeddings:,}."
+            )
+        if not all(0 <= token < config.vocab_size for token in prompt):
+            raise ValueError(f"Prompt {number} has a token outside the model's vocabulary.")
+
+
+def generate(
+    config: Config, weights: Weights, prompts: Tokens, sampling: Sampling, seed: int = 0
+) -> Iterator[Progress]:
+    """Yields the replies after every STEPS tokens, until all have ended."""
+    check_prompts(config, prompts)
+    batch, context, dtype = len(prompts), config.max_position_embeddings, weights.embedding.dtype
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    limits = [min(sampling.max_new_tokens, context - len(prompt)) for prompt in prompts]
+    padded = np.array([[*prompt] + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
+
+    caches = Caches.create(config, batch, int(max(lengths + limits)), dtype)
+    keys = jax.random.split(jax.random.key(seed), batch)
+    logits = jnp.zeros((batch, config.vocab_size), dtype)
+    state = State(caches, logits, jnp.zeros(batch, jnp.int32), keys)
+    # No row is live yet, so this only compiles the loop and loads its kernels.
+    state, _ = decode(config, weights, state, sampling, STEPS)
+    logits, caches = forward(config, weights, padded, state.caches, lengths)
+    state = jax.block_until_ready(State(caches, logits, jnp.int32(limits), state.keys))
+
+    replies: list[list[int]] = [[] for _ in prompts]
+    seconds, remaining = 0.0, np.array(limits)
+    while remaining.any():
+        started = time.perf_counter()
+        state, tokens = decode(config, weights, state, sampling, STEPS)
+        tokens, remaining = jax.device_get((tokens, state.remaining))
+        seconds += time.perf_counter() - started
+        if NOT_FINITE in tokens:
+            raise ValueError(f"The model's logits are NaN or infinite in {dtype}.")
+        replies = [x + new[new != ENDED].tolist() for x, new in zip(replies, tokens.T, strict=True)]
+        yield Progress(replies, (remaining == 0).tolist(), seconds)
+
+
+def rope_frequencies(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...]:
+    """``rope`` is the ``rope_parameters`` of a config.json."""
+    frequencies = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ValueError("A partial_rotary_factor is not supported.")
+    if (kind := rope.get("rope_type", "default")) == "linear":
+        frequencies /= rope["factor"]
+    elif kind == "llama3":
+        # Waves that turn often in the original context stay, slow ones stretch, and the rest blend.
+        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+        bounds = rope["low_freq_factor"], rope["high_freq_factor"]
+        frequencies *= np.interp(turns, bounds, (1 / rope["factor"], 1))
+    elif kind != "default":
+        raise ValueError(f"RoPE scaling {kind!r} is not supported, only 'linear' and 'llama3'.")
+    return tuple(frequencies.tolist())
+
+
+def build_weights(config: Config, tensor: Callable[[str, tuple[int, ...]], Array]) -> Weights:
+    """``tensor(name, shape)`` gives each of a checkpoint's arrays."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    q, kv = (n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads))
+
+    def joined(block: str, biased: bool, inputs: int, **outputs: int) -> Linear:
+        """Projections of one input become one matrix, and so one kernel."""
+        parts = [(f"{block}.{name}_proj", size) for name, size in outputs.items()]
+        weight = jnp.concatenate([tensor(f"{name}.weight", (n, inputs)) for name, n in parts])
+        biases = [tensor(f"{name}.bias", (n,)) for name, n in parts if biased]
+        return weight, jnp.concatenate(biases) if biased else None
+
+    def layer(name: str) -> Layer:
+        attention = partial(joined, f"{name}.self_attn", config.attention_bias)
+        mlp = partial(joined, f"{name}.mlp", config.mlp_bias)
+        return Layer(
+            tensor(f"{name}.input_layernorm.weight", (hidden,)),
+            attention(hidden, q=q, k=kv, v=kv),
+            attention(q, o=hidden),
+            tensor(f"{name}.post_attention_layernorm.weight", (hidden,)),
+            mlp(hidden, gate=inner, up=inner),
+            mlp(inner, down=hidden),
+        )
+
+    table = config.vocab_size, hidden
+    return Weights(
+        tensor("model.embed_tokens.weight", table),
+        [layer(f"model.layers.{i}") for i in range(config.num_hidden_layers)],
+        tensor("model.norm.weight", (hidden,)),
+        None if config.tie_word_embeddings else tensor("lm_head.weight", table),
+    )
+
+
+def fetch(model: str, name: str, optional: bool = False) -> Path | None:
+    """A file of a checkpoint, which is a folder or a name on the hub."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(model).is_dir():
+        return None if optional and not Path(model, name).exists() else Path(model, name)
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:
+        if optional and isinstance(error, errors.EntryNotFoundError):
+            return None
+        raise OSError(f"{model} is no folder, and the hub gave no {name}: {error}") from error
+
+
+def read_json(model: str, name: str, optional: bool = False) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())} if (path := fetch(model, name, optional)) else {}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} of {model} holds no JSON object: {error}") from error
+
+
+def load_config(model: str) -> Config:
+    from transformers import LlamaConfig
+
+    stored = read_json(model, "config.json")
+    supported = {"model_type": "llama", "hidden_act": "silu", "quantization_config": None}
+    for name, value in {**supported, "rope_interleaved": False}.items():
+        if stored.get(name, value) != value:
+            raise ValueError(f"{model} has {name} {stored[name]!r}. Only {value!r} is supported.")
+    generation = read_json(model, "generation_config.json", optional=True)
+    try:
+        # This fills in defaults, checks types, and turns rope_scaling into rope_parameters.
+        parsed = LlamaConfig(**stored).to_dict()
+        parsed["frequencies"] = rope_frequencies(parsed["head_dim"], parsed["rope_parameters"])
+        stops = np.append(stored.get("eos_token_id", []), generation.get("eos_token_id", []))
+        parsed["stop_tokens"] = tuple(sorted({int(x) for x in stops if x is not None}))
+    except Exception as error:
+        raise ValueError(f"{model} has a config that cannot be used: {error}") from error
+    return Config(**{name: parsed[name] for name in Config._fields if name in parsed})
+
+
+def load_weights(model: str, config: Config, dtype: DTypeLike) -> Weights:
+    from safetensors import SafetensorError, safe_open
+
+    index = read_json(model, "model.safetensors.index.json", optional=True)
+    shards = sorted({*index.get("weight_map", {}).values()}) or ["model.safetensors"]
+    try:
+        files = [safe_open(str(fetch(model, shard)), "numpy") for shard in shards]
+    except SafetensorError as error:
+        raise ValueError(f"{model} has a damaged safetensors file: {error}") from error
+    # Older checkpoints store RoPE's frequencies, which the config determines.
+    unread = {x: file for file in files for x in file.offset_keys() if not x.endswith(".inv_freq")}
+
+    def tensor(name: str, shape: tuple[int, ...]) -> Array:
+        if (file := unread.pop(name, None)) is None:
+            raise ValueError(f"{model} lacks the tensor {name}.")
+        if (kind := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+            raise ValueError(f"{name} is stored as {kind}. Quantized weights are not supported.")
+        if (array := file.get_tensor(name)).shape != shape:
+            raise ValueError(f"{name} has shape {array.shape}, but the config implies {shape}.")
+        return jnp.asarray(array, dtype)
+
+    # As in transformers, a head that is stored is used, even if the config calls it tied.
+    tied = config.tie_word_embeddings and "lm_head.weight" not in unread
+    weights = build_weights(config._replace(tie_word_embeddings=tied), tensor)
+    if unread:
+        raise ValueError(f"{model} has tensors that its config has no use for, as {min(unread)}.")
+    return weights
+
+
+def load_tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    read_json(model, "tokenizer.json")  # Without it, transformers makes up an empty tokenizer.
+    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("prompts", nargs="*", default=["Why is the sky blue?"], help="run as one batch")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--max-new-tokens", type=int, default=256, help="the longest reply")
+    add("--temperature", type=float, default=0.0, help="0 is greedy")
+    add("--top-k", type=int, default=50, help="how many of the likeliest tokens are sampled from")
+    add("--seed", type=int, default=0, help="for sampling")
+    add("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"], help="to run in")
+    add("--raw", action="store_true", help="continue the prompts, without the chat template")
+    options = parser.parse_intermixed_args(arguments)
+    if min(options.max_new_tokens, options.top_k) < 1:
+        parser.error("--max-new-tokens and --top-k must be at least 1")
+    if not 0 <= options.temperature < np.inf:
+        parser.error("--temperature must be finite and at least 0")
+    if not 0 <= options.seed < 2**32:
+        parser.error(f"--seed must be from 0 to {2**32 - 1}")
+    return options
+
+
+def run(options: Namespace) -> None:
+    config, tokenizer = load_config(options.model), load_tokenizer(options.model)
+    if options.raw or not tokenizer.chat_template:
+        prompts = [tokenizer.encode(prompt) for prompt in options.prompts]
+    else:
+        chats = [[{"role": "user", "content": prompt}] for prompt in options.prompts]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    check_prompts(config, prompts)  # Before the weights are downloaded.
+    weights = load_weights(options.model, config, options.dtype)
+    sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k)
+    stream = generate(config, weights, prompts, sampling, options.seed)
+    tokenizer.clean_up_tokenization_spaces = False  # It would change text that is already shown.
+    text_of = partial(tokenizer.decode, skip_special_tokens=True)
+
+    # All rows advance together. Each is streamed once those before it have ended.
+    progress = next(stream)
+    for row, prompt in enumerate(options.prompts):
+        if len(prompts) > 1:
+            print(f"\n> {prompt}" if row else f"> {prompt}")
+        shown = 0
+        while not progress.ended[row]:
+            # A character that lacks some of its bytes decodes to U+FFFD, and must wait for them.
+            new = text_of(progress.replies[row]).rstrip("\ufffd")[shown:]
+            print(new, end="", flush=True)
+            shown, progress = shown + len(new), next(stream)
+        reply = progress.replies[row]
+        print(text_of(reply)[shown:], flush=True)
+        if reply[-1] not in config.stop_tokens:
+            limit = "--max-new-tokens" if len(reply) == options.max_new_tokens else "the context"
+            print(f"[cut after {len(reply):,} tokens by {limit}]", file=sys.stderr)
+    count, device = sum(map(len, progress.replies)), jax.devices()[0].device_kind
+    print(f"\n{count:,} tokens at {count / progress.seconds:,.1f} tokens/s on {device}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would ask for PyTorch.
+    try:
+        run(parse_arguments(arguments))
+    except ImportError as error:
+        sys.exit(f"error: {error}. Run: pip install 'transformers>=5' jinja2")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -109,6 +109,16 @@ def _given(check: Checks, value: Any, shape: tuple[int, ...], is_double: bool) -
     return frequencies.astype(jnp.float64 if is_double else wide_dtype(frequencies.dtype))
 
 
+def _leading_bits(x: Array, count: int) -> Array:
+    return lax.reduce_precision(lax.stop_gradient(x), exponent_bits=8, mantissa_bits=count - 1)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Twelve bits each, so that a product of two is exact."""
+    high = _leading_bits(x, 12)
+    return high, x - high
+
+
 def _cosines_and_sines(
     position: Array, frequencies: Array, residues: Array | None
 ) -> tuple[Array, Array]:
@@ -116,20 +126,17 @@ def _cosines_and_sines(
         angles = position.astype(jnp.float64) * frequencies
         return jnp.cos(angles), jnp.sin(angles)
 
-    def leading(x: Array) -> Array:
-        """Twelve bits, so that a product of two is exact."""
-        return lax.reduce_precision(lax.stop_gradient(x), exponent_bits=8, mantissa_bits=11)
-
+    # Dekker's product: the angle is a float32, and a small remainder that is nearly exact.
     rounded = position.astype(jnp.float32)
-    if position.dtype == jnp.float32:
-        rest = position - leading(rounded)
-    else:
+    (p_high, p_low), (f_high, f_low) = _halves(rounded), _halves(frequencies)
+    # Without a rounding of its own, the product could be fused into the subtraction.
+    large = _leading_bits(rounded * frequencies, 23)
+    small = p_high * f_high - large + p_high * f_low + p_low * f_high + p_low * f_low
+    if position.dtype != jnp.float32:
         # Without its last byte, an integer fits a float32.
         last_byte = position & 0xFF
-        rest = (position - last_byte).astype(jnp.float32) - leading(rounded)
-        rest += last_byte.astype(jnp.float32)
-    large = leading(rounded) * leading(frequencies)
-    small = leading(rounded) * (frequencies - leading(frequencies)) + rest * frequencies
+        lost = (position - last_byte).astype(jnp.float32) - p_high - p_low
+        small += (lost + last_byte.astype(jnp.float32)) * frequencies
     if residues is not None:
         small += rounded * residues
     return (

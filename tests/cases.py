@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from tests import attention_oracles, mask_oracles, oracles
+from tests import attention_oracles, mask_oracles, oracles, transformer_oracles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +145,14 @@ def make_cache_step(rng):
     )
 
 
+def on_rows(name, make, default="native"):
+    def expect(*operands):
+        return [result.value for result in getattr(transformer_oracles, name)(*operands)]
+
+    function = getattr(jo, name)
+    return Case(name, (name,), function, make, expect, default=default, gpu_has_float64=False)
+
+
 top_k_case = functools.partial(
     with_options, target="top_k", function=jo.top_k, oracle=oracles.top_k
 )
@@ -216,13 +224,18 @@ CASES = [
         expected_cache_step,
         gpu_has_float64=False,
     ),
+    on_rows("rms_norm", normal((8, 12), (12,))),
+    on_rows("add_rms_norm", normal((4, 2, 12), (4, 2, 12), (12,))),
+    on_rows("swiglu", normal((8, 5), (8, 5)), "xla"),
+    on_rows("rope", with_indices((4, 3), 0, 5000, (4, 3, 2, 6))),
+    on_rows("linear", normal((4, 12), (8, 12), (8,))),
 ]
 
 # Tests of the default run once more on the kernels, where the default is not always them.
 DEFAULTS = CASES + [
     dataclasses.replace(case, name=f"{case.name}_native", instead_of_default="native")
     for case in CASES
-    if case.targets[0] in ("masked_fill", "masked_count", "slice_assign", "take")
+    if case.default == "xla" or case.targets[0] in ("masked_count", "slice_assign", "linear")
 ]
 
 

@@ -17,6 +17,7 @@ import jaxops as jo
 from tests import attention_checks as checks
 from tests import oracles
 from tests import random_arrays as random
+from tests import transformer_checks as rows
 from tests.compare import assert_as_numpy, assert_close, assert_exact
 
 
@@ -135,9 +136,33 @@ def cache_steps(variant, shape):
         checks.check_step(variant, checks.new_tokens(shape, "float32"), cache)
 
 
+def transformer(rng):
+    for dtype in rows.FLOATS:
+        for shape in [(301, 7), (67, 72), (9, 576), (5, 2049), (3, 8200), (2, 40_000), (2, 40_001)]:
+            x, residual, weight = rows.normals([shape, shape, shape[1:]], [dtype, "float32", dtype])
+            rows.check("rms_norm", "native", x, weight)
+            rows.check("add_rms_norm", "native", x, residual, weight)
+        for size in (7, 1000, 100_003):
+            rows.check("swiglu", "native", *rows.normals([(size,)] * 2, dtype))
+        for shape, pairs in [
+            ((1, 9, 64), 32),
+            ((301, 3, 40), 8),
+            ((5, 2, 21), 7),
+            ((2, 1, 5000), 2500),
+        ]:
+            x, frequencies = rows.normals([shape, (pairs,)], [dtype, "float32"])
+            positions = rng.integers(5000, size=len(x), dtype=np.int32)
+            for interleaved in (False, True):
+                rows.check("rope", "native", x, positions, frequencies, interleaved=interleaved)
+        for count, columns, depth in [(1, 1001, 72), (7, 9, 4104), (9, 19, 37), (17, 130, 264)]:
+            for x_dtype in {dtype, "float32"}:
+                shapes = [(count, depth), (columns, depth), (columns,)]
+                rows.check("linear", "native", *rows.normals(shapes, [x_dtype, dtype, dtype]))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    every = (top_k, knn, pruning, tree, umap, masks, slices, attention)
+    every = (top_k, knn, pruning, tree, umap, masks, slices, attention, transformer)
     families = {family.__name__: family for family in every}
     with jax.enable_x64():
         for name in sys.argv[1:] or families:

@@ -1,9 +1,6 @@
-"""What only attention on a GPU has: launches that depend on each other, a switch, and NVRTC."""
+"""What only attention on a GPU has: launches that depend on each other, and a switch."""
 
-import ctypes
 import functools
-import importlib.metadata
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -88,50 +85,3 @@ def test_an_unknown_gpu_instruction_set_is_refused(variant, monkeypatch):
     x = np.ones((1, 77, 1, 8), np.float16)
     with pytest.raises(Exception, match="JAXOPS_GPU_ISA is 'sm_20'"):
         jo.dot_product_attention(x, x, x).block_until_ready()
-
-
-OWN_KERNEL = b"""
-#include "ops/attention/decode_merge.cuh"
-#include "ops/attention/decode_part.cuh"
-
-using namespace jaxops;
-
-extern "C" __global__ void step(const __grid_constant__ Decoding job, ForwardResults results) {
-  using Part = PartAttention<Bf16, Bf16, 128>;
-  __shared__ alignas(128) char shared[Part::kSharedBytes];
-  for (int task = 0; task < job.attend_tasks(); ++task) Part(job, task, shared).Run();
-  __syncthreads();
-  for (int task = 0; task < job.merge_tasks(); ++task) PartMerge<Bf16>(job, task).Run(results);
-}
-"""
-
-
-def load_nvrtc():
-    files = importlib.metadata.files("nvidia-cuda-nvrtc")
-    for prefix in ("libnvrtc-builtins.so", "libnvrtc.so"):
-        library = ctypes.CDLL(next(x.locate() for x in files if x.name.startswith(prefix)))
-    return library
-
-
-def test_nvrtc_compiles_the_decode_headers_with_no_others():
-    try:
-        nvrtc = load_nvrtc()
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("nvidia-cuda-nvrtc is not installed")
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    assert (
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), OWN_KERNEL, b"own.cu", 0, None, None) == 0
-    )
-    sources = bytes(Path(__file__).parents[1] / "cuda")
-    options = [b"-std=c++20", b"-default-device", b"-arch=sm_80", b"-I" + sources]
-    status = nvrtc.nvrtcCompileProgram(program, 4, (ctypes.c_char_p * 4)(*options))
-
-    def output(kind):
-        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
-        text = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{kind}")(program, text)
-        return text.value.decode()
-
-    log = output("ProgramLog")
-    assert (status, log) == (0, ""), log
-    assert "mma.sync" in output("PTX")

@@ -1,0 +1,127 @@
+"""The ops on a transformer's rows and their gradients, in NumPy float64.
+
+Each oracle takes the op's arguments and gives its results. With `cotangents`, one for each result,
+the gradients follow, one for each floating operand that is there.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Exact(NamedTuple):
+    """Rounding errors on the way to `value` are relative to `size`, in which nothing cancels."""
+
+    value: np.ndarray
+    size: np.ndarray
+
+
+def _double(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def _sum_to(shape, terms, sizes=None):
+    """Over the dimensions along which an array of this shape was broadcast."""
+    padded = (1,) * (terms.ndim - len(shape)) + shape
+    axes = tuple(i for i, n in enumerate(padded) if n != terms.shape[i])
+    sizes = abs(terms) if sizes is None else sizes
+    return Exact(terms.sum(axes).reshape(shape), sizes.sum(axes).reshape(shape))
+
+
+def _mean(x):
+    return x.sum(-1, keepdims=True) / max(x.shape[-1], 1)
+
+
+def rms_norm(x, weight=None, *, eps=1e-6, cotangents=None):
+    x, factors = _double(x), 1 if weight is None else _double(weight)
+    peak = abs(x).max(-1, keepdims=True, initial=np.sqrt(eps))
+    root = peak * np.sqrt(_mean((x / peak) ** 2) + eps / peak / peak)
+    unit = x / root
+    results = [Exact(unit * factors, abs(unit * factors))]
+    if cotangents is None:
+        return results
+    d_out = _double(cotangents[0])
+    d_unit = d_out * factors
+    d_x = Exact(
+        (d_unit - unit * _mean(d_unit * unit)) / root,
+        (abs(d_unit) + abs(unit) * _mean(abs(d_unit * unit))) / root,
+    )
+    return [*results, d_x, *([] if weight is None else [_sum_to(weight.shape, d_out * unit)])]
+
+
+def add_rms_norm(x, residual, weight=None, *, eps=1e-6, cotangents=None):
+    """What is normalized is the sum as it is returned."""
+    wide = np.float64 if np.float64 in (x.dtype, residual.dtype) else np.float32
+    total = _double((x.astype(wide) + residual.astype(wide)).astype(residual.dtype))
+    normed, *gradients = rms_norm(total, weight, eps=eps, cotangents=cotangents)
+    results = [normed, Exact(total, np.zeros_like(total))]
+    if cotangents is None:
+        return results
+    (through_norm, *d_weight), direct = gradients, _double(cotangents[1])
+    d_total = Exact(through_norm.value + direct, through_norm.size + abs(direct))
+    return [*results, d_total, d_total, *d_weight]
+
+
+def swiglu(gate, up, *, cotangents=None):
+    gate, up = _double(gate), _double(up)
+    sigmoid, complement = (np.exp(-np.logaddexp(0, z)) for z in (-gate, gate))
+    # An exponential magnifies the rounding of its argument.
+    size = sigmoid * (1 + abs(gate) * complement / 8)
+    results = [Exact(gate * sigmoid * up, size * abs(gate * up))]
+    if cotangents is None:
+        return results
+    d_out = _double(cotangents[0])
+    slope = sigmoid * (1 + gate * complement)
+    return [
+        *results,
+        Exact(slope * up * d_out, size * (1 + abs(gate)) * abs(up * d_out)),
+        Exact(gate * sigmoid * d_out, size * abs(gate * d_out)),
+    ]
+
+
+def rope(x, positions, frequencies=None, *, base=10000.0, interleaved=False, cotangents=None):
+    """A pair is a complex number, and the rotation a product."""
+    dims, is_given = x.shape[-1], frequencies is not None
+    rates = _double(frequencies) if is_given else 1 / base ** (np.arange(dims // 2) * 2 / dims)
+    places, pairs = _double(positions)[..., None, None], np.arange(len(rates))
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    turn = np.exp(1j * places * rates)
+    # An angle has about 48 bits, and for float64 all 53.
+    growth = 1 + abs(places * rates) * (1 / 8 if x.dtype == np.float64 else 2.0**-24)
+
+    def as_complex(y):
+        return _double(y[..., real]) + 1j * _double(y[..., imaginary])
+
+    def rotate(y, by):
+        value, size, turned = _double(y), np.zeros(y.shape), as_complex(y) * by
+        value[..., real], value[..., imaginary] = turned.real, turned.imag
+        size[..., real] = size[..., imaginary] = abs(turned) * growth
+        return Exact(value, size)
+
+    results = [rotate(x, turn)]
+    if cotangents is None:
+        return results
+    results.append(rotate(cotangents[0], turn.conj()))
+    along = 1j * as_complex(x) * turn * as_complex(cotangents[0]).conj()
+    d_angle, size = along.real, abs(along) * growth
+    if positions.dtype.kind not in "iu":
+        d_places = _sum_to(places.shape, d_angle * rates, size * abs(rates))
+        results.append(Exact(*(part.reshape(positions.shape) for part in d_places)))
+    if is_given:
+        results.append(_sum_to(rates.shape, d_angle * places, size * abs(places)))
+    return results
+
+
+def _product(left, right, added=0):
+    return Exact(left @ right + added, abs(left) @ abs(right) + abs(added))
+
+
+def linear(x, weight, bias=None, *, cotangents=None):
+    x, weight = _double(x), _double(weight)
+    results = [_product(x, weight.T, 0 if bias is None else _double(bias))]
+    if cotangents is None:
+        return results
+    d_out, count = _double(cotangents[0]), int(np.prod(x.shape[:-1]))
+    d_weight = _product(d_out.reshape(count, len(weight)).T, x.reshape(count, x.shape[-1]))
+    d_bias = [] if bias is None else [_sum_to(bias.shape, d_out)]
+    return [*results, _product(d_out, weight), d_weight, *d_bias]

@@ -3,11 +3,12 @@
 import json
 import os
 import sys
-import time
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -75,10 +76,9 @@ class Caches(NamedTuple):
 def forward(
     config: Config, weights: Weights, tokens: Array, caches: Caches, new_lengths: Array | None
 ) -> tuple[Array, Caches]:
-    """Appends the first ``new_lengths`` of each row's tokens, (B, T), to the caches.
+    """Appends ``new_lengths`` of each row's (B, T) tokens, and returns the logits after its last.
 
-    Returns the (B, vocabulary) logits after each row's last new token. Without ``new_lengths``
-    all T tokens are new, and the logits are (B, T, vocabulary).
+    With None, all T are appended and the logits are (B, T, vocabulary).
     """
     how: dict[str, Any] = {"implementation": config.implementation}
     linear = partial(jo.linear, **how)
@@ -144,10 +144,7 @@ def sample(config: Config, sampling: Sampling, state: State) -> Array:
 def decode(
     config: Config, weights: Weights, state: State, sampling: Sampling, steps: int
 ) -> tuple[State, Array]:
-    """Returns the next (steps, B) tokens, with ENDED for rows that have ended.
-
-    The count is fixed because a loop that may stop early makes a GPU wait for the host each step.
-    """
+    """Returns the next (steps, B) tokens, with ENDED for rows that have ended."""
 
     def step(state: State, _: None) -> tuple[State, Array]:
         tokens, live = sample(config, sampling, state), jnp.int32(state.remaining > 0)
@@ -156,16 +153,15 @@ def decode(
         remaining = jnp.where(stops, 0, state.remaining - live)
         return State(caches, logits, remaining, state.keys), jnp.where(live, tokens, ENDED)
 
+    # A loop that could stop early would make a GPU wait for the host at each step.
     return lax.scan(step, state, length=steps)
 
 
 def check_prompts(config: Config, prompts: Tokens) -> None:
     for number, prompt in enumerate(prompts, 1):
-        if not 0 < len(prompt) < config.max_position_embeddings:
-            raise ValueError(
-                f"Prompt {number} has {len(prompt):,} tokens. It needs at least 1, and must leave "
-                f"room for a reply in the model's context of {config.max_position_embeddings:,}."
-            )
+        if not 0 < len(prompt) < (context := config.max_position_embeddings):
+            fits = f"The model's context of {context:,} has room for 1 to {context - 1:,}"
+            raise ValueError(f"Prompt {number} has {len(prompt):,} tokens. {fits} and a reply.")
         if not all(0 <= token < config.vocab_size for token in prompt):
             raise ValueError(f"Prompt {number} has a token outside the model's vocabulary.")
 
@@ -179,7 +175,6 @@ def generate(
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     limits = [min(sampling.max_new_tokens, context - len(prompt)) for prompt in prompts]
     padded = np.array([[*prompt] + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
-
     caches = Caches.create(config, batch, int(max(lengths + limits)), dtype)
     keys = jax.random.split(jax.random.key(seed), batch)
     logits = jnp.zeros((batch, config.vocab_size), dtype)
@@ -192,10 +187,10 @@ def generate(
     replies: list[list[int]] = [[] for _ in prompts]
     seconds, remaining = 0.0, np.array(limits)
     while remaining.any():
-        started = time.perf_counter()
+        started = perf_counter()
         state, tokens = decode(config, weights, state, sampling, STEPS)
         tokens, remaining = jax.device_get((tokens, state.remaining))
-        seconds += time.perf_counter() - started
+        seconds += perf_counter() - started
         if NOT_FINITE in tokens:
             raise ValueError(f"The model's logits are NaN or infinite in {dtype}.")
         replies = [x + new[new != ENDED].tolist() for x, new in zip(replies, tokens.T, strict=True)]
@@ -252,25 +247,31 @@ def build_weights(config: Config, tensor: Callable[[str, tuple[int, ...]], Array
     )
 
 
+@contextmanager
+def explained(problem: str) -> Iterator[None]:
+    """The libraries that read checkpoints raise errors of many types, bare Exception among them."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{problem}: {error}") from error
+
+
 def fetch(model: str, name: str, optional: bool = False) -> Path | None:
     """A file of a checkpoint, which is a folder or a name on the hub."""
     from huggingface_hub import errors, hf_hub_download
 
     if Path(model).is_dir():
         return None if optional and not Path(model, name).exists() else Path(model, name)
-    try:
+    absent = [errors.EntryNotFoundError] if optional else []
+    with explained(f"{model} is no folder, and the hub gave no {name}"), suppress(*absent):
         return Path(hf_hub_download(model, name))
-    except Exception as error:
-        if optional and isinstance(error, errors.EntryNotFoundError):
-            return None
-        raise OSError(f"{model} is no folder, and the hub gave no {name}: {error}") from error
+    return None
 
 
 def read_json(model: str, name: str, optional: bool = False) -> dict[str, Any]:
-    try:
-        return {**json.loads(path.read_bytes())} if (path := fetch(model, name, optional)) else {}
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} of {model} holds no JSON object: {error}") from error
+    path = fetch(model, name, optional)
+    with explained(f"Cannot read {name} of {model}"):
+        return {**json.loads(path.read_bytes())} if path else {}
 
 
 def load_config(model: str) -> Config:
@@ -282,26 +283,22 @@ def load_config(model: str) -> Config:
         if stored.get(name, value) != value:
             raise ValueError(f"{model} has {name} {stored[name]!r}. Only {value!r} is supported.")
     generation = read_json(model, "generation_config.json", optional=True)
-    try:
+    with explained(f"Cannot use the config of {model}"):
         # This fills in defaults, checks types, and turns rope_scaling into rope_parameters.
         parsed = LlamaConfig(**stored).to_dict()
         parsed["frequencies"] = rope_frequencies(parsed["head_dim"], parsed["rope_parameters"])
         stops = np.append(stored.get("eos_token_id", []), generation.get("eos_token_id", []))
         parsed["stop_tokens"] = tuple(sorted({int(x) for x in stops if x is not None}))
-    except Exception as error:
-        raise ValueError(f"{model} has a config that cannot be used: {error}") from error
     return Config(**{name: parsed[name] for name in Config._fields if name in parsed})
 
 
 def load_weights(model: str, config: Config, dtype: DTypeLike) -> Weights:
-    from safetensors import SafetensorError, safe_open
+    from safetensors import safe_open
 
     index = read_json(model, "model.safetensors.index.json", optional=True)
-    shards = sorted({*index.get("weight_map", {}).values()}) or ["model.safetensors"]
-    try:
+    with explained(f"Cannot read the safetensors of {model}"):
+        shards = sorted({*index["weight_map"].values()}) if index else ["model.safetensors"]
         files = [safe_open(str(fetch(model, shard)), "numpy") for shard in shards]
-    except SafetensorError as error:
-        raise ValueError(f"{model} has a damaged safetensors file: {error}") from error
     # Older checkpoints store RoPE's frequencies, which the config determines.
     unread = {x: file for file in files for x in file.offset_keys() if not x.endswith(".inv_freq")}
 
@@ -326,7 +323,8 @@ def load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer
 
     read_json(model, "tokenizer.json")  # Without it, transformers makes up an empty tokenizer.
-    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    with explained(f"Cannot load the tokenizer of {model}"):
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
@@ -352,11 +350,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> Namespace:
 
 def run(options: Namespace) -> None:
     config, tokenizer = load_config(options.model), load_tokenizer(options.model)
-    if options.raw or not tokenizer.chat_template:
-        prompts = [tokenizer.encode(prompt) for prompt in options.prompts]
-    else:
-        chats = [[{"role": "user", "content": prompt}] for prompt in options.prompts]
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    with explained("Cannot encode the prompts"):
+        if options.raw or not tokenizer.chat_template:
+            prompts = tokenizer(options.prompts)["input_ids"]
+        else:
+            chats = [[{"role": "user", "content": prompt}] for prompt in options.prompts]
+            prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     check_prompts(config, prompts)  # Before the weights are downloaded.
     weights = load_weights(options.model, config, options.dtype)
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k)

@@ -80,29 +80,29 @@ def forward(
 
     With None, all T are appended and the logits are (B, T, vocabulary).
     """
-    how: dict[str, Any] = {"implementation": config.implementation}
-    linear = partial(jo.linear, **how)
-    add_norm = partial(jo.add_rms_norm, eps=config.rms_norm_eps, **how)
-    rope = partial(jo.rope, frequencies=np.array(config.frequencies), **how)
+    how = config.implementation
+    linear = partial(jo.linear, implementation=how)
+    add_norm = partial(jo.add_rms_norm, eps=config.rms_norm_eps, implementation=how)
+    rope = partial(jo.rope, frequencies=np.array(config.frequencies), implementation=how)
     batch, width = tokens.shape
     positions = caches.lengths[:, None] + jnp.arange(width)
 
-    residual = jo.take(weights.embedding, tokens, **how)
+    residual = jo.take(weights.embedding, tokens, implementation=how)
     # Each residual sum is fused with the norm that follows it, which may be the next layer's.
     first_norm, *norms = (*(layer.attention_norm for layer in weights.layers), weights.norm)
-    x = jo.rms_norm(residual, first_norm, eps=config.rms_norm_eps, **how)
+    x = jo.rms_norm(residual, first_norm, eps=config.rms_norm_eps, implementation=how)
     updated = []
     for layer, stored, next_norm in zip(weights.layers, caches.layers, norms, strict=True):
         qkv = linear(x, *layer.qkv).reshape(batch, width, -1, config.head_dim)
         qk, v = jnp.split(qkv, [config.num_attention_heads + config.num_key_value_heads], axis=2)
         q, k = jnp.split(rope(qk, positions), [config.num_attention_heads], axis=2)
         cache = jo.KVCache(*stored, caches.lengths)
-        x, cache = jo.cached_attention(q, k, v, cache, new_lengths=new_lengths, **how)
+        x, cache = jo.cached_attention(q, k, v, cache, new_lengths=new_lengths, implementation=how)
         updated.append((cache.keys, cache.values))
         x = linear(x.reshape(batch, width, -1), *layer.out)
         x, residual = add_norm(x, residual, layer.mlp_norm)
         gate, up = jnp.split(linear(x, *layer.gate_up), 2, axis=-1)
-        x = linear(jo.swiglu(gate, up, **how), *layer.down)
+        x = linear(jo.swiglu(gate, up, implementation=how), *layer.down)
         x, residual = add_norm(x, residual, next_norm)
 
     if new_lengths is not None:

@@ -22,13 +22,6 @@ PROMPTS = random_prompts(PLAIN, 5, 1, 37)
 IMPLEMENTATIONS = [None, "native", "xla"]
 
 
-@pytest.fixture(autouse=True)
-def full_float32():
-    """Otherwise XLA multiplies float32 matrices in TF32 on a GPU."""
-    with jax.default_matmul_precision("float32"):
-        yield
-
-
 def state_of(config, logits, remaining, capacity):
     batch = len(remaining)
     caches = llama.Caches.create(config, batch, capacity, logits.dtype)

@@ -1,17 +1,22 @@
 """The product of rows with a weight matrix."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import wide_dtype
-from jaxops._primitive import Default, Implementation
+from jaxops._lowering import device_count
+from jaxops._partitioner import Axes
+from jaxops._primitive import Default, Implementation, from_operands
 from jaxops._transformer.kernels import RowOp, rows, vector
 
 _FEW_ROWS = 16
@@ -72,18 +77,28 @@ def _axes(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def _reference(x: Array, weight: Array, bias: Array | None) -> list[Array]:
-    sums = jnp.einsum(
-        "...k,nk->...n",
-        x,
-        weight.astype(x.dtype),
+def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array:
+    return jnp.einsum(
+        subscripts,
+        left,
+        right.astype(left.dtype),
         # By default a GPU cuts float32 to TF32, and a TPU float16 to bfloat16.
-        precision=None if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST,
-        preferred_element_type=x.dtype if bias is None else wide_dtype(x.dtype),
+        precision=None if left.dtype == jnp.bfloat16 else lax.Precision.HIGHEST,
+        preferred_element_type=left.dtype if rounded else wide_dtype(left.dtype),
     )
+
+
+def _reference(
+    x: Array, weight: Array, bias: Array | None, on_one_device: bool = False
+) -> list[Array]:
+    sums = _sums("...k,nk->...n", x, weight, rounded=on_one_device and bias is None)
     if bias is not None:
         sums += jnp.broadcast_to(bias.astype(sums.dtype), sums.shape)
     return [sums.astype(x.dtype)]
+
+
+def _outer_reference(d_out: Array, x: Array, on_one_device: bool = False) -> list[Array]:
+    return [_sums("...n,...k->nk", d_out, x, rounded=on_one_device).astype(d_out.dtype)]
 
 
 def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> list[Array]:
@@ -95,10 +110,18 @@ def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> li
     if d_weight is not None:
         terms += _along_weight(x, d_weight, **keywords)
     if d_bias is not None:
-        rank = keywords["batch_rank"]
-        column = jnp.expand_dims(d_bias, range(rank, out.ndim - 1)).astype(wide_dtype(out.dtype))
-        terms.append((jnp.zeros_like(out, column.dtype) + column).astype(out.dtype))
-    return [sum(terms[1:], terms[0])]
+        terms.append(jnp.expand_dims(d_bias, range(keywords["batch_rank"], out.ndim - 1)))
+    first, *others = (_broadcast_like(out, term) for term in terms)
+    return [sum(others, first)]
+
+
+def _broadcast_like(out: Array, term: Array) -> Array:
+    """In the wide dtype, since the transpose is a sum."""
+    if term.shape != out.shape:
+        sharding = jax.typeof(out).sharding if any(split_of(out)) else None
+        term = term.astype(wide_dtype(out.dtype))
+        term = jnp.broadcast_to(term, out.shape, out_sharding=sharding)
+    return term.astype(out.dtype)
 
 
 def _x_gradient(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> list[Array]:
@@ -113,10 +136,7 @@ def _weight_gradient(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) 
         keywords["batch_rank"] = rank = 0
 
     def run(x: Array, d_out: Array) -> Array:
-        def as_columns(y: Array) -> Array:
-            return y.reshape(*y.shape[:rank], math.prod(y.shape[rank:-1]), y.shape[-1]).mT
-
-        d_weight = _product(as_columns(d_out), as_columns(x), **keywords)
+        (d_weight,) = _outer(d_out, x, **keywords)
         return d_weight if rank else d_weight.reshape(weight.shape)
 
     return [split_as((*split_of(d_out)[:rank], *[None] * (weight.ndim - rank)), run, x, d_out)]
@@ -131,7 +151,51 @@ def _results(x: Any, weight: Any, *_: Any) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct((*x.shape[:-1], weight.shape[0]), x.dtype)]
 
 
-class _Linear(RowOp):
+class _Product(RowOp):
+    """Devices that each hold a part of a sum add their parts before it is rounded."""
+
+    def _lower_reference(
+        self, platform: str | None, ctx: Any, *operands: Any, **params: Any
+    ) -> Sequence[Any]:
+        params["static"] = (("on_one_device", device_count(ctx) == 1),)
+        return super()._lower_reference(platform, ctx, *operands, **params)
+
+    def _run_part(
+        self, call: Callable[..., Sequence[Array]], summed: Sequence[Axes], *operands: Array
+    ) -> Sequence[Array]:
+        (left, right, *bias), (axes,) = operands, summed
+        if not axes:
+            return call(*operands)
+        once = [jnp.where(lax.axis_index(axes) == 0, each, 0) for each in bias]
+        (sums,) = call(left.astype(wide_dtype(left.dtype)), right, *once)
+        return [lax.psum(sums, axes).astype(left.dtype)]
+
+
+class _Outer(_Product):
+    """The sum of the outer products of rows, with the kernel of ``linear``.
+
+    That needs all rows along one axis. Were they reshaped before XLA splits the program, it would
+    gather a split sequence.
+    """
+
+    def _lower(
+        self, platform: str | None, ctx: Any, *operands: Any, **params: Any
+    ) -> Sequence[Any]:
+        if platform and params["implementation"] == "native":
+            return self._lower_kernel(platform, ctx, *operands, **params)
+        return self._lower_reference(platform, ctx, *operands, **params)
+
+    def _lower_whole(
+        self, platform: str, ctx: Any, *operands: Any, batch_rank: int, **_: Any
+    ) -> Sequence[Any]:
+        def product(*factors: Array) -> Sequence[Array]:
+            columns = (y.reshape(*y.shape[:batch_rank], -1, y.shape[-1]).mT for y in factors)
+            return _linear(*columns, None, batch_rank=batch_rank, implementation="native")
+
+        return mlir.lower_fun(product, multiple_results=True)(ctx, *operands)
+
+
+class _Linear(_Product):
     def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
         (_, weight, *_), (out,) = ctx.avals_in, ctx.avals_out
         columns = math.prod(weight.shape[:-1])
@@ -145,7 +209,14 @@ _linear = _Linear(
     tangents=_tangents,
     default=Default.NATIVE_ON_ONE_DEVICE,
     floats=2,
-    axes="...k,Nk,N->...N",
+    axes="...K,NK,N->...N",
+)
+_outer = _Outer(
+    "linear_weight_gradient",
+    results=lambda d_out, x: [ShapeDtypeStruct((d_out.shape[-1], x.shape[-1]), d_out.dtype)],
+    reference=_outer_reference,
+    recompute=from_operands(_outer_reference),
+    axes="...N,...K->NK",
 )
 _along_x = Derivative(
     "linear_tangent_of_x",

@@ -50,6 +50,8 @@ _swiglu = RowOp(
     reference=_reference,
     tangents=_tangents,
     default=Default.XLA,
+    # XLA does not split a custom call by itself if all dimensions belong to the batch.
+    axes=",->",
 )
 _derivative = Derivative(
     "swiglu_tangent",
@@ -64,4 +66,5 @@ _backward = RowOp(
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
     default=Default.XLA,
+    axes=",,->,",
 )

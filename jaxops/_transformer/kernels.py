@@ -10,7 +10,7 @@ from jax import Array
 from jaxops import _partitioner
 from jaxops._checks import Checks
 from jaxops._floats import uncovered
-from jaxops._partitioner import Names, Plan
+from jaxops._partitioner import Axes, Names, Plan
 from jaxops._primitive import Op
 
 
@@ -40,15 +40,24 @@ class RowOp(Op):
             # There is nothing to read, but a sum of nothing must still be written.
             return self._lower_reference(platform, ctx, *operands, **params)
         if self._axes is None or not _partitioner.can_partition(ctx):
-            return super()._lower_kernel(platform, ctx, *operands, **params)
+            return self._lower_whole(platform, ctx, *operands, **params)
         given, made = (side.split(",") for side in self._axes.split("->"))
         axes = [*itertools.compress(given, params["present"]), *made]
         arrays = zip(axes, [*ctx.avals_in, *ctx.avals_out], strict=False)
         names = [_names(letters, x) for letters, x in arrays]
         call = functools.partial(self._primitive.bind, **params)
-        plan = functools.partial(_plan, call, names)
+        plan = functools.partial(_plan, functools.partial(self._run_part, call), names)
         label = f"{self._name} {params}"
         return _partitioner.lower(ctx, operands, call, label=label, names=names, plan=plan)
+
+    def _lower_whole(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+        return super()._lower_kernel(platform, ctx, *operands, **params)
+
+    def _run_part(
+        self, call: Callable[..., Sequence[Array]], summed: Sequence[Axes], *operands: Array
+    ) -> Sequence[Array]:
+        """One device's share. ``summed`` are the mesh axes that each result is a sum over."""
+        return list(map(_partitioner.sum_over, summed, call(*operands)))
 
 
 def per_row(vector: Array | None, rank: int) -> Array | None:
@@ -91,17 +100,17 @@ def _names(letters: str, x: Any) -> Names:
 
 
 def _plan(
-    call: Callable[..., Sequence[Array]],
+    run_part: Callable[..., Sequence[Array]],
     names: Sequence[Names],
     operands: Sequence[Any],
     results: Sequence[Any],
 ) -> Plan:
-    """Follows the first result or the first operand, whichever is split more."""
+    """Follows the array that is split most, and in a tie the first result."""
     result_names = names[len(operands) :]
-    models = (results[0], result_names[0]), (operands[0], names[0])
+    models = (results[0], result_names[0]), *zip(operands, names, strict=False)
     mesh, axes = _partitioner.axes_like(*max(models, key=_partitioner.useful_parts))
     summed = [
         tuple(axis for name, along in axes.items() if name not in own for axis in along)
         for own in result_names
     ]
-    return Plan(mesh, axes, lambda *xs: list(map(_partitioner.sum_over, summed, call(*xs))))
+    return Plan(mesh, axes, functools.partial(run_part, summed))

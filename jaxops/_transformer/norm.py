@@ -105,7 +105,7 @@ def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) ->
     peak = jnp.max(jnp.abs(lax.stop_gradient(x)), -1, keepdims=True, initial=math.sqrt(eps))
     scale = 1 / jnp.clip(peak, 1 / limit, limit)
     x *= scale
-    x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps * scale * scale)
+    x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + jnp.square(math.sqrt(eps) * scale))
     if weight is not None:
         x *= jnp.broadcast_to(weight.astype(x.dtype), x.shape)
     return x.astype(dtype)

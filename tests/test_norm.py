@@ -113,7 +113,7 @@ def test_an_fp16_row_of_8000s_gives_ones(device, implementation):
     assert (total == 16_000).all()
 
 
-@pytest.mark.parametrize("eps", [0.0, 1e-6])
+@pytest.mark.parametrize("eps", [0.0, 1e-6, 1e-50])
 @pytest.mark.parametrize(
     ("dtype", "width"), [("float32", 67), ("bfloat16", 4096), ("float32", 40_000)]
 )

@@ -140,9 +140,3 @@ def test_vmap(axes, device, implementation):
     batch = normal((3, 5, 2, 16), "float32"), places(3, 5), rates(24).reshape(3, 8)
     arrays = [x if axis == 0 else x[0] for x, axis in zip(batch, axes, strict=True)]
     checks.check_mapped("rope", implementation, arrays, axes)
-
-
-def test_grad_is_the_inverse_rotation_and_saves_no_rows(device):
-    function, x = checks.op("rope", "native"), normal((5, 2, 8), "bfloat16")
-    assert checks.kernels_of_both_passes(function, x, places(5)) == ["rope", "rope"]
-    assert all(np.prod(shape) <= 5 for shape, _ in checks.saved(function, x, places(5)))

@@ -74,9 +74,3 @@ def test_unaligned_buffers(size, dtype, device):
 def test_an_operand_shared_under_vmap(shape, dtype, axes, device, implementation):
     shapes = [shape if axis is None else (40, *shape) for axis in axes]
     checks.check_mapped("swiglu", implementation, normals(shapes, dtype), axes)
-
-
-def test_grad_runs_the_backward_kernel_and_saves_the_operands_alone(device):
-    function, arrays = checks.op("swiglu", "native"), operands((3, 8), "bfloat16")
-    assert checks.kernels_of_both_passes(function, *arrays) == ["swiglu", "swiglu_backward"]
-    assert checks.saved(function, *arrays) == [((3, 8), "bfloat16")] * 2

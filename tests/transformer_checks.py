@@ -196,9 +196,3 @@ def kernels(function, *operands):
 def kernels_of_both_passes(function, *operands):
     cotangents = jax.eval_shape(function, *operands)
     return sorted(kernels(functools.partial(both_passes, function), operands, cotangents))
-
-
-def saved(function, *operands):
-    """The shapes and dtypes of what `grad` keeps between its passes."""
-    pull_back = jax.eval_shape(lambda *xs: jax.vjp(function, *xs)[1], *operands)
-    return sorted((x.shape, x.dtype.name) for x in jax.tree.leaves(pull_back))

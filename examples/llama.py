@@ -158,8 +158,9 @@ def decode(
 
 
 def check_prompts(config: Config, prompts: Tokens) -> None:
+    context = config.max_position_embeddings
     for number, prompt in enumerate(prompts, 1):
-        if not 0 < len(prompt) < (context := config.max_position_embeddings):
+        if not 0 < len(prompt) < context:
             fits = f"The model's context of {context:,} has room for 1 to {context - 1:,}"
             raise ValueError(f"Prompt {number} has {len(prompt):,} tokens. {fits} and a reply.")
         if not all(0 <= token < config.vocab_size for token in prompt):
@@ -209,8 +210,8 @@ def rope_frequencies(head_dim: int, rope: Mapping[str, Any]) -> tuple[float, ...
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         bounds = rope["low_freq_factor"], rope["high_freq_factor"]
         frequencies *= np.interp(turns, bounds, (1 / rope["factor"], 1))
-    elif kind != "default":
-        raise ValueError(f"RoPE scaling {kind!r} is not supported, only 'linear' and 'llama3'.")
+    elif kind != "default" or rope.get("factor", 1) != 1:
+        raise ValueError(f"RoPE scaling {rope} is not supported, only 'linear' and 'llama3'.")
     return tuple(frequencies.tolist())
 
 
@@ -279,7 +280,7 @@ def load_config(model: str) -> Config:
 
     stored = read_json(model, "config.json")
     supported = {"model_type": "llama", "hidden_act": "silu", "quantization_config": None}
-    for name, value in {**supported, "rope_interleaved": False}.items():
+    for name, value in {**supported, "rope_interleaved": False, "sliding_window": None}.items():
         if stored.get(name, value) != value:
             raise ValueError(f"{model} has {name} {stored[name]!r}. Only {value!r} is supported.")
     generation = read_json(model, "generation_config.json", optional=True)
@@ -389,7 +390,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run(parse_arguments(arguments))
     except ImportError as error:
         sys.exit(f"error: {error}. Run: pip install 'transformers>=5' jinja2")
-    except (OSError, ValueError) as error:
+    except (OSError, OverflowError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -233,9 +233,11 @@ def test_the_chat_template_and_whole_characters(folder, monkeypatch, capsys):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"sliding_window": 16}, "sliding_window 16"),
+        ({"rope_scaling": {"factor": 2.0}}, "scaling .*'factor': 2.0.* is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling 'dynamic' is not"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE scaling 'yarn' is not"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "scaling .*'dynamic'.* is not"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "scaling .*'yarn'.* is not"),
         ({"rope_parameters": {"rope_type": "linear"}}, "Cannot use the config.*factor"),
         ({"hidden_size": "32"}, "Cannot use the config.*hidden_size"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
@@ -280,6 +282,19 @@ def test_an_unknown_model(monkeypatch, model):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(SystemExit, match=f"{model} is no folder, and the hub"):
         run(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "Prompt 1 has 0 tokens"),
+        (["\udcff"], "Cannot encode the prompts"),
+        (["--temperature=1", "--top-k=257"], "at most 256, got 257"),
+    ],
+)
+def test_arguments_that_the_model_cannot_take(folder, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        run(folder, *arguments)
 
 
 def test_a_missing_package(folder, monkeypatch):

@@ -1,5 +1,6 @@
 // x weight^T + bias on the CPU. Neither of its two ways rearranges the weight, and in both every
 // row is summed in the same order.
+#include "common/matrix_cpu.h"
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/transformer/linear.h"
@@ -10,89 +11,83 @@ namespace {
 
 using namespace transformer;
 
-constexpr int kFewRows = 16;
-
 // The part of one product's result that a thread computes.
 struct Block {
   int64_t product, first_row, rows, first_column, columns;
 };
 
+// Where a row of a block starts in x. If the batch is one product and shares x too, its rows
+// repeat.
+int64_t StartOfRow(const Linear& op, const Block& block, int64_t row) {
+  return (block.product * op.rows() + block.first_row + row) * op.depth() % op.x.total();
+}
+
+int64_t StartOfColumn(const Linear& op, const Block& block, int64_t column) {
+  return block.product * op.weight.stride() + (block.first_column + column) * op.depth();
+}
+
 // Adds the bias to the sums of a block, and rounds them.
 template <class Wide>
 void Finish(const Linear& op, const Block& block, MatrixView<Wide> sums) {
-  std::vector<Wide> bias(block.columns);
-  if (op.bias.present) {
-    ReadFloats(FloatTypeOf(op.bias.dtype), AddressOf(op.bias, block.product, block.first_column),
-               block.columns, bias.data());
-  }
-  const int64_t first_row = block.product * op.rows() + block.first_row;
-  WithTypeOf(op.out, [&]<class T>(T) {
-    if constexpr (std::is_same_v<WideOf<T>, Wide>) {
-      for (int64_t row = 0; row < block.rows; ++row) {
-        T* out = op.out.as<T>() + (first_row + row) * op.columns() + block.first_column;
-        const Wide* sum = sums.data + row * sums.row_stride;
-#pragma omp simd
-        for (int64_t i = 0; i < block.columns; ++i)
-          out[i] = T(sum[i * sums.column_stride] + bias[i]);
-      }
-    }
-  });
-}
-
-template <class Wide>
-void ReadRows(const Linear& op, const Block& block, MatrixView<Wide> to) {
-  // If a batch that is one product shares x too, its rows repeat.
-  const int64_t depth = op.depth(), own_rows = op.x.total() / depth;
-  const int64_t first_row = block.product * op.rows() + block.first_row;
+  Reader<Wide> biases(op.bias);
+  Writer<Wide> out(op.out);
+  const Wide* bias = biases.Read(block.product, block.first_column, block.columns);
+  const int64_t first_row = block.product * op.rows() + block.first_row, columns = op.columns();
   for (int64_t row = 0; row < block.rows; ++row) {
-    ReadFloats(FloatTypeOf(op.x.dtype), AddressOf(op.x, 0, (first_row + row) % own_rows * depth),
-               depth, to.data + row * to.row_stride, to.column_stride);
+    out.Write((first_row + row) * columns + block.first_column, block.columns, [=](int64_t i) {
+      return sums.data[row * sums.row_stride + i * sums.column_stride] + bias[i];
+    });
   }
 }
 
-// For few rows, whose time goes to reading the weight. Vectors lie along the depth, so the weight
-// is read in order and widened in registers.
-template <class Stored, int kBytes>
+// The products of a few rows with some columns. Vectors lie along the depth, so the weight is read
+// in order and widened in registers.
+template <class Stored, class Wide, int kBytes>
 struct Dots {
-  using Wide = WideOf<Stored>;
-  using Vector = jaxops::Vector<Wide, kBytes>;
+  static constexpr int kPassColumns = 4;  // All rows meet these before any meets the next.
   static constexpr int kLanes = kBytes / sizeof(Wide);
   static constexpr int kStep = kBytes / sizeof(Stored), kVectors = kStep / kLanes;
+  using Vector = jaxops::Vector<Wide, kBytes>;
 
-  const Matrix<Wide>&x, &sums;
+  const Matrix<Wide>& x;
   const Stored* weight;
+  const Matrix<Wide>& sums;
   int64_t rows, depth, columns;
 
   void Run() const {
-    constexpr int kColumns = 4;
-    for (int64_t column = 0; column < columns; column += kColumns) {
+    for (int64_t column = 0; column < columns; column += kPassColumns) {
       int64_t row = 0;
       for (; row + 4 <= rows; row += 4) {
-        for (int i = 0; i < kColumns; i += 2) Tile<4, 2>(row, column + i);
+        for (int j = 0; j < kPassColumns; j += 2) Tile<4, 2>(row, column + j);
       }
-      for (; row + 2 <= rows; row += 2) Tile<2, kColumns>(row, column);
-      if (row < rows) Tile<1, kColumns>(row, column);
+      for (; row + 2 <= rows; row += 2) Tile<2, kPassColumns>(row, column);
+      if (row < rows) Tile<1, kPassColumns>(row, column);
     }
   }
 
+  // Past the last column it repeats that one, into the padding of the sums.
   template <int kRows, int kColumns>
   void Tile(int64_t row, int64_t column) const {
     const Stored* weights[kColumns];
     for (int j = 0; j < kColumns; ++j) weights[j] = weight + Min(column + j, columns - 1) * depth;
+    // The processor would not foresee the next pass, which reads several short runs at once.
+    // That costs it nothing if it has no work but to read.
+    constexpr int kAhead = kRows * kVectors > 1 ? kColumns * kStep : 0;
+    const Stored* ahead = weight + Clamp(columns - kColumns, 0, column + kPassColumns) * depth;
     Vector lanes[kRows][kColumns] = {};
     int64_t at = 0;
     for (; at + kStep <= depth; at += kStep) {
+      for (int i = 0; i < kAhead; i += kLineBytes / sizeof(Stored)) {
+        __builtin_prefetch(ahead + kColumns * at + i);
+      }
 #pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
         Vector widened[kVectors];
-#pragma omp simd
-        for (int k = 0; k < kStep; ++k) reinterpret_cast<Wide*>(widened)[k] = weights[j][at + k];
+        Load(weights[j] + at, widened);
 #pragma GCC unroll 4
         for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 2
-          for (int k = 0; k < kVectors; ++k) {
-            lanes[i][j] += widened[k] * reinterpret_cast<const Vector*>(x[row + i] + at)[k];
-          }
+          const Vector* factors = reinterpret_cast<const Vector*>(x[row + i] + at);
+          for (int k = 0; k < kVectors; ++k) lanes[i][j] += widened[k] * factors[k];
         }
       }
     }
@@ -106,21 +101,35 @@ struct Dots {
     }
     for (; at < depth; ++at) {
       for (int i = 0; i < kRows; ++i) {
-        for (int j = 0; j < kColumns; ++j)
+        for (int j = 0; j < kColumns; ++j) {
           sums[row + i][column + j] += x[row + i][at] * weights[j][at];
+        }
       }
+    }
+  }
+
+  static void Load(const Stored* from, Vector (&to)[kVectors]) {
+    if constexpr (kVectors == 1) {
+      Vector whole;  // A copy straight into the array would be made in pieces.
+      memcpy(&whole, from, kBytes);
+      to[0] = whole;
+    } else {
+#pragma omp simd
+      for (int k = 0; k < kStep; ++k) reinterpret_cast<Wide*>(to)[k] = from[k];
     }
   }
 };
 
 template <class Stored>
 void MultiplyFewRows(const Linear& op, const Block& block) {
-  const Matrix<WideOf<Stored>> x(block.rows, op.depth()), sums(block.rows, block.columns);
-  const Stored* weight =
-      op.weight.batched<const Stored>()[block.product] + block.first_column * op.depth();
+  using Wide = std::conditional_t<sizeof(Stored) == 8, double, float>;
+  const int64_t depth = op.depth();
+  const Matrix<Wide> x(block.rows, depth), sums(block.rows, block.columns);
+  for (int64_t row = 0; row < block.rows; ++row)
+    Widen(op.x, StartOfRow(op, block, row), depth, x[row]);
+  const Stored* weight = op.weight.as<const Stored>() + StartOfColumn(op, block, 0);
   WithSimd([&](auto bytes) {
-    ReadRows(op, block, x.view());
-    Dots<Stored, bytes()>{x, sums, weight, block.rows, op.depth(), block.columns}.Run();
+    Dots<Stored, Wide, bytes()>{x, weight, sums, block.rows, depth, block.columns}.Run();
   });
   Finish(op, block, sums.view());
 }
@@ -131,20 +140,20 @@ void MultiplyManyRows(const Linear& op, const Block& block) {
   constexpr int kColumns = 64, kDepth = 256;
   const int64_t depth = op.depth();
   Matrix<Wide> x(depth, block.rows), weight(kColumns, kDepth), sums(kColumns, block.rows);
-  ReadRows(op, block, x.view().Transposed());
+  Reader<Wide> rows(op.x);
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const Wide* items = rows.Read(0, StartOfRow(op, block, row), depth);
+    for (int64_t at = 0; at < depth; ++at) x[at][row] = items[at];
+  }
   for (int64_t done = 0; done < block.columns; done += kColumns) {
     Block tile = block;
     tile.first_column += done, tile.columns = Min(block.columns - done, kColumns);
+    const int64_t first = StartOfColumn(op, tile, 0);
     sums.Clear();
     for (int64_t at = 0; at < depth; at += kDepth) {
       const int steps = Min(depth - at, kDepth);
-      WithSimd([&](auto) {
-        for (int64_t i = 0; i < tile.columns; ++i) {
-          const char* from =
-              AddressOf(op.weight, tile.product, (tile.first_column + i) * depth + at);
-          ReadFloats(FloatTypeOf(op.weight.dtype), from, steps, weight[i]);
-        }
-      });
+      for (int64_t i = 0; i < tile.columns; ++i)
+        Widen(op.weight, first + i * depth + at, steps, weight[i]);
       MatrixProduct<Wide>{.left = weight.view(),
                           .right = x.view(at),
                           .rows = static_cast<int>(tile.columns),
@@ -154,6 +163,13 @@ void MultiplyManyRows(const Linear& op, const Block& block) {
     }
     Finish(op, tile, sums.view().Transposed());
   }
+}
+
+// Dots widens a weight anew for every four rows, which for float16 takes many instructions.
+bool HasFewRows(const Linear& op) {
+  const bool widens_to_double = op.x.dtype.bytes == 8 && op.weight.dtype.bytes < 8;
+  const int most_rows = FloatTypeOf(op.weight.dtype) == FloatType::kHalf ? 8 : 16;
+  return op.rows() <= most_rows && !widens_to_double;
 }
 
 // Each block widens its rows anew, so there are only as many as keep the threads busy.
@@ -179,10 +195,10 @@ void ForEachBlock(const Cpu& cpu, const Linear& op, auto body) {
 }  // namespace
 
 void Linear::Run(const Cpu& cpu, Arena) const {
-  const bool widens_to_double = x.dtype.bytes == 8 && weight.dtype.bytes < 8;
   ForEachBlock(cpu, *this, [&](const Block& block) {
-    if (rows() <= kFewRows && !widens_to_double) {
-      WithTypeOf(weight, [&]<class Stored>(Stored) { MultiplyFewRows<Stored>(*this, block); });
+    if (HasFewRows(*this)) {
+      WithStoredType(FloatTypeOf(weight.dtype),
+                     [&]<class Stored>(Stored) { MultiplyFewRows<Stored>(*this, block); });
     } else {
       WithWideType(FloatTypeOf(x.dtype),
                    [&]<class Wide>(Wide) { MultiplyManyRows<Wide>(*this, block); });

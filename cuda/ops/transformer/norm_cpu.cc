@@ -1,5 +1,6 @@
 // RMS normalization on the CPU. A thread takes whole rows, so only its first pass over one reads
 // memory. No sum's order depends on the threads or on the instruction set.
+#include "common/matrix_cpu.h"
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/transformer/norm.h"
@@ -33,7 +34,7 @@ Wide Mean(int64_t count, auto term) {
 template <class Wide>
 class Normalizer {
  public:
-  Normalizer(const auto* x, int64_t width, double eps) {
+  Normalizer(const Wide* x, int64_t width, double eps) {
     const auto mean_square = [&](Wide scale) -> Wide {
       const auto square = [&](int64_t i) { return (x[i] * scale) * (x[i] * scale); };
       return Mean<Wide>(width, square) + eps * scale * scale;
@@ -49,37 +50,26 @@ class Normalizer {
   Wide boost_, factor_;
 };
 
-// Calls `f` with values of the type of `result`, and of `row`, which has that type or the wide one.
-void WithTypes(const Array& result, const Array& row, auto f) {
-  WithTypeOf(result,
-             [&]<class T>(T t) { row.dtype.bytes == sizeof(T) ? f(t, t) : f(t, WideOf<T>{}); });
-}
-
-// Row is the type of what is normalized: the sum if there is one, and otherwise x.
-template <class T, class Row>
+template <class Wide>
 void Normalize(const RmsNorm& op, int64_t begin, int64_t end) {
-  using Wide = WideOf<T>;
-  const int64_t width = op.x.size();
-  const auto xs = op.x.batched<const T>();
-  const auto residuals = op.residual.batched<const Row>();
-  const auto sums = op.sum.batched<Row>();
-  const auto rows = (op.residual.present ? op.sum : op.x).batched<const Row>();
-  const auto results = op.normed.batched<T>();
-  WideVectors<Wide> weights(op.weight, width, 1);
-  for (int64_t element = begin; element < end; ++element) {
+  const int64_t width = op.x.size(), rows_at_once = CeilDiv(kStrip, width);
+  Reader<Wide> xs(op.x), residuals(op.residual), rounded_sums(op.sum), weights(op.weight, 1);
+  Writer<Wide> sums(op.sum), results(op.normed);
+  for (int64_t row = begin; row < end; row += rows_at_once) {
+    const int64_t count = Min(end - row, rows_at_once) * width;
+    const Wide *x = xs.Read(row, 0, count), *weight = weights.Read(row, 0, count);
     if (op.residual.present) {
-      const T* x = xs[element];
-      const Row* residual = residuals[element];
-      Row* sum = sums[element];
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) sum[i] = Row(x[i] + residual[i]);
+      const Wide* residual = residuals.Read(row, 0, count);
+      sums.Write(row * width, count, [=](int64_t i) { return x[i] + residual[i]; });
+      x = rounded_sums.Read(row, 0, count);
     }
-    const Row* row = rows[element];
-    const Wide* weight = weights[element];
-    const Normalizer<Wide> normalize(row, width, op.eps);
-    T* normed = results[element];
+    results.Fill(row * width, count, [&](Wide* normed) {
+      for (int64_t at = 0; at < count; at += width) {
+        const Normalizer<Wide> normalize(x + at, width, op.eps);
 #pragma omp simd
-    for (int64_t i = 0; i < width; ++i) normed[i] = T(normalize(row[i]) * weight[i]);
+        for (int64_t i = at; i < at + width; ++i) normed[i] = normalize(x[i]) * weight[i];
+      }
+    });
   }
 }
 
@@ -98,47 +88,51 @@ Wide* TakePartSums(const RmsNormBackward& op, Arena& arena) {
   return arena.take<Wide>(op.d_weight.total() * parts);
 }
 
-// `d_sum` and `d_weight` may be null.
-template <class T, class Row, class Wide>
-void PullBackRow(const Row* x, const Wide* weight, const T* d_normed, const Row* d_sum,
-                 int64_t width, double eps, Row* d_x, Wide* d_weight) {
-  const Normalizer<Wide> normalize(x, width, eps);
-  const Wide along_x =
-      Mean<Wide>(width, [&](int64_t i) { return d_normed[i] * weight[i] * normalize(x[i]); });
-  const auto gradient = [&](int64_t i) {
-    return normalize(d_normed[i] * weight[i] - along_x * normalize(x[i]));
-  };
-  if (d_sum) {
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) d_x[i] = Row(gradient(i) + d_sum[i]);
-  } else {
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) d_x[i] = Row(gradient(i));
-  }
-  if (d_weight) {
-#pragma omp simd
-    for (int64_t i = 0; i < width; ++i) d_weight[i] += d_normed[i] * normalize(x[i]);
-  }
-}
+template <class Wide>
+class RowGradients {
+ public:
+  explicit RowGradients(const RmsNormBackward& op)
+      : op_(op),
+        x_(op.x),
+        weight_(op.weight, 1),
+        d_normed_(op.d_normed),
+        d_sum_(op.d_sum),
+        d_x_(op.d_x) {}
 
-template <class T, class Row, class Wide>
-void PullBackParts(const RmsNormBackward& op, int64_t begin, int64_t end, Wide* part_sums) {
-  const int64_t width = op.width(), rows = op.rows(), parts = PartsOf(op);
-  const auto x = op.x.batched<const Row>(), d_sum = op.d_sum.batched<const Row>();
-  const auto d_normed = op.d_normed.batched<const T>();
-  const auto d_x = op.d_x.batched<Row>();
-  WideVectors<Wide> weights(op.weight, width, 1);
-  for (int64_t task = begin; task < end; ++task) {
-    const int64_t element = task / parts, part = task % parts;
-    const Wide* weight = weights[element];
-    Wide* d_weight = part_sums ? part_sums + task * width : nullptr;
+  // Writes the rows [begin, end) of an element's d_x, and their d_weight unless that is null.
+  void PullBack(int64_t element, int64_t begin, int64_t end, Wide* d_weight) {
+    const int64_t width = op_.width(), first = element * op_.d_x.stride();
+    const Wide* weight = weight_.Read(element, 0, width);
     if (d_weight) std::fill_n(d_weight, width, Wide{0});
-    for (int64_t row = rows * part / parts, last = rows * (part + 1) / parts; row < last; ++row) {
-      const int64_t at = row * width;
-      PullBackRow(x[element] + at, weight, d_normed[element] + at,
-                  op.d_sum.present ? d_sum[element] + at : nullptr, width, op.eps,
-                  d_x[element] + at, d_weight);
+    for (int64_t at = begin * width; at < end * width; at += width) {
+      const Wide *x = x_.Read(element, at, width), *d_normed = d_normed_.Read(element, at, width);
+      const Wide* d_sum = d_sum_.Read(element, at, width);
+      const Normalizer<Wide> normalize(x, width, op_.eps);
+      const Wide along_x =
+          Mean<Wide>(width, [=](int64_t i) { return d_normed[i] * normalize(x[i]) * weight[i]; });
+      d_x_.Write(first + at, width, [=](int64_t i) {
+        return normalize(d_normed[i] * weight[i] - along_x * normalize(x[i])) + d_sum[i];
+      });
+      if (!d_weight) continue;
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) d_weight[i] += d_normed[i] * normalize(x[i]);
     }
+  }
+
+ private:
+  const RmsNormBackward& op_;
+  Reader<Wide> x_, weight_, d_normed_, d_sum_;
+  Writer<Wide> d_x_;
+};
+
+template <class Wide>
+void PullBackParts(const RmsNormBackward& op, int64_t begin, int64_t end, Wide* part_sums) {
+  const int64_t rows = op.rows(), parts = PartsOf(op);
+  RowGradients<Wide> gradients(op);
+  for (int64_t task = begin; task < end; ++task) {
+    const int64_t part = task % parts;
+    gradients.PullBack(task / parts, rows * part / parts, rows * (part + 1) / parts,
+                       part_sums ? part_sums + task * op.width() : nullptr);
   }
 }
 
@@ -164,9 +158,9 @@ void AddParts(const Cpu& cpu, const Wide* part_sums, int64_t parts, const Array&
 }  // namespace
 
 void RmsNorm::Run(const Cpu& cpu, Arena) const {
-  WithTypes(normed, residual.present ? residual : x, [&]<class T, class Row>(T, Row) {
+  WithWideType(FloatTypeOf(x.dtype), [&]<class Wide>(Wide) {
     ParallelFor(cpu, normed.batch, GrainFor(x.size()), [&](int64_t begin, int64_t end) {
-      WithSimd([&](auto) { Normalize<T, Row>(*this, begin, end); });
+      WithSimd([&](auto) { Normalize<Wide>(*this, begin, end); });
     });
   });
 }
@@ -178,13 +172,12 @@ int64_t RmsNormBackward::ScratchBytes(const Cpu&) const {
 }
 
 void RmsNormBackward::Run(const Cpu& cpu, Arena arena) const {
-  const int64_t parts = PartsOf(*this);
-  WithTypes(d_normed, x, [&]<class T, class Row>(T, Row) {
-    WideOf<T>* part_sums = TakePartSums<WideOf<T>>(*this, arena);
-    ParallelFor(cpu, d_x.batch * parts, GrainFor(x.size() / parts),
-                [&](int64_t begin, int64_t end) {
-                  WithSimd([&](auto) { PullBackParts<T, Row>(*this, begin, end, part_sums); });
-                });
+  const int64_t parts = PartsOf(*this), grain = GrainFor(x.size() / parts);
+  WithWideType(FloatTypeOf(x.dtype), [&]<class Wide>(Wide) {
+    Wide* part_sums = TakePartSums<Wide>(*this, arena);
+    ParallelFor(cpu, d_x.batch * parts, grain, [&](int64_t begin, int64_t end) {
+      WithSimd([&](auto) { PullBackParts(*this, begin, end, part_sums); });
+    });
     if (part_sums && parts > 1) AddParts(cpu, part_sums, parts, d_weight);
   });
 }

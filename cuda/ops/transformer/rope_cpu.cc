@@ -1,6 +1,7 @@
 // Rotary embedding on the CPU. A token's cosines and sines are computed once, for all its heads.
 #include <numbers>
 
+#include "common/matrix_cpu.h"
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/transformer/rope.h"
@@ -39,15 +40,16 @@ class Rotations {
   explicit Rotations(const Rope& op)
       : op_(op),
         pairs_(op.frequencies.size()),
-        frequencies_(op.frequencies, pairs_, 0),
-        residues_(op.residues, pairs_, 0),
+        frequencies_(op.frequencies),
+        residues_(op.residues),
         angles_(pairs_),
         cosines_(pairs_),
         sines_(pairs_) {}
 
   void SetToken(int64_t token) {
     const double position = PositionOf(op_.position, token) * (op_.inverse ? -1 : 1);
-    const double *frequencies = frequencies_[token], *residues = residues_[token];
+    const double* frequencies = frequencies_.Read(token, 0, pairs_);
+    const double* residues = residues_.Read(token, 0, pairs_);
     int64_t large_angles = 0;
     for (int64_t i = 0; i < pairs_; ++i) {
       angles_[i] = position * (frequencies[i] + residues[i]);
@@ -61,15 +63,15 @@ class Rotations {
   }
 
   // Pair i is the elements kStep * i and kStep * i + gap.
-  template <int kStep, class T>
-  void Apply(const T* head, int64_t gap, T* rotated) const {
+  template <int kStep>
+  void Apply(const Wide* head, int64_t gap, Wide* rotated) const {
     const Wide *cosines = cosines_.data(), *sines = sines_.data();
 #pragma omp simd
     for (int64_t i = 0; i < pairs_; ++i) {
       const Wide first = head[kStep * i], second = head[kStep * i + gap];
       const Wide cosine = cosines[i], sine = sines[i];
-      rotated[kStep * i] = T(first * cosine - second * sine);
-      rotated[kStep * i + gap] = T(second * cosine + first * sine);
+      rotated[kStep * i] = first * cosine - second * sine;
+      rotated[kStep * i + gap] = second * cosine + first * sine;
     }
   }
 
@@ -95,26 +97,27 @@ class Rotations {
 
   const Rope& op_;
   const int64_t pairs_;
-  WideVectors<double> frequencies_, residues_;
+  Reader<double> frequencies_, residues_;
   std::vector<double> angles_;
   std::vector<Wide> cosines_, sines_;
 };
 
-template <class T>
+template <class Wide>
 void Rotate(const Rope& op, int64_t begin, int64_t end) {
-  const int64_t heads = op.x.dim(0), dims = op.x.dim(1), pairs = op.frequencies.size();
-  const auto tokens = op.x.batched<const T>();
-  const auto results = op.rotated.batched<T>();
-  Rotations<WideOf<T>> rotations(op);
+  const int64_t size = op.x.size(), dims = op.x.dim(1), pairs = op.frequencies.size();
+  Reader<Wide> tokens(op.x);
+  Writer<Wide> results(op.rotated);
+  Rotations<Wide> rotations(op);
   for (int64_t token = begin; token < end; ++token) {
     rotations.SetToken(token);
-    for (int64_t head = 0; head < heads; ++head) {
-      const T* x = tokens[token] + head * dims;
-      T* rotated = results[token] + head * dims;
-      op.interleaved ? rotations.template Apply<2>(x, 1, rotated)
-                     : rotations.template Apply<1>(x, pairs, rotated);
-      std::copy(x + 2 * pairs, x + dims, rotated + 2 * pairs);
-    }
+    const Wide* x = tokens.Read(token, 0, size);
+    results.Fill(token * size, size, [&](Wide* rotated) {
+      for (int64_t at = 0; at < size; at += dims) {
+        op.interleaved ? rotations.template Apply<2>(x + at, 1, rotated + at)
+                       : rotations.template Apply<1>(x + at, pairs, rotated + at);
+        std::copy(x + at + 2 * pairs, x + at + dims, rotated + at + 2 * pairs);
+      }
+    });
   }
 }
 
@@ -122,8 +125,10 @@ void Rotate(const Rope& op, int64_t begin, int64_t end) {
 
 void Rope::Run(const Cpu& cpu, Arena) const {
   const int64_t cost = x.size() + 8 * frequencies.size();
-  ParallelFor(cpu, rotated.batch, GrainFor(cost), [&](int64_t begin, int64_t end) {
-    WithTypeOf(x, [&]<class T>(T) { WithSimd([&](auto) { Rotate<T>(*this, begin, end); }); });
+  WithWideType(FloatTypeOf(x.dtype), [&]<class Wide>(Wide) {
+    ParallelFor(cpu, rotated.batch, GrainFor(cost), [&](int64_t begin, int64_t end) {
+      WithSimd([&](auto) { Rotate<Wide>(*this, begin, end); });
+    });
   });
 }
 

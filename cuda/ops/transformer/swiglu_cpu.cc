@@ -1,5 +1,6 @@
-// SwiGLU and its gradients on the CPU, in one pass each.
+// SwiGLU and its gradients on the CPU, a strip of numbers at a time.
 #include "common/exponentials.h"
+#include "common/matrix_cpu.h"
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/transformer/rows_cpu.h"
@@ -12,65 +13,63 @@ using namespace transformer;
 
 constexpr int64_t kGrain = GrainFor(2);
 
-// The numbers [begin, end) of an operand. A shared one is repeated, so that one loop serves both.
-template <class T>
-class Piece {
- public:
-  Piece(const Array& array, int64_t begin, int64_t end)
-      : repeats_(array.stride() ? 0 : end - begin, *array.as<const T>()),
-        data_(array.stride() ? array.as<const T>() + begin : repeats_.data()) {}
-
-  WideOf<T> operator[](int64_t i) const { return data_[i]; }
-
- private:
-  std::vector<T> repeats_;
-  const T* data_;
-};
-
 template <class Wide>
 struct Sigmoid {
+  // Nothing overflows, and neither tail is lost to cancellation.
+  explicit Sigmoid(Wide x) {
+    const Wide odds = ExpOfNegative(-std::abs(x)), larger = 1 / (1 + odds), smaller = odds * larger;
+    value = x < 0 ? smaller : larger, slope = smaller * larger;
+  }
+
   Wide value, slope;
 };
 
-// Nothing overflows, and neither tail is lost to cancellation.
 template <class Wide>
-Sigmoid<Wide> SigmoidOf(Wide x) {
-  const Wide odds = ExpOfNegative(-std::abs(x)), larger = 1 / (1 + odds), smaller = odds * larger;
-  return {x < 0 ? smaller : larger, smaller * larger};
-}
-
-template <class T>
 void Activate(const Swiglu& op, int64_t begin, int64_t end) {
-  const Piece<T> gate(op.gate, begin, end), up(op.up, begin, end);
-  T* out = op.out.as<T>() + begin;
-#pragma omp simd
-  for (int64_t i = 0; i < end - begin; ++i) out[i] = T(gate[i] * SigmoidOf(gate[i]).value * up[i]);
+  Reader<Wide> gates(op.gate), ups(op.up);
+  Writer<Wide> out(op.out);
+  for (int64_t first = begin; first < end; first += kStrip) {
+    const int64_t count = Min(end - first, kStrip);
+    const Wide *gate = gates.Read(first, 0, count), *up = ups.Read(first, 0, count);
+    out.Write(first, count, [=](int64_t i) { return gate[i] * Sigmoid(gate[i]).value * up[i]; });
+  }
 }
 
-template <class T>
+template <class Wide>
 void PullBack(const SwigluBackward& op, int64_t begin, int64_t end) {
-  const Piece<T> gates(op.gate, begin, end), ups(op.up, begin, end), d_outs(op.d_out, begin, end);
-  T *d_gate = op.d_gate.as<T>() + begin, *d_up = op.d_up.as<T>() + begin;
-#pragma omp simd
-  for (int64_t i = 0; i < end - begin; ++i) {
-    const WideOf<T> gate = gates[i], d_out = d_outs[i], d_silu = d_out * ups[i];
-    const auto [sigmoid, slope] = SigmoidOf(gate);
-    d_gate[i] = T(d_silu * sigmoid + d_silu * (gate * slope));
-    d_up[i] = T(gate * sigmoid * d_out);
+  Reader<Wide> gates(op.gate), ups(op.up), d_outs(op.d_out);
+  Writer<Wide> d_gates(op.d_gate), d_ups(op.d_up);
+  for (int64_t first = begin; first < end; first += kStrip) {
+    const int64_t count = Min(end - first, kStrip);
+    const Wide *gate = gates.Read(first, 0, count), *up = ups.Read(first, 0, count);
+    const Wide* d_out = d_outs.Read(first, 0, count);
+    d_ups.Fill(first, count, [&](Wide* d_up) {
+      d_gates.Write(first, count, [=](int64_t i) {
+        const Sigmoid sigmoid(gate[i]);
+        const Wide d_silu = d_out[i] * up[i];
+        const Wide d_gate = d_silu * sigmoid.value + d_silu * (gate[i] * sigmoid.slope);
+        d_up[i] = gate[i] * sigmoid.value * d_out[i];
+        return d_gate;
+      });
+    });
   }
 }
 
 }  // namespace
 
 void Swiglu::Run(const Cpu& cpu, Arena) const {
-  ParallelFor(cpu, out.total(), kGrain, [&](int64_t begin, int64_t end) {
-    WithTypeOf(out, [&]<class T>(T) { WithSimd([&](auto) { Activate<T>(*this, begin, end); }); });
+  WithWideType(FloatTypeOf(gate.dtype), [&]<class Wide>(Wide) {
+    ParallelFor(cpu, out.total(), kGrain, [&](int64_t begin, int64_t end) {
+      WithSimd([&](auto) { Activate<Wide>(*this, begin, end); });
+    });
   });
 }
 
 void SwigluBackward::Run(const Cpu& cpu, Arena) const {
-  ParallelFor(cpu, d_gate.total(), kGrain, [&](int64_t begin, int64_t end) {
-    WithTypeOf(gate, [&]<class T>(T) { WithSimd([&](auto) { PullBack<T>(*this, begin, end); }); });
+  WithWideType(FloatTypeOf(gate.dtype), [&]<class Wide>(Wide) {
+    ParallelFor(cpu, d_gate.total(), kGrain, [&](int64_t begin, int64_t end) {
+      WithSimd([&](auto) { PullBack<Wide>(*this, begin, end); });
+    });
   });
 }
 

@@ -103,16 +103,16 @@ def test_a_row_that_has_ended_leaves_its_cache_alone(device):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_caches_stay_in_place(device, dtype):
-    weights, _ = random_model(PLAIN, dtype)
-    logits = jnp.zeros((2, PLAIN.vocab_size), dtype)
-    state = jax.eval_shape(lambda: state_of(PLAIN, logits, [9, 9], 2**19))
+def test_the_caches_stay_in_place_and_the_embedding_is_not_copied(device, dtype):
+    # The embedding is as large as a layer's keys. Neither is allocated.
+    config = BIASED_AND_TIED._replace(vocab_size=2**19)
+    weights = jax.eval_shape(lambda: llama.build_weights(config, lambda _, x: jnp.zeros(x, dtype)))
+    state = jax.eval_shape(lambda: state_of(config, jnp.zeros((2, 2**19), dtype), [9, 9], 2**19))
     stored = jax.tree.leaves(state.caches.layers)
-    size = stored[0].size * logits.itemsize
-    prefill = llama.forward.lower(
-        PLAIN, weights, np.int32([[1, 2]] * 2), state.caches, np.int32([2, 1])
-    )
-    for lowered in prefill, llama.decode.lower(PLAIN, weights, state, llama.Sampling(), 8):
+    size = stored[0].size * stored[0].dtype.itemsize
+    tokens, lengths = np.int32([[1, 2], [3, 0]]), np.int32([2, 1])
+    prefill = llama.forward.lower(config, weights, tokens, state.caches, lengths)
+    for lowered in prefill, llama.decode.lower(config, weights, state, llama.Sampling(), 8):
         compiled = lowered.compile()
         memory = compiled.memory_analysis()
         assert not copies_of(stored[0], compiled)

@@ -46,6 +46,11 @@ def in_some(function, arrays, places):
     return partial, [arrays[i] for i in places]
 
 
+def largest_array(program):
+    shapes = re.findall(r"tensor<((?:\d+x)+)", program)
+    return max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -111,11 +116,27 @@ def test_a_shared_weight_has_no_gradient_for_each_row(name, device, implementati
     both = jax.jit(functools.partial(checks.both_passes, function))
     text = both.lower(arrays, jax.eval_shape(function, *arrays)).as_text()
     if name == "linear":
-        shapes = re.findall(r"tensor<((?:\d+x)+)", text)
-        assert max(math.prod(map(int, x.split("x")[:-1])) for x in shapes) == arrays[0].size
+        assert largest_array(text) == arrays[0].size
     elif implementation == "native":
         (results,) = re.findall(r"@jaxops_rms_norm_backward.* -> \((.*)\)", text)
         assert results.startswith("tensor<11x13x5x24xbf16>, tensor<24xf32>")
+
+
+@pytest.mark.parametrize("rows_inside", [True, False])
+def test_nested_vmaps_over_rows_and_weights_copy_no_weight(rows_inside, device, implementation):
+    function, arrays = op("linear", implementation), normals([(3, 5, 24), (3, 7, 24)], "float32")
+    if rows_inside:
+        nested = jax.vmap(jax.vmap(function, (0, None)))
+    else:
+        nested = jax.vmap(jax.vmap(function), (1, None), 1)
+    cotangents = checks.cotangents_for(nested, arrays)
+    both = jax.jit(functools.partial(checks.both_passes, nested))
+    assert largest_array(both.lower(arrays, cotangents).as_text()) == arrays[1].size
+    results = jax.tree.map(np.asarray, both(arrays, cotangents))
+    for i in range(3):
+        checks.assert_as_oracle(
+            "linear", *([x[i] for x in xs] for xs in (results, arrays, cotangents))
+        )
 
 
 @each_op

@@ -196,6 +196,16 @@ class _Outer(_Product):
 
 
 class _Linear(_Product):
+    def _batch(
+        self, operands: Sequence[Array], axes: Sequence[int | None], batch_rank: int, **params: Any
+    ) -> tuple[Sequence[Array], list[int]]:
+        """``x`` alone just gets more rows, so that a ``vmap`` around this one copies no weight."""
+        (x, *rest), (axis, *others) = operands, axes
+        if axis is None or any(each is not None for each in others) or any(split_of(x)):
+            return super()._batch(operands, axes, batch_rank, **params)
+        x = jnp.moveaxis(x, axis, batch_rank)
+        return self._bind([x, *rest], batch_rank=batch_rank, **params), [batch_rank]
+
     def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
         (_, weight, *_), (out,) = ctx.avals_in, ctx.avals_out
         columns = math.prod(weight.shape[:-1])

@@ -99,6 +99,10 @@ def test_fp8_rows_have_the_reference_alone(name, device):
         checks.op(name, "native")(*arrays)
 
 
+def test_fp8_rows_join_a_float32_residual(device):
+    check("add_rms_norm", None, *operands("add_rms_norm", (5, 72), [FP8, "float32", "float32"]))
+
+
 @both_norms
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (2, 0, 8)], ids=str)
 def test_empty(name, shape, device, implementation):
@@ -122,6 +126,12 @@ def test_squares_neither_overflow_nor_vanish(dtype, width, eps, device, implemen
     x, weight = normal((len(scales), width), dtype, scale=scales), normal((width,), dtype)
     check("rms_norm", implementation, x, weight, eps=eps)
     check("add_rms_norm", implementation, x, x, weight, eps=eps)
+
+
+@pytest.mark.parametrize(("scale", "eps"), [(1e-30, 0.0), (1e-30, 1e-50), (1e30, 1e-6)])
+def test_a_single_extreme_row(scale, eps, device, implementation):
+    """XLA simplifies arithmetic on scalars further than on arrays."""
+    check("rms_norm", implementation, normal((24,), "float32", scale=scale), eps=eps)
 
 
 @each_float

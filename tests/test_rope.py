@@ -78,6 +78,12 @@ def test_late_positions(dtype, device, implementation):
     check_values("rope", implementation, x, positions, rates(64))
 
 
+def test_a_single_late_token(device, implementation):
+    """XLA simplifies arithmetic on scalars further than on arrays."""
+    x, position = normal((1, 1, 2), "float32"), np.int32([1_234_567])
+    check("rope", implementation, x, position, rates(1))
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_every_integer_dtype(dtype, device, implementation, x64):
     limits = np.iinfo(dtype)

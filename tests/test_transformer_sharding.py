@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops as jo
@@ -117,6 +117,15 @@ def test_a_weight_that_is_split_along_the_axis_of_the_rows(name, axis_type, impl
     arrays, specs, out_spec = problem(name, {"b": BOTH})
     specs[1] = P(BOTH)
     check_split(name, op(name, implementation), axis_type, arrays, specs, out_spec)
+
+
+@pytest.mark.parametrize("name", AXES)
+def test_eagerly_with_one_operand_split_and_no_current_mesh(name):
+    arrays, specs, out_spec = problem(name, {"b": "a", "t": "b"})
+    mesh = two_by_two(AxisType.Explicit)
+    results = op(name, None)(jax.device_put(arrays[0], NamedSharding(mesh, specs[0])), *arrays[1:])
+    checks.assert_as_oracle(name, results, arrays)
+    assert_split_as(results[0], mesh, out_spec)
 
 
 def test_partial_sums_of_devices_may_pass_the_range_of_fp16(implementation):

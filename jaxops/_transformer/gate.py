@@ -7,6 +7,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import wide_dtype
@@ -21,10 +22,13 @@ def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = N
     gate, up = check.floats("gate", gate), check.floats("up", up)
     same_shape(check, ("up", "gate"), up, gate)
     dtype = gate.dtype if gate.dtype == up.dtype else wide_dtype(gate.dtype, up.dtype)
-    (out,) = _swiglu(
-        gate.astype(dtype), up.astype(dtype), batch_rank=gate.ndim, implementation=implementation
-    )
-    return out.astype(gate.dtype)
+
+    def run(gate: Array, up: Array) -> Array:
+        operands = gate.astype(dtype), up.astype(dtype)
+        (out,) = _swiglu(*operands, batch_rank=gate.ndim, implementation=implementation)
+        return out.astype(gate.dtype)
+
+    return split_as(split_of(gate if any(split_of(gate)) else up), run, gate, up)
 
 
 def _reference(gate: Array, up: Array) -> list[Array]:

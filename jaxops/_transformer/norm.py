@@ -103,9 +103,11 @@ def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) ->
     # Any scale gives the same result, and this one keeps the squares within range.
     limit = float(jnp.finfo(x.dtype).max) ** 0.75
     peak = jnp.max(jnp.abs(lax.stop_gradient(x)), -1, keepdims=True, initial=math.sqrt(eps))
-    scale = 1 / jnp.clip(peak, 1 / limit, limit)
-    x *= scale
-    x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + jnp.square(math.sqrt(eps) * scale))
+    peak = jnp.clip(peak, 1 / limit, limit)
+    x *= 1 / peak
+    # As a product with the scale, XLA would regroup this and square the scale by itself.
+    scaled_eps = jnp.square(math.sqrt(eps) / peak)
+    x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + scaled_eps)
     if weight is not None:
         x *= jnp.broadcast_to(weight.astype(x.dtype), x.shape)
     return x.astype(dtype)
@@ -194,5 +196,6 @@ _backward = RowOp(
     results=_backward_results,
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
+    floats=3,
     axes="...d,d,...d,...d->...d,d",
 )

@@ -70,8 +70,7 @@ struct Dots {
   void Tile(int64_t row, int64_t column) const {
     const Stored* weights[kColumns];
     for (int j = 0; j < kColumns; ++j) weights[j] = weight + Min(column + j, columns - 1) * depth;
-    // The processor would not foresee the next pass, which reads several short runs at once.
-    // That costs it nothing if it has no work but to read.
+    // The next pass is fetched while this one computes. One row of wide weights is faster without.
     constexpr int kAhead = kRows * kVectors > 1 ? kColumns * kStep : 0;
     const Stored* ahead = weight + Clamp(columns - kColumns, 0, column + kPassColumns) * depth;
     Vector lanes[kRows][kColumns] = {};
@@ -174,8 +173,9 @@ bool HasFewRows(const Linear& op) {
 
 // Each block widens its rows anew, so there are only as many as keep the threads busy.
 void ForEachBlock(const Cpu& cpu, const Linear& op, auto body) {
-  constexpr int64_t kRows = 96, kColumnMultiple = 16, kBlocksPerThread = 4,
-                    kLeastProducts = 1 << 18;
+  constexpr int64_t kRows = 96;  // Whole panels of a MatrixProduct under every instruction set.
+  constexpr int64_t kColumnMultiple = 16, kBlocksPerThread = 4;
+  constexpr int64_t kLeastProducts = 1 << 18;  // Fewer are not worth waking a thread.
   const int64_t rows = op.rows(), columns = op.columns(), bands = CeilDiv(rows, kRows);
   const int64_t column_cost = Min(rows, kRows) * op.depth();
   const int64_t wanted = CeilDiv(kBlocksPerThread * Max(cpu.threads, 1), op.products() * bands);

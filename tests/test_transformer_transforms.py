@@ -23,7 +23,6 @@ SHAPES = {
     "linear": [(5, 24), (7, 24), (7,)],
 }
 each_op = pytest.mark.parametrize("name", SHAPES)
-each_op_with_a_weight = pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "linear"])
 
 
 def operands(name, dtype="float32", axes=None, size=3):
@@ -106,8 +105,11 @@ def test_linear_runs_its_kernel_by_default_for_few_rows(device):
     assert kernels_of_both_passes(op("linear", None), *operands("linear")) == ["linear"]
 
 
-@each_op_with_a_weight
-def test_a_shared_weight_has_no_gradient_for_each_row(name, device, implementation):
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [("rms_norm", "native"), ("add_rms_norm", "native"), ("linear", "native"), ("linear", "xla")],
+)
+def test_a_shared_weight_has_no_gradient_for_each_row(name, implementation, device):
     function = jax.vmap(jax.vmap(op(name, implementation), over_rows(name)), over_rows(name))
     arrays = [
         np.broadcast_to(x, (11, 13, *x.shape)) if axis == 0 else x
@@ -117,7 +119,7 @@ def test_a_shared_weight_has_no_gradient_for_each_row(name, device, implementati
     text = both.lower(arrays, jax.eval_shape(function, *arrays)).as_text()
     if name == "linear":
         assert largest_array(text) == arrays[0].size
-    elif implementation == "native":
+    else:
         (results,) = re.findall(r"@jaxops_rms_norm_backward.* -> \((.*)\)", text)
         assert results.startswith("tensor<11x13x5x24xbf16>, tensor<24xf32>")
 

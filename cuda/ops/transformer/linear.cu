@@ -1,0 +1,92 @@
+// Launches thin_product.cuh for few rows and tiled_product.cuh for many, a block for each tile.
+#include "ops/transformer/launching.cuh"
+#include "ops/transformer/linear.h"
+#include "ops/transformer/thin_product.cuh"
+#include "ops/transformer/tiled_product.cuh"
+
+namespace jaxops {
+namespace transformer {
+namespace {
+
+constexpr int kMostThreads = 512;
+
+template <class T, class Stored>
+struct Products {
+  Product<T, Stored> first;
+  int64_t count, x_stride, weight_stride, bias_stride;
+
+  explicit Products(const Linear& op)
+      : first{op.x.as<T>(),
+              op.weight.as<Stored>(),
+              Parameters<T>(op.bias).first,
+              op.out.as<T>(),
+              op.rows(),
+              op.columns(),
+              op.depth()},
+        count(op.products()),
+        x_stride(op.x.stride()),
+        weight_stride(op.weight.stride()),
+        bias_stride(op.bias.stride()) {}
+
+  __device__ Product<T, Stored> operator[](int64_t i) const {
+    Product<T, Stored> product = first;
+    product.x += i * x_stride, product.weight += i * weight_stride;
+    product.bias = first.bias.From(i * bias_stride), product.out += i * first.rows * first.columns;
+    return product;
+  }
+};
+
+template <class Thin, class T, class Stored>
+__global__ __launch_bounds__(kMostThreads, 1) void ThinKernel(const Products<T, Stored> products,
+                                                              unsigned tiles) {
+  // Most calls are one product, whose loads should not wait for a division.
+  const unsigned index = blockIdx.x < tiles ? 0 : blockIdx.x / tiles;
+  Thin(products[index], blockIdx.x - index * tiles).Run(WarpShared<float>(0));
+}
+
+template <class T, class Stored>
+__global__ __launch_bounds__(TiledProduct<T, Stored>::kThreads,
+                             2) void TiledKernel(const Products<T, Stored> products, unsigned down,
+                                                 unsigned across) {
+  using Tiled = TiledProduct<T, Stored>;
+  const int64_t row = blockIdx.x / across % down, column = blockIdx.x % across;
+  Tiled{products[blockIdx.x / across / down], row * Tiled::kRows, column * Tiled::kColumns}.Run(
+      AlignedShared());
+}
+
+template <class Thin, class T, class Stored>
+void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
+  const int64_t tiles = Thin::Tiles(products.first);
+  const int64_t lines = CeilDiv(products.first.depth * sizeof(Stored), 128);
+  const int warps = Clamp<int64_t>(CeilDiv(lines, 2), 1, Knob("WARPS", tiles <= 132 ? 16 : 8));
+  Launch(gpu, {products.count * tiles, warps * kWarp, Thin::SharedBytes(products.first, warps)},
+         ThinKernel<Thin, T, Stored>, products, static_cast<unsigned>(tiles));
+}
+
+template <class T, class Stored>
+void LaunchTiled(const Gpu& gpu, const Products<T, Stored>& products) {
+  using Tiled = TiledProduct<T, Stored>;
+  const int64_t down = CeilDiv(products.first.rows, Tiled::kRows);
+  const int64_t across = CeilDiv(products.first.columns, Tiled::kColumns);
+  Launch(gpu, {products.count * down * across, Tiled::kThreads, Tiled::kSharedBytes},
+         TiledKernel<T, Stored>, products, static_cast<unsigned>(down),
+         static_cast<unsigned>(across));
+}
+
+}  // namespace
+}  // namespace transformer
+
+void Linear::Run(const Gpu& gpu, Arena) const {
+  using namespace transformer;
+  WithTypeAndWider(weight.dtype, x.dtype, [&]<class Stored, class T>(Stored, T) {
+    const Products<T, Stored> products(*this);
+    if (rows() > kFragmentRows) return LaunchTiled(gpu, products);
+    if (!products.first.is_aligned())
+      return LaunchThin<ThinProduct<T, Stored, 2, false>>(gpu, products);
+    if (rows() > kFragmentRows / 2)
+      return LaunchThin<ThinProduct<T, Stored, 2, true>>(gpu, products);
+    LaunchThin<ThinProduct<T, Stored, 1, true>>(gpu, products);
+  });
+}
+
+}  // namespace jaxops

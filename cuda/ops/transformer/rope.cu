@@ -1,0 +1,100 @@
+// Launches rope.cuh: a thread for each token, group of heads and task, in that order.
+#include "common/divider.h"
+#include "ops/transformer/launching.cuh"
+#include "ops/transformer/rope.cuh"
+#include "ops/transformer/rope.h"
+
+namespace jaxops {
+namespace transformer {
+namespace {
+
+constexpr int kThreads = 128;
+
+class Positions {
+ public:
+  explicit Positions(const Array& array)
+      : integers_(array),
+        bytes_{static_cast<const char*>(array.data), array.stride() * array.dtype.bytes},
+        dtype_(array.dtype) {}
+
+  __device__ void Prefetch(int64_t token) const { PrefetchToL1(bytes_[token]); }
+
+  __device__ double operator[](int64_t token) const {
+    if (dtype_.kind != Kind::kFloat) return integers_.get(token, 0);
+    return dtype_.bytes == sizeof(float) ? *reinterpret_cast<const float*>(bytes_[token])
+                                         : *reinterpret_cast<const double*>(bytes_[token]);
+  }
+
+ private:
+  Integers integers_;
+  Batched<const char> bytes_;
+  DType dtype_;
+};
+
+template <class T, int kSize>
+struct Job {
+  RopeToken<T, kSize> first;
+  int64_t tokens, x_stride, frequency_bytes, residue_bytes;
+  Positions positions;
+  double direction;
+  Divider tasks, groups;
+};
+
+template <class T, int kSize>
+__global__ __launch_bounds__(kThreads) void RopeKernel(const __grid_constant__ Job<T, kSize> job) {
+  const auto [rest, task] = job.tasks.Divide(GlobalThread());
+  const Divider::Division place = job.groups.Divide(rest);
+  const int64_t index = place.quotient;
+  if (index >= job.tokens) return;
+  job.positions.Prefetch(index);
+  RopeToken<T, kSize> token = job.first;
+  token.x += index * job.x_stride;
+  token.rotated += index * token.heads * token.dims;
+  token.frequencies.values += index * job.frequency_bytes;
+  token.frequencies.residues += index * job.residue_bytes;
+  token.Run(task, place.remainder, job.groups.divisor(),
+            [&] { return job.direction * job.positions[index]; });
+}
+
+template <class T, int kSize>
+void LaunchRope(const Gpu& gpu, const Rope& op, bool is_small) {
+  const auto bytes = [](const Array& array) { return static_cast<const char*>(array.data); };
+  const int real_bytes = op.frequencies.dtype.bytes;
+  const RopeToken<T, kSize> first{
+      op.x.as<T>(),
+      op.rotated.as<T>(),
+      {bytes(op.frequencies), bytes(op.residues), real_bytes == sizeof(double)},
+      op.x.dim(0),
+      op.x.dim(1),
+      op.frequencies.size(),
+      op.interleaved};
+  const int64_t groups =
+      CeilDiv(first.heads, is_small ? 1 : Min(first.kMostHeads, Knob("RHEADS", 8)));
+  const Job<T, kSize> job{first,
+                          op.rotated.batch,
+                          op.x.stride(),
+                          op.frequencies.stride() * real_bytes,
+                          op.residues.stride() * real_bytes,
+                          Positions(op.position),
+                          op.inverse ? -1.0 : 1.0,
+                          Divider(first.tasks()),
+                          Divider(groups)};
+  Launch(gpu, {CeilDiv(job.tokens * groups * first.tasks(), kThreads), kThreads},
+         RopeKernel<T, kSize>, job);
+}
+
+}  // namespace
+}  // namespace transformer
+
+void Rope::Run(const Gpu& gpu, Arena) const {
+  using namespace transformer;
+  // A small call takes as long as one thread does, so each then gets a single pair.
+  const bool is_small = rotated.total() <= 1 << 17;
+  WithFloat(FloatTypeOf(x.dtype), [&]<class T>(T) {
+    const bool whole = !is_small && x.dim(1) % kWholePiece<T> == 0 &&
+                       frequencies.size() % kWholePiece<T> == 0 && StartAligned(x, rotated);
+    WithPieces<T>(whole, [&]<int kSize>() { LaunchRope<T, kSize>(gpu, *this, is_small); });
+  });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,118 @@
+// Rotates a few heads of one token at one piece of their pairs. A thread thus computes each sine
+// once for all of them. NVRTC can compile this header.
+#pragma once
+
+#include "ops/transformer/pieces.cuh"
+
+namespace jaxops::transformer {
+
+struct Frequencies {
+  const char *values, *residues;  // The second may be null.
+  bool is_double;
+
+  template <int kSize, class Index>
+  __device__ void Load(double (&to)[kSize], Index index) const {
+    is_double ? LoadAs<double>(to, index) : LoadAs<float>(to, index);
+  }
+
+ private:
+  template <class Real, int kSize, class Index>
+  __device__ void LoadAs(double (&to)[kSize], Index index) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const Real residue = residues ? reinterpret_cast<const Real*>(residues)[index(i)] : 0;
+      to[i] = double{reinterpret_cast<const Real*>(values)[index(i)]} + residue;
+    }
+  }
+};
+
+// With kSize above 1, the heads, their pairs and the rest must consist of aligned pieces.
+template <class T, int kSize>
+struct RopeToken {
+  static constexpr int kMostHeads = kSize == 1 ? 8 : 4;
+
+  const T* x;
+  T* rotated;
+  Frequencies frequencies;
+  int64_t heads, dims, pairs;
+  bool interleaved;
+
+  // A task turns kSize pairs, or copies kSize elements from behind the pairs.
+  JAXOPS_HD int64_t tasks() const { return (dims - pairs) / kSize; }
+
+  // For up to kMostHeads heads, `head_step` apart. position() is called once the loads are under
+  // way.
+  template <class Position>
+  __device__ void Run(int64_t task, int64_t first_head, int64_t head_step,
+                      Position position) const {
+    const int64_t pair = task * kSize;
+    const bool turns = pair < pairs, are_adjacent = interleaved && kSize == 1;
+    const int64_t start = first_head * dims + (!turns         ? pairs + pair
+                                               : are_adjacent ? 2 * pair
+                                                              : pair);
+    const int64_t apart = are_adjacent ? 1 : pairs, step = head_step * dims;
+    const auto has = [&](int i) { return first_head + i * head_step < heads; };
+    Values first[kMostHeads], second[kMostHeads];
+#pragma unroll
+    for (int i = 0; i < kMostHeads; ++i) {
+      first[i] = Values::LoadOrZeros(x + start + i * step, has(i));
+      second[i] = Values::LoadOrZeros(x + start + i * step + apart, has(i) && turns);
+    }
+    const Angles angles = turns ? AnglesAt(pair, position) : Angles{};
+#pragma unroll
+    for (int i = 0; i < kMostHeads; ++i) {
+      if (!has(i)) break;
+      if (turns) {
+        Turn(first[i], second[i], angles);
+        second[i].Store(rotated + start + i * step + apart);
+      }
+      first[i].Store(rotated + start + i * step);
+    }
+  }
+
+ private:
+  using Values = Piece<T, kSize>;
+  static constexpr int kHalf = kSize / 2;
+
+  struct Angles {
+    float cos[kSize], sin[kSize];
+  };
+
+  // Interleaved pieces lie where the others do, and each then holds half of the task's pairs whole.
+  __device__ bool pieces_hold_pairs() const { return kSize > 1 && interleaved; }
+
+  template <class Position>
+  __device__ Angles AnglesAt(int64_t pair, Position position) const {
+    const int64_t low = pieces_hold_pairs() ? pair / 2 : pair;
+    const int64_t high = pieces_hold_pairs() ? low + pairs / 2 - kHalf : low;
+    double speeds[kSize];
+    frequencies.Load(speeds, [&](int i) { return (i < kHalf ? low : high) + i; });
+    constexpr double kTurnsPerRadian = 0.15915494309189533577;
+    const double scaled = position() * kTurnsPerRadian;
+    Angles angles;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const double turns = scaled * speeds[i];
+      sincospif(2 * static_cast<float>(turns - rint(turns)), &angles.sin[i], &angles.cos[i]);
+    }
+    return angles;
+  }
+
+  __device__ void Turn(Values& first, Values& second, const Angles& angles) const {
+    const auto turned = [&](float own, float other, int i, bool is_second) {
+      return fmaf(own, angles.cos[i], (is_second ? other : -other) * angles.sin[i]);
+    };
+    const Values a = first, b = second;
+    if constexpr (kSize > 1) {
+      if (interleaved) {
+        first = Values::Of([&](int i) { return turned(a[i], a[i ^ 1], i / 2, i % 2); });
+        second = Values::Of([&](int i) { return turned(b[i], b[i ^ 1], kHalf + i / 2, i % 2); });
+        return;
+      }
+    }
+    first = Values::Of([&](int i) { return turned(a[i], b[i], i, false); });
+    second = Values::Of([&](int i) { return turned(b[i], a[i], i, true); });
+  }
+};
+
+}  // namespace jaxops::transformer

@@ -1,0 +1,27 @@
+// silu(gate) * up for one piece, and its gradients. NVRTC can compile this header.
+#pragma once
+
+#include "ops/transformer/pieces.cuh"
+
+namespace jaxops::transformer {
+
+__device__ inline float Sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+
+template <int kSize, class T>
+__device__ void GatePiece(const T* gate, const T* up, T* out) {
+  using Values = Piece<T, kSize>;
+  const Values g = Values::Load(gate), u = Values::Load(up);
+  Values::Of([&](int i) { return g[i] * Sigmoid(g[i]) * u[i]; }).Store(out);
+}
+
+template <int kSize, class T>
+__device__ void PullBackGatePiece(const T* gate, const T* up, const T* d_out, T* d_gate, T* d_up) {
+  using Values = Piece<T, kSize>;
+  const Values g = Values::Load(gate), u = Values::Load(up), d = Values::Load(d_out);
+  const auto s = Piece<float, kSize>::Of([&](int i) { return Sigmoid(g[i]); });
+  const auto slope = [&](int i) { return s[i] * fmaf(g[i], 1 - s[i], 1); };
+  Values::Of([&](int i) { return d[i] * slope(i) * u[i]; }).Store(d_gate);
+  Values::Of([&](int i) { return d[i] * (g[i] * s[i]); }).Store(d_up);
+}
+
+}  // namespace jaxops::transformer

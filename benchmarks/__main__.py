@@ -19,8 +19,10 @@ from benchmarks import (
     embedding,
     fusion,
     harness,
+    llama,
     masks,
     neighbors,
+    rows,
     selection,
     slices,
 )
@@ -33,11 +35,11 @@ Table = dict[str, Callable[[], Workload]]
 
 
 def embed_dataset(
-    source: str, rows: int | None, umap_learn: tuple[float, float, float]
+    source: str, count: int | None, umap_learn: tuple[float, float, float]
 ) -> Workload:
     _, points, labels = data.load(source)
     assert labels is not None
-    return embedding.workload(jnp.asarray(points[:rows]), labels[:rows], umap_learn)
+    return embedding.workload(jnp.asarray(points[:count]), labels[:count], umap_learn)
 
 
 def gpu_workloads(fashion: str) -> Table:
@@ -191,6 +193,59 @@ def attention_workloads() -> Table:
     } | {name: partial(decoding.workload, case) for name, case in cache_cases.items()}
 
 
+def row_workloads(count: int) -> Table:
+    """In bfloat16, unless a name says otherwise."""
+    half, size = jnp.bfloat16, count * 4096
+    table: Table = {}
+    for width, dtype in [
+        *((n, half) for n in (4096, 4095, 5120, 128, 65_536)),
+        (4096, jnp.float32),
+    ]:
+        name = f"{size // width:,}x{width:,}" + ("" if dtype == half else " float32")
+        for passes, backward in [("forward", False), ("backward", True)]:
+            table[f"rms_norm {name}, {passes}"] = partial(
+                rows.rms_norm, size // width, width, dtype, backward
+            )
+    for width in (4096, 4095):
+        name = f"{count:,}x{width:,}"
+        table[f"native add_rms_norm {name}"] = partial(rows.add_rms_norm, count, width, half)
+        table[f"native swiglu {name}"] = partial(rows.swiglu, count, width, half)
+    table[f"native swiglu {count:,}x4,096, backward"] = partial(
+        rows.swiglu, count, 4096, half, True
+    )
+    for heads, dims in [(32, 128), (64, 64), (41, 100)]:
+        table[f"native rope {count:,}x{heads}x{dims}"] = partial(
+            rows.rope, count, heads, dims, half
+        )
+    return table
+
+
+def linear_workloads(side: int) -> Table:
+    half = jnp.bfloat16
+    shapes = [(n, side, side) for n in (1, 8, 16, 32)] + [(n, side - 1, side - 1) for n in (1, 16)]
+    shapes += [(1, side + 8, side + 8), (1, side // 4, side // 4), (4, 4 * side, side // 16)]
+    return {
+        **{f"linear, {n} x {o:,}x{i:,}": partial(rows.linear, n, o, i, half) for n, o, i in shapes},
+        f"linear, 1 x {side:,}x{side:,} float32": partial(rows.linear, 1, side, side, jnp.float32),
+        f"native linear, {side // 2:,} x {side // 2:,}x{side // 2:,}": partial(
+            rows.linear, side // 2, side // 2, side // 2, half, implementation="native"
+        ),
+    }
+
+
+def llama_workloads() -> Table:
+    small = llama.Case(llama.SMOL_135M)
+    table: Table = {"llama SmolLM2-135M B=1": partial(llama.workload, small)}
+    if not harness.on_gpu():
+        return table
+    return table | {
+        "llama 1B B=1": partial(llama.workload, llama.Case()),
+        "llama 1B B=8": partial(llama.workload, llama.Case(rows=8)),
+        "a layer on 8,192 tokens, forward": partial(rows.in_layer, 8, 1024, False),
+        "a layer on 8,192 tokens, with gradients": partial(rows.in_layer, 8, 1024, True),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads whose names hold one of these")
@@ -200,6 +255,8 @@ def main() -> None:
     table = (gpu_workloads if harness.on_gpu() else cpu_workloads)(options.fashion)
     power = 27 if harness.on_gpu() else 24
     table |= mask_workloads(power) | slice_workloads(power) | attention_workloads()
+    table |= row_workloads(2**power // 4096) | linear_workloads(8192 if harness.on_gpu() else 4096)
+    table |= llama_workloads()
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

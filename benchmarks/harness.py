@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
 TIMING_SECONDS = 0.5
@@ -48,6 +49,19 @@ def moving(contenders: Iterable[Contender], expected: ArrayLike, least_bytes: fl
         return right, "as NumPy" if right else "not as NumPy"
 
     return Workload(contenders, judge, least_bytes / bytes_per_second())
+
+
+@jax.jit
+def _relative_error(found: Array, exact: Array) -> Array:
+    return jnp.linalg.vector_norm(found - exact) / jnp.linalg.vector_norm(exact)
+
+
+def relative_errors(
+    found: Iterable[Array], exact: Iterable[Array], tolerance: float
+) -> tuple[bool, str]:
+    """A judge's verdict on arrays that are too large to compare on the host."""
+    worst = np.max([_relative_error(x, y) for x, y in zip(found, exact, strict=True)])
+    return bool(worst <= tolerance), f"error {worst:.1e}"
 
 
 def on_gpu() -> bool:
@@ -135,7 +149,7 @@ def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
         except RuntimeError as error:
             if ours is None:
                 raise
-            print(f"  {contender.name:<18} failed: {str(error).splitlines()[0]}")
+            print(f"  {contender.name:<20} failed: {str(error).splitlines()[0]}")
             continue
         first_call = time.perf_counter() - started
         right, verdict = workload.judge(result)
@@ -154,5 +168,5 @@ def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
 
 def _print_line(name: str, taken: float, ours: float, remark: str) -> None:
     print(
-        f"  {name:<18}{taken * 1e3:>12.4f} ms{taken / ours:>8.2f}x  {remark}".rstrip(), flush=True
+        f"  {name:<20}{taken * 1e3:>12.4f} ms{taken / ours:>8.2f}x  {remark}".rstrip(), flush=True
     )

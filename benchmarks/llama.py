@@ -1,0 +1,124 @@
+"""Greedy decoding by examples/llama.py, with random weights and a random cache.
+
+A contender's tokens are fed to the plain model in float32, and the last logits are compared.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks import plain_llama
+from benchmarks.data import independent_normal
+from benchmarks.harness import Contender, Workload, bytes_per_second, on_gpu, relative_errors
+from examples import llama
+from examples.llama import Caches, Config, Weights
+
+TOLERANCE = 0.05
+"""bfloat16 rounds each activation by up to 0.4%, a hundred times on the way through the layers."""
+Decode = Callable[[Weights, Caches, Array], tuple[Caches, Array, Array]]
+"""From the first logits to the last, and the tokens in between."""
+
+
+def _tied(*sizes: int) -> Config:
+    vocabulary, hidden, inner, layers, heads, key_heads = sizes
+    frequencies = llama.rope_frequencies(64, {"rope_theta": 5e5})
+    shape = vocabulary, hidden, inner, layers, heads, key_heads, 64, 8192
+    return Config(*shape, frequencies, tie_word_embeddings=True)
+
+
+LLAMA_1B = _tied(128_256, 2048, 8192, 16, 32, 8)
+SMOL_135M = _tied(49_152, 576, 1536, 30, 9, 3)
+
+
+class Case(NamedTuple):
+    config: Config = LLAMA_1B
+    rows: int = 1
+    cached: int = 1024
+    steps: int = 32
+
+
+def random_weights(config: Config) -> Weights:
+    seeds = itertools.count()
+
+    def tensor(_: str, shape: tuple[int, ...]) -> Array:
+        x = independent_normal(next(seeds), shape, jnp.bfloat16)
+        return x * shape[1] ** -0.5 if len(shape) == 2 else 1 + x / 10
+
+    return llama.build_weights(config, tensor)
+
+
+def _random_caches(case: Case) -> Caches:
+    config = case.config
+    shape = case.rows, case.cached + case.steps, config.num_key_value_heads, config.head_dim
+    draw = partial(independent_normal, shape=shape, dtype=jnp.bfloat16)
+    layers = [(draw(1000 + i), draw(2000 + i)) for i in range(config.num_hidden_layers)]
+    return Caches(layers, jnp.full(case.rows, case.cached, jnp.int32))
+
+
+def _ours(case: Case, weights: Weights, caches: Caches, logits: Array) -> Any:
+    keys = jax.random.split(jax.random.key(0), case.rows)
+    state = llama.State(caches, logits, jnp.full(case.rows, case.steps, jnp.int32), keys)
+    state, tokens = llama.decode(case.config, weights, state, llama.Sampling(), case.steps)
+    return state.caches, state.logits, tokens
+
+
+def _plain(
+    backend: plain_llama.Backend, case: Case, weights: Weights, caches: Caches, logits: Array
+) -> Any:
+    def step(carry: Any, _: None) -> Any:
+        tokens = jnp.argmax(carry[0], axis=1)
+        return plain_llama.step(case.config, backend, weights, tokens, carry[1]), tokens
+
+    (logits, caches), tokens = lax.scan(step, (logits, caches), length=case.steps)
+    return caches, logits, tokens
+
+
+def _decoding(name: str, decode: Decode, case: Case, weights: Weights) -> Contender:
+    """Each call takes over the keys and values of the one before, and starts at the same length."""
+    layers, lengths = _random_caches(case)
+    first = independent_normal(0, (case.rows, case.config.vocab_size), jnp.bfloat16)
+    loop = jax.jit(
+        lambda layers, lengths, weights, logits: decode(weights, Caches(layers, lengths), logits),
+        donate_argnums=0,
+    )
+
+    def run() -> list[Array]:
+        caches, *results = loop(layers, lengths, weights, first)
+        layers[:] = caches.layers
+        return results
+
+    return Contender(name, run, case.steps)
+
+
+def _contenders(case: Case, weights: Weights) -> Iterator[Contender]:
+    yield _decoding("jaxops", partial(_ours, case), case, weights)
+    if on_gpu():
+        yield _decoding("JAX with cuDNN", partial(_plain, "cudnn", case), case, weights)
+    yield _decoding("JAX", partial(_plain, "xla", case), case, weights)
+
+
+@partial(jax.jit, static_argnums=0)
+def _exact_logits(case: Case, weights: Weights, caches: Caches, tokens: Array) -> Array:
+    def step(caches: Caches, tokens: Array) -> tuple[Caches, Array]:
+        return plain_llama.step(case.config, "xla", weights, tokens, caches)[::-1]
+
+    wide = jax.tree.map(jnp.float32, caches.layers)
+    with jax.default_matmul_precision("highest"):
+        return lax.scan(step, caches._replace(layers=wide), tokens)[1][-1]
+
+
+def workload(case: Case) -> Workload:
+    weights, caches = random_weights(case.config), _random_caches(case)
+
+    def judge(results: list[Array]) -> tuple[bool, str]:
+        logits, tokens = results
+        return relative_errors([logits], [_exact_logits(case, weights, caches, tokens)], TOLERANCE)
+
+    least_bytes = sum(x.nbytes for x in jax.tree.leaves((weights, caches)))
+    floor = least_bytes / bytes_per_second()
+    return Workload(_contenders(case, weights), judge, floor, f"one of {case.steps} steps")

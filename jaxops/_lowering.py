@@ -1,7 +1,8 @@
 """Emits the custom call of an op. cuda/ffi/handler.h is the other side of its convention."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,10 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jaxops import _native
+
+_MOST_LENT_BYTES = 1 << 16
+"""To copy a larger slice costs more than its launch, so little would be saved."""
+_ALIGNMENT = 256
 
 
 def custom_call(
@@ -23,17 +28,23 @@ def custom_call(
     batch_rank: int,
     static: Mapping[str, int | float],
     written: Mapping[int, int],
+    lent: Container[int],
 ) -> Sequence[Any]:
     """Calls the op's kernel, with scratch as one more result that is then dropped."""
     target = _native.TARGETS[name, platform]
     batch = ctx.avals_out[0].shape[:batch_rank]
     shared = [aval.shape[:batch_rank] != batch for aval in ctx.avals_in]
+    sizes = [aval.size * aval.dtype.itemsize for aval in ctx.avals_in]
+    lends = [
+        platform == "cuda" and i in lent and n <= _MOST_LENT_BYTES for i, n in enumerate(sizes)
+    ]
     attributes = {
         **static,
         "batch_rank": batch_rank,
         "operand_count": len(present),
         "present": _bits(present),
         "shared": _bits(shared),
+        "lent": _bits(lends),
     }
     attributes = {key: x if isinstance(x, float) else int(x) for key, x in attributes.items()}
     described = map(_describe, ctx.avals_in)
@@ -42,13 +53,17 @@ def custom_call(
         [_describe(aval) for aval in ctx.avals_out],
         attributes,
     )
+    scratch_bytes += sum(n + -n % _ALIGNMENT for n in itertools.compress(sizes, lends))
     scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
     # An exported program may be called on any number of devices, so no number of copies would do.
     splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
     if any(shared) and splits:
         ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
     if written:
-        operands = [x if i in written else _own_buffer(x, platform) for i, x in enumerate(operands)]
+        operands = [
+            x if i in written or lends[i] else _own_buffer(x, platform)
+            for i, x in enumerate(operands)
+        ]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
     rule = jax.ffi.ffi_lowering(
         name,

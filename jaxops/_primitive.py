@@ -7,7 +7,7 @@ then shared. ``vmap`` adds a batch dimension, and only batch dimensions are spli
 
 import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -51,6 +51,8 @@ class Op:
             It gives the tangents of the leading results. With neither, differentiating raises.
         written: for each operand that is updated in place, the result that takes its buffer. No
             operand before it may be absent.
+        lent: operands of such an op that XLA may pass as pointers into larger arrays, while they
+            are small. That saves a launch each. The handler copies one that it would write over.
     """
 
     def __init__(
@@ -63,9 +65,10 @@ class Op:
         tangents: Callable[..., Sequence[Array]] | None = None,
         default: Default = Default.NATIVE,
         written: Mapping[int, int] | None = None,
+        lent: Container[int] = (),
     ) -> None:
         self._name, self._default, self._written = name, default, written or {}
-        self._results, self._reference = results, reference
+        self._results, self._reference, self._lent = results, reference, lent
         self._recompute, self._tangents = recompute, tangents
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
@@ -207,6 +210,7 @@ class Op:
             # A tuple is a shape, which a kernel reads off its results.
             static={key: x for key, x in params["static"] if not isinstance(x, tuple)},
             written=self._written,
+            lent=self._lent,
         )
 
 

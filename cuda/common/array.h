@@ -57,6 +57,7 @@ struct Array {
   int64_t size() const { return size(0, shape.size()); }
   int64_t size_after(size_t axis) const { return size(axis + 1, shape.size()); }
   int64_t total() const { return batch * size(); }
+  int64_t bytes() const { return total() * dtype.bytes; }
   int64_t stride() const { return present && batch > 1 ? size() : 0; }
 
   template <class T>

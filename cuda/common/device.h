@@ -22,4 +22,7 @@ struct Gpu {
   CUstream_st* stream;
 };
 
+// Declared here for the handlers, which nvcc does not compile.
+void Copy(const Gpu&, void* to, const void* from, int64_t bytes);
+
 }  // namespace jaxops

@@ -1,9 +1,11 @@
 // Turns an op into XLA FFI handlers. jaxops/_lowering.py is the other side of this convention:
 // arrays lead with `batch_rank` batch dimensions, and the last result is scratch. Bit i of
 // `present` says whether the op's operand i is passed, and bit i of `shared` whether the i-th of
-// those is the same throughout the batch.
+// those is the same throughout the batch. Bit i of `lent` says that the i-th may lie within a
+// result, and that the scratch has room to copy it.
 #pragma once
 
+#include <algorithm>
 #include <exception>
 #include <string>
 
@@ -62,14 +64,34 @@ inline Call ReadCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
 // With nothing to write there is nothing to do, which spares every op its empty cases.
 inline bool HasOutput(const Call& call) { return call.result(0).total() > 0; }
 
+template <class Device>
+void SeparateLentOperands(const Device& device, Call& call, Arena& scratch) {
+  int64_t lent = call.integer("lent");
+  for (Array& operand : call.operands) {
+    if (!operand.present) continue;
+    const auto holds_it = [&](const Array& result) {
+      return reinterpret_cast<uintptr_t>(operand.data) - reinterpret_cast<uintptr_t>(result.data) <
+             static_cast<uintptr_t>(result.bytes());
+    };
+    if (lent & 1 && std::ranges::any_of(call.results, holds_it)) {
+      void* copy = scratch.take<char>(operand.bytes());
+      Copy(device, copy, operand.data, operand.bytes());
+      operand.data = copy;
+    }
+    lent >>= 1;
+  }
+}
+
 // `Binding` has a `kName`, and a `Bind` that makes the op from a Call.
 template <class Binding, class Device>
 ffi::Error Execute(const Device& device, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    const ffi::Dictionary& attrs) {
   try {
-    const Call call = ReadCall(args, rets, attrs);
-    const Array& scratch = call.result(call.results.size() - 1);
-    if (HasOutput(call)) Binding::Bind(call).Run(device, Arena(scratch.data, scratch.size()));
+    Call call = ReadCall(args, rets, attrs);
+    if (!HasOutput(call)) return ffi::Error::Success();
+    Arena scratch(call.results.back().data, call.results.back().size());
+    if constexpr (Device::kPlatform == Platform::kGpu) SeparateLentOperands(device, call, scratch);
+    Binding::Bind(call).Run(device, scratch);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string(Binding::kName) + ": " + error.what());

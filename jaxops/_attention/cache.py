@@ -206,6 +206,7 @@ _step = AttentionOp(
     reference=append_and_attend,
     recompute=from_operands(append_and_attend),
     written={3: 1, 4: 2},
+    lent=(0, 1, 2),
     axes=_axes,
     pads_heads=False,
 )

@@ -23,7 +23,7 @@ void SumColumns(const Device& device, const T* parts, Columns shape, T* sums) {
 }  // namespace
 
 void MaskedCount::Run(const Device& device, Arena scratch) const {
-  if (rows() == 0) return Clear(device, counts.data, counts.total() * counts.dtype.bytes);
+  if (rows() == 0) return Clear(device, counts.data, counts.bytes());
   if (counts.size() == 1) return CountRows(device, Broadcast(mask), rows(), counts);
 
   int64_t fold =

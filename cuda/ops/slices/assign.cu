@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kThreads, 8) void AssignWholePacksKernel(const uint
 
 void SliceAssign::Run(const Gpu& gpu, Arena) const {
   CheckApart();
-  if (assigned.data != dst.data) Copy(gpu, assigned.data, dst.data, dst.total() * dst.dtype.bytes);
+  if (assigned.data != dst.data) Copy(gpu, assigned.data, dst.data, dst.bytes());
   const int64_t inner = src.size_after(axis), slice_bytes = inner * dst.dtype.bytes;
   if (slice_bytes % sizeof(uint4) == 0 && IsAligned(src.data, sizeof(uint4)) &&
       IsAligned(assigned.data, sizeof(uint4))) {

@@ -23,9 +23,7 @@ struct SliceAssign {
   // The lowering keeps XLA from passing a view into dst as src. Should that fail, so does the call.
   void CheckApart() const {
     const auto begin = [](const Array& array) { return reinterpret_cast<uintptr_t>(array.data); };
-    const auto end = [&](const Array& array) {
-      return begin(array) + array.total() * array.dtype.bytes;
-    };
+    const auto end = [&](const Array& array) { return begin(array) + array.bytes(); };
     if (Max(begin(src), begin(assigned)) < Min(end(src), end(assigned))) {
       throw std::logic_error("src lies inside the buffer that is being written");
     }

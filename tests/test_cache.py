@@ -82,6 +82,38 @@ def test_long_caches(variant, page_size, shape, lengths, window):
     check_random_step(variant, shape, lengths, page_size, local_window_size=window)
 
 
+@on(*GPU)
+@pytest.mark.parametrize(
+    ("shape", "lengths", "window"),
+    [
+        (Shape(1, 1, 1056, 32, 8, 64), [1024], None),
+        (Shape(6, 1, 128, 8, 1, 8), [0, 15, 16, 17, 126, 127], None),
+        (Shape(3, 1, 5000, 9, 3, 72, 128), [4999, 2048, 1], None),
+        (Shape(3, 1, 5000, 2, 2, 128, 40), [4999, 300, 7], 300),
+        (Shape(2, 1, 300, 2, 1, 64), [299, 0], 0),
+        (Shape(2, 1, 300, 9, 1, 64), [299, 0], None),
+        (Shape(1, 1, 16_384, 8, 4, 128), [16_383], None),
+        (Shape(1, 1, 16_385, 8, 4, 128), [16_384], None),
+    ],
+    ids=["llama", "one_part", "wide", "window", "itself", "large_group", "largest", "too_large"],
+)
+def test_one_token_in_a_small_cache(variant, shape, lengths, window):
+    check_random_step(variant, shape, lengths, local_window_size=window)
+
+
+@on_kernels
+def test_new_tokens_may_be_slices_of_the_donated_cache(variant):
+    shape = Shape(1, 8, 64, 2, 2, 64)
+    cache = filled_cache(shape, variant.dtype, [64])._replace(lengths=np.int32([36]))
+
+    def step(cache):
+        own = cache.keys[:, 32:40]
+        return jo.cached_attention(own, own, cache.values[:, 32:40], cache)
+
+    found = jax.jit(step, donate_argnums=0)(jax.tree.map(jnp.array, cache))
+    assert_same_bits(found, step(cache))
+
+
 @on_kernels
 def test_a_long_row_with_one_head(variant):
     check_random_step(variant, Shape(1, 1, 5000, 1, 1, 64), [4321])

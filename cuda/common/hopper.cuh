@@ -72,6 +72,25 @@ __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// The two halves of a barrier that only makes sure that all blocks run, and have set up their
+// Barriers.
+__device__ inline void AnnounceToCluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void AwaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Starts to store a value at the same place in another block, and reports to that one's `barrier`.
+__device__ inline void SendTo(int block, float& place, float value, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 there, its; mapa.shared::cluster.u32 there, %0, %2;\n"
+      "mapa.shared::cluster.u32 its, %1, %2;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [there], %3, [its]; }" ::"r"(
+          SharedAddress(&place)),
+      "r"(barrier.address()), "r"(block), "f"(value)
+      : "memory");
+}
+
 // One thread starts to copy a multiple of 16 bytes, to the same place in the first kBlocks of the
 // cluster. The copy reports to each block's `barrier`.
 template <int kBlocks = 1>

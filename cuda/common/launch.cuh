@@ -7,6 +7,7 @@
 #include <string>
 
 #include "common/device.h"
+#include "common/vector.cuh"
 #include "common/warp.cuh"
 
 namespace jaxops {
@@ -40,6 +41,7 @@ struct Grid {
   // The kernel may start once all blocks of the one before have called ReleaseNextKernel. It must
   // call AwaitPreviousKernel before it touches what that one writes.
   bool starts_early = false;
+  int cluster = 0;  // If above 0, so many successive blocks form a cluster. That needs Hopper.
 };
 
 // Code for older chips has no instruction to wait with, even where it runs on a newer one.
@@ -81,15 +83,22 @@ void Launch(const Gpu& gpu, Grid grid, void (*kernel)(Parameters...), Arguments.
     throw std::length_error("a launch of " + std::to_string(grid.blocks) + " blocks is too large");
   }
   AllowShared(kernel, grid.shared_bytes);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (grid.starts_early && CanStartEarly(kernel)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                   .blockDim = static_cast<unsigned>(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = gpu.stream,
-                                  .attrs = &early,
-                                  .numAttrs = grid.starts_early && CanStartEarly(kernel)};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
@@ -102,10 +111,6 @@ inline int64_t StridingBlocks(int64_t items, int64_t per_block) {
 inline Grid WarpGrid(int64_t items, int64_t warp_bytes) {
   const int warps = Clamp<int64_t>((32 << 10) / Max<int64_t>(warp_bytes, 1), 1, 4);
   return {StridingBlocks(items, warps), warps * kWarp, warps * warp_bytes};
-}
-
-__device__ inline void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
@@ -138,10 +143,6 @@ void ForEach(const Gpu& gpu, int64_t count, Body body) {
 
 inline void Clear(const Gpu& gpu, void* memory, int64_t bytes) {
   Check(cudaMemsetAsync(memory, 0, bytes, gpu.stream));
-}
-
-inline void Copy(const Gpu& gpu, void* to, const void* from, int64_t bytes) {
-  Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, gpu.stream));
 }
 
 template <class T>

@@ -63,10 +63,11 @@ int64_t CachedAttention::ScratchBytes(const Device& device) const {
 
 void CachedAttention::Run(const Device& device, Arena scratch) const {
   for (const auto& [to, from] : {std::pair{&keys, &old_keys}, std::pair{&values, &old_values}}) {
-    if (to->data != from->data) Copy(device, to->data, from->data, to->total() * to->dtype.bytes);
+    if (to->data != from->data) Copy(device, to->data, from->data, to->bytes());
   }
   const CacheStep step = Describe(*this);
 #ifdef __CUDACC__
+  if (IsShort(step)) return ShortDecode(device, step, HeadsOf(out));
   if (Decodes(step.problem, scratch))
     return Decode(device, step, {HeadsOf(out), nullptr, nullptr}, scratch);
 #endif

@@ -1,0 +1,167 @@
+// One warp's share of the keys, for one new token in each row of a small cache. Such a call takes
+// as long as a warp's instructions do, so this path has few: no division, no plan by the rows'
+// lengths, and no staging in shared memory. NVRTC can compile this header.
+//
+// The warps of a key head take 16 keys at a time by turns, and load them straight into fragments:
+// neither product cares in which order a head's dimensions stand. The queries that share the head
+// are the fragments' first rows. The warp that reads the new token also stores it in the cache.
+#pragma once
+
+#include "common/vector.cuh"
+#include "ops/attention/softmax.cuh"
+
+namespace jaxops {
+
+// Everything is narrow and aligned, and has fewer than 2^31 elements.
+template <class T>
+struct ShortDecoding {
+  static constexpr int kStepKeys = 16, kMostGroup = 8;
+
+  const T *query, *new_key, *new_value;
+  T *keys, *values;
+  const int32_t *lengths, *new_lengths;  // The second may be null.
+  int capacity, key_heads, group, key_dims, value_dims;
+  int left;  // How far back the query sees.
+  float unit_log2;
+};
+
+// The unnormalized results of a query over kCount sets of keys.
+template <int kCount, int kDims>
+struct PartialResults {
+  alignas(16) float sums[kCount][kDims];
+  Total totals[kCount];
+  float4 padding;  // Spreads the queries over the banks.
+};
+
+template <class T, int kDims>
+class ShortWarp {
+ public:
+  using Job = ShortDecoding<T>;
+
+  __device__ ShortWarp(const Job& job, int row, int key_head)
+      : job_(job), row_(row), key_head_(key_head), length_(job.lengths[row]) {}
+
+  // Takes one turn in every `turns`, and leaves its sums at `place` in each query's results.
+  template <int kCount>
+  __device__ void Run(int turn, int turns, PartialResults<kCount, kDims>* results,
+                      int place) const {
+    const bool is_new = !job_.new_lengths || job_.new_lengths[row_] > 0;
+    const int member = FragmentRow(0),
+              head = (row_ * job_.key_heads + key_head_) * job_.group + member;
+    Prefetch(turn * Job::kStepKeys);
+    Words query[kKeyPieces];
+    for (int i = 0; i < kKeyPieces; ++i) {
+      query[i] = Load(job_.query + head * job_.key_dims + KeyDim(i),
+                      member < job_.group && KeyDim(i) < job_.key_dims);
+    }
+    RunningSoftmax<T> softmax;
+    Fragment<kDims> sums = {};
+    const bool fits = 0 <= length_ && length_ < job_.capacity;
+    if (is_new && fits) {
+      const int first = Max(length_ - job_.left, 0) + turn * Job::kStepKeys;
+#pragma unroll 1
+      for (int origin = first; origin <= length_; origin += turns * Job::kStepKeys) {
+        Step(query, origin, softmax, sums);
+      }
+    }
+    Total total = softmax.total(0);
+    if (is_new && !fits) total.sum = __int_as_float(-1);
+    if (member >= job_.group) return;
+    if (Lane() % kQuad == 0) results[member].totals[place] = total;
+    sums.ForEach([&](float sum, int side, int column) {
+      // Column 8 * (8 * i + j) + n is dimension j of piece i of the lanes in quad n.
+      const int n = FirstFragmentColumn() + column % 8;
+      if (side == 0)
+        results[member].sums[place][column / 64 * 64 + n * kPiece + column / 8 % 8] = sum;
+    });
+  }
+
+ private:
+  static constexpr int kPiece = 8, kKeyPieces = kDims / (kQuad * kPiece), kValuePieces = kDims / 64;
+  using Words = Vector<uint32_t, 4>;
+
+  // A quad has two keys whole. Of four values, a lane has the piece that its quad stands for.
+  __device__ static int KeyDim(int piece) { return (piece * kQuad + Lane() % kQuad) * kPiece; }
+  __device__ static int ValueDim(int piece) { return piece * 64 + FragmentRow(0) * kPiece; }
+  __device__ static int KeyPlace(int i) { return FragmentRow(i); }
+  __device__ static int ValuePlace(int i) { return FirstFragmentColumn() + i / 2 * 8 + i % 2; }
+
+  __device__ static Words Load(const T* from, bool loads) {
+    return loads ? *reinterpret_cast<const Words*>(from) : Words{};
+  }
+
+  // The head at a position: in the cache, and where it is to be read.
+  __device__ int Stored(int position) const {
+    return (row_ * job_.capacity + position) * job_.key_heads + key_head_;
+  }
+
+  __device__ const T* Source(const T* cache, const T* fresh, int dims, int position) const {
+    return position == length_ ? fresh + (row_ * job_.key_heads + key_head_) * dims
+                               : cache + Stored(position) * dims;
+  }
+
+  __device__ void Step(const Words (&query)[kKeyPieces], int origin, RunningSoftmax<T>& softmax,
+                       Fragment<kDims>& sums) const {
+    Words keys[2][kKeyPieces], values[4][kValuePieces];
+    // Calls visit(words, cache, new token, dims, position, dim) for all of this lane's pieces.
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyPieces; ++i) {
+        visit(keys[i % 2][i / 2], job_.keys, job_.new_key, job_.key_dims, origin + KeyPlace(i % 2),
+              KeyDim(i / 2));
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kValuePieces; ++i) {
+        visit(values[i % 4][i / 4], job_.values, job_.new_value, job_.value_dims,
+              origin + ValuePlace(i % 4), ValueDim(i / 4));
+      }
+    };
+    for_each([&](Words& words, T* cache, const T* fresh, int dims, int position, int dim) {
+      words = Load(Source(cache, fresh, dims, position) + dim, position <= length_ && dim < dims);
+    });
+    Fragment<Job::kStepKeys> scores = {};
+#pragma unroll
+    for (int word = 0; word < 4 * kKeyPieces; word += 2) {
+      const uint32_t* own = query[word / 4].at + word % 4;
+      const uint32_t left[] = {own[0], 0, own[1], 0};
+      for (int i = 0; i < 2; ++i)
+        MultiplyAdd<T>(scores.at + 4 * i, left, keys[i][word / 4].at + word % 4);
+    }
+    scores.ForEach([&](float& score, int, int column) {
+      if (origin + FirstFragmentColumn() + column > length_) score = -Infinity();
+    });
+    softmax.Weigh(scores, job_.unit_log2);
+    softmax.Rescale(sums);
+    const Rounded<T, Job::kStepKeys> weights(scores);
+#pragma unroll
+    for (int dim = 0; dim < kPiece * kValuePieces; ++dim) {
+      const auto word = [&](int i) { return values[i][dim / kPiece].at[dim % kPiece / 2]; };
+      const int halves = dim % 2 ? 0x7632 : 0x5410;
+      const uint32_t right[] = {__byte_perm(word(0), word(1), halves),
+                                __byte_perm(word(2), word(3), halves)};
+      MultiplyAdd<T>(sums.at + 4 * dim, weights.pairs, right);
+    }
+    if (origin + Job::kStepKeys <= length_) return;
+    for_each([&](const Words& words, T* cache, const T*, int dims, int position, int dim) {
+      if (position == length_ && dim < dims)
+        *reinterpret_cast<Words*>(cache + Stored(length_) * dims + dim) = words;
+    });
+  }
+
+  // Without a window, the first step is known before the row's length has arrived.
+  __device__ void Prefetch(int origin) const {
+    const int position = origin + Lane() % Job::kStepKeys;
+    if (position >= job_.capacity || job_.left < job_.capacity - 1) return;
+    const bool is_key = Lane() < Job::kStepKeys;
+    const int dims = is_key ? job_.key_dims : job_.value_dims;
+    const T* head = (is_key ? job_.keys : job_.values) + Stored(position) * dims;
+    for (int dim = 0; dim < kDims; dim += 64) {
+      if (dim < dims) PrefetchToL2(head + dim);
+    }
+  }
+
+  const Job& job_;
+  int row_, key_head_, length_;
+};
+
+}  // namespace jaxops

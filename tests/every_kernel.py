@@ -136,6 +136,18 @@ def cache_steps(variant, shape):
         checks.check_step(variant, checks.new_tokens(shape, "float32"), cache)
 
 
+def short_decoding(rng):
+    os.environ.pop("JAXOPS_GPU_ISA", None)
+    for shape, lengths in [
+        (checks.Shape(4, 1, 700, 16, 2, 64), [699, 700, -2, 63]),
+        (checks.Shape(3, 1, 2000, 3, 1, 72, 128), [1999, 0, 1000]),
+        (checks.Shape(2, 1, 40, 2, 2, 8), [39, 16]),
+    ]:
+        cache = checks.filled_cache(shape, checks.GPU[0].dtype, lengths)
+        for window in (None, 30):
+            checks.check_step(checks.GPU[0], shape, cache, local_window_size=window)
+
+
 def transformer(rng):
     for dtype in rows.FLOATS:
         for shape in [(301, 7), (67, 72), (9, 576), (5, 2049), (3, 8200), (2, 40_000), (2, 40_001)]:
@@ -154,7 +166,7 @@ def transformer(rng):
             positions = rng.integers(5000, size=len(x), dtype=np.int32)
             for interleaved in (False, True):
                 rows.check("rope", "native", x, positions, frequencies, interleaved=interleaved)
-        for count, columns, depth in [(1, 1001, 72), (7, 9, 4104), (9, 19, 37), (17, 130, 264)]:
+        for count, columns, depth in [(1, 3001, 264), (7, 9, 4104), (11, 21, 72), (9, 19, 37), (17, 130, 264)]:
             for x_dtype in {dtype, "float32"}:
                 shapes = [(count, depth), (columns, depth), (columns,)]
                 rows.check("linear", "native", *rows.normals(shapes, [x_dtype, dtype, dtype]))
@@ -162,7 +174,7 @@ def transformer(rng):
 
 if __name__ == "__main__":
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    every = (top_k, knn, pruning, tree, umap, masks, slices, attention, transformer)
+    every = (top_k, knn, pruning, tree, umap, masks, slices, attention, short_decoding, transformer)
     families = {family.__name__: family for family in every}
     with jax.enable_x64():
         for name in sys.argv[1:] or families:

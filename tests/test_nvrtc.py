@@ -21,9 +21,71 @@ extern "C" __global__ void step(const __grid_constant__ Decoding job, ForwardRes
 }
 """
 
+SHORT_DECODE = b"""
+#include "ops/attention/short_decode.cuh"
+
+using namespace jaxops;
+
+extern "C" __global__ void step(const __grid_constant__ ShortDecoding<Bf16> job) {
+  __shared__ PartialResults<4, 64> results[job.kMostGroup];
+  const int warp = threadIdx.x / kWarp;
+  ShortWarp<Bf16, 64>(job, blockIdx.y, blockIdx.x).Run(warp, 4, results, warp);
+}
+"""
+
+
+def on_rows(header, parameters, body):
+    """Each header must do without the others."""
+    return f"""
+    #include "ops/transformer/{header}.cuh"
+    using namespace jaxops;
+    using namespace jaxops::transformer;
+    extern "C" __global__ void step({parameters}) {{ {body} }}
+    """.encode()
+
+
+TEAM = "__shared__ RowTeam::Memory shared; RowTeam team(blockDim.x, shared);"
+
 # For each kernel, its source and an instruction that its PTX must hold.
 OWN_KERNELS = {
     "decode": (DECODE, "mma.sync"),
+    "short_decode": (SHORT_DECODE, "mma.sync"),
+    "norm": (
+        on_rows(
+            "norm",
+            "NormRow<Bf16, float, true> row, NormGradientRow<Fp16, Fp16> gradient",
+            TEAM + "row.Run<4, 4>(team), row.RunInOneStep<4>(team), gradient.Run<1, 8>(team);",
+        ),
+        "rsqrt",
+    ),
+    "swiglu": (
+        on_rows("swiglu", "Bf16* x", "GatePiece<8>(x, x, x), PullBackGatePiece<1>(x, x, x, x, x);"),
+        "ex2",
+    ),
+    "rope": (
+        on_rows(
+            "rope",
+            "RopeToken<Bf16, 8, 2> token, double position",
+            "token.Run(threadIdx.x, 0, 1, [&] { return position; });",
+        ),
+        "mul.f64",
+    ),
+    "thin_product": (
+        on_rows(
+            "thin_product",
+            "Product<Bf16, Bf16> product, float* shared",
+            "ThinProduct<Bf16, Bf16, 8, 8, 4>(product, blockIdx.x).Run(shared);",
+        ),
+        "mma.sync",
+    ),
+    "tiled_product": (
+        on_rows(
+            "tiled_product",
+            "Product<float, Bf16> product",
+            "extern __shared__ char shared[]; TiledProduct<float, Bf16>{product}.Run(shared);",
+        ),
+        "mma.sync",
+    ),
 }
 
 

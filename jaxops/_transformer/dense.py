@@ -89,16 +89,16 @@ def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array
 
 
 def _reference(
-    x: Array, weight: Array, bias: Array | None, on_one_device: bool = False
+    x: Array, weight: Array, bias: Array | None, xla_rounds: bool = False
 ) -> list[Array]:
-    sums = _sums("...k,nk->...n", x, weight, rounded=on_one_device and bias is None)
+    sums = _sums("...k,nk->...n", x, weight, rounded=xla_rounds and bias is None)
     if bias is not None:
         sums += jnp.broadcast_to(bias.astype(sums.dtype), sums.shape)
     return [sums.astype(x.dtype)]
 
 
-def _outer_reference(d_out: Array, x: Array, on_one_device: bool = False) -> list[Array]:
-    return [_sums("...n,...k->nk", d_out, x, rounded=on_one_device).astype(d_out.dtype)]
+def _outer_reference(d_out: Array, x: Array, xla_rounds: bool = False) -> list[Array]:
+    return [_sums("...n,...k->nk", d_out, x, rounded=xla_rounds).astype(d_out.dtype)]
 
 
 def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> list[Array]:
@@ -152,12 +152,17 @@ def _results(x: Any, weight: Any, *_: Any) -> list[ShapeDtypeStruct]:
 
 
 class _Product(RowOp):
-    """Devices that each hold a part of a sum add their parts before it is rounded."""
+    """XLA is left to round a product only where it would do so once.
+
+    With a vector it would round each term, and on several devices each one's part of a sum.
+    """
 
     def _lower_reference(
         self, platform: str | None, ctx: Any, *operands: Any, **params: Any
     ) -> Sequence[Any]:
-        params["static"] = (("on_one_device", device_count(ctx) == 1),)
+        *rows, columns = ctx.avals_out[0].shape[params["batch_rank"] :]
+        is_matrix = min(math.prod(rows), columns) > 1
+        params["static"] = (("xla_rounds", is_matrix and device_count(ctx) == 1),)
         return super()._lower_reference(platform, ctx, *operands, **params)
 
     def _run_part(

@@ -8,8 +8,6 @@ namespace jaxops {
 namespace transformer {
 namespace {
 
-constexpr int kMostThreads = 512;
-
 template <class T, class Stored>
 struct Products {
   Product<T, Stored> first;
@@ -18,7 +16,7 @@ struct Products {
   explicit Products(const Linear& op)
       : first{op.x.as<T>(),
               op.weight.as<Stored>(),
-              Parameters<T>(op.bias).first,
+              ParameterOf<T>(op.bias),
               op.out.as<T>(),
               op.rows(),
               op.columns(),
@@ -36,12 +34,15 @@ struct Products {
   }
 };
 
-template <class Thin, class T, class Stored>
-__global__ __launch_bounds__(kMostThreads, 1) void ThinKernel(const Products<T, Stored> products,
-                                                              unsigned tiles) {
-  // Most calls are one product, whose loads should not wait for a division.
-  const unsigned index = blockIdx.x < tiles ? 0 : blockIdx.x / tiles;
-  Thin(products[index], blockIdx.x - index * tiles).Run(WarpShared<float>(0));
+template <class Thin, int kResident, class T, class Stored>
+__global__ __launch_bounds__(Thin::kMostWarps* kWarp,
+                             kResident) void ThinKernel(const Products<T, Stored> products,
+                                                        unsigned tiles) {
+  Product<T, Stored> product = products.first;
+  unsigned tile = blockIdx.x;
+  // Most calls are one product, whose loads should not wait for this.
+  if (tile >= tiles) product = products[tile / tiles], tile %= tiles;
+  Thin(product, tile).Run(WarpShared<float>(0));
 }
 
 template <class T, class Stored>
@@ -54,13 +55,16 @@ __global__ __launch_bounds__(TiledProduct<T, Stored>::kThreads,
       AlignedShared());
 }
 
-template <class Thin, class T, class Stored>
+template <class Thin, int kResident, class T, class Stored>
 void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
   const int64_t tiles = Thin::Tiles(products.first);
-  const int64_t lines = CeilDiv(products.first.depth * sizeof(Stored), 128);
-  const int warps = Clamp<int64_t>(CeilDiv(lines, 2), 1, Knob("WARPS", tiles <= 132 ? 16 : 8));
+  const int64_t turns = CeilDiv(products.first.depth, Thin::kTurnDepth);
+  // Where the blocks cannot all start at once, smaller ones hide each other's start and end.
+  const int warps = products.count * tiles > kResident * Multiprocessors()
+                        ? Min<int64_t>(CeilDiv(turns, 2), kResident * Thin::kMostWarps / 2)
+                        : Min<int64_t>(turns, Thin::kMostWarps);
   Launch(gpu, {products.count * tiles, warps * kWarp, Thin::SharedBytes(products.first, warps)},
-         ThinKernel<Thin, T, Stored>, products, static_cast<unsigned>(tiles));
+         ThinKernel<Thin, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
 }
 
 template <class T, class Stored>
@@ -80,12 +84,17 @@ void Linear::Run(const Gpu& gpu, Arena) const {
   using namespace transformer;
   WithTypeAndWider(weight.dtype, x.dtype, [&]<class Stored, class T>(Stored, T) {
     const Products<T, Stored> products(*this);
-    if (rows() > kFragmentRows) return LaunchTiled(gpu, products);
+    if (rows() > kFragmentRows || Max(columns(), depth()) > kMostThinExtent)
+      return LaunchTiled(gpu, products);
     if (!products.first.is_aligned())
-      return LaunchThin<ThinProduct<T, Stored, 2, false>>(gpu, products);
-    if (rows() > kFragmentRows / 2)
-      return LaunchThin<ThinProduct<T, Stored, 2, true>>(gpu, products);
-    LaunchThin<ThinProduct<T, Stored, 1, true>>(gpu, products);
+      return LaunchThin<ThinProduct<T, Stored, 16, 32, 2, false>, 1>(gpu, products);
+    if constexpr (!kIsNarrow<T>) {
+      LaunchThin<ThinProduct<T, Stored, 16, 16, 4>, 1>(gpu, products);
+    } else if (rows() > 8) {
+      LaunchThin<ThinProduct<T, Stored, 16, 16, 2>, 2>(gpu, products);
+    } else {
+      LaunchThin<ThinProduct<T, Stored, 8, 8, 4>, 2>(gpu, products);
+    }
   });
 }
 

@@ -1,197 +1,166 @@
 // RMS normalization of one row by one team, and its gradients. NVRTC can compile this header.
 //
-// The threads take the row's pieces by turns. Each keeps its first few in registers between the
-// sum and the scaling, and reads again what a longer row has beyond those. T is the result's type,
-// and S that of what is normalized. With kSize above 1, all rows must consist of aligned pieces.
+// T is the result's type, and S that of what is normalized. With kSize above 1, all rows must
+// consist of aligned pieces.
 #pragma once
 
-#include "ops/transformer/pieces.cuh"
 #include "ops/transformer/row_scale.h"
-#include "ops/transformer/team.cuh"
+#include "ops/transformer/spans.cuh"
 
 namespace jaxops::transformer {
 
-// How many pieces a thread keeps: what fits 64 registers, so that a team can be a block of any
-// size.
-#ifndef BHELD
-#define BHELD 4
-#define BTHREADS 512
-#endif
-#ifndef FHELD
-#define FHELD 4
-#endif
-JAXOPS_HD constexpr int HeldForward(int piece_size, bool adds) {
-  return piece_size > 1 ? FHELD : adds ? 8 : 16;
-}
-JAXOPS_HD constexpr int HeldBackward(int piece_size) { return piece_size > 1 ? BHELD : 3 * BHELD; }
+// A row times scale * unit has a mean square of 1, but for eps.
+template <int kSums>
+struct RowMeans {
+  float means[kSums];  // Over the row times scale. The first is that of the squares.
+  float scale = 1, unit;
 
-// Where one thread's pieces of a row start.
-template <int kSize, int kHeld>
-class OwnColumns {
- public:
-  __device__ OwnColumns(int64_t width, const RowTeam& team)
-      : width_(width),
-        first_(team.rank() * kSize),
-        step_(team.size() * kSize),
-        held_end_(Min<int64_t>(width, kHeld * step_)) {}
-
-  // Calls visit(i, column) for each piece i that is held.
-  template <class Visit>
-  __device__ void ForHeld(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (first_ + i * step_ < held_end_) visit(i, first_ + i * step_);
+  // add(sums, scale) adds this thread's terms. It is called once more if the squares are out of
+  // range.
+  template <class Add>
+  __device__ RowMeans(RowTeam& team, int64_t width, double eps, Add add) {
+    const float share = __fdividef(1, Max<float>(width, 1));
+    float offset = eps;
+#pragma unroll 1
+    for (bool is_first = true;; is_first = false) {
+      for (float& mean : means) mean = 0;
+      add(means, scale);
+      team.Sum(means);
+      for (float& mean : means) mean *= share;
+      const float square = means[0] + offset;
+      unit = rsqrtf(square);
+      if (!is_first || !Uniform(RowScale(square) != 1)) return;
+      scale = RowScale(square), offset = eps * scale * scale;
     }
   }
 
-  template <class Visit>
-  __device__ void ForRest(Visit visit) const {
-#pragma unroll 1
-    for (int64_t column = first_ + kHeld * step_; column < width_; column += step_) visit(column);
-  }
-
-  template <class Visit>
-  __device__ void ForAll(Visit visit) const {
-#pragma unroll 1
-    for (int64_t column = first_; column < width_; column += step_) visit(column);
-  }
-
- private:
-  int64_t width_;
-  int first_, step_, held_end_;
+  __device__ float factor() const { return scale * unit; }
 };
 
-// One thread's pieces of a row in memory.
-template <class T, int kSize, int kHeld>
-struct HeldRow {
-  const T* row;
-  Piece<T, kSize> held[kHeld] = {};
-
-  __device__ HeldRow(const T* row, const OwnColumns<kSize, kHeld>& columns) : row(row) {
-    columns.ForHeld([&](int i, int column) { held[i] = Load(column); });
-  }
-
-  __device__ Piece<T, kSize> Load(int64_t column) const {
-    return Piece<T, kSize>::Load(row + column);
-  }
-};
-
-template <class T, class S>
+// Without kAdds, there is no residual and no sum, and S is T.
+template <class T, class S, bool kAdds>
 struct NormRow {
   const T* x;
   const S* residual;
   Parameter<T> weight;
-  int64_t width;
-  float eps;
   T* normed;
   S* sum;
+  int64_t width;
+  double eps;
+
+  template <int kSize, int kHeld>
+  __device__ void Run(RowTeam& team) const {
+    Spans<kSize, kHeld> spans(width, team);
+    Piece<S, kSize> values[kHeld];
+    const auto load = [&] {
+      Piece<T, kSize> inputs[kHeld];
+      spans.Load(inputs, x);
+      if constexpr (kAdds) spans.Load(values, residual);
+      for (int i = 0; i < kHeld; ++i) values[i] = Joined(inputs[i], values[i]);
+    };
+    const RowMeans<1> means(team, width, eps, [&](float* sums, float scale) {
+      spans.GoForward(load, [&] {
+        for (const auto& piece : values) AddSquares(*sums, piece, scale);
+      });
+    });
+    spans.GoBack(load, [&] {
+      spans.ForOwn([&](int i, int64_t column) {
+        Store(column, values[i], means.factor(), weight.template LoadOr<kSize>(column, 1));
+      });
+    });
+  }
+
+  // For the least latency: the team has a thread for each piece, which loads all it needs at once.
+  template <int kSize>
+  __device__ void RunInOneStep(RowTeam& team) const {
+    const bool has_piece = team.rank() * kSize < static_cast<int>(width);
+    const int column = has_piece ? team.rank() * kSize : 0;
+    const auto input = Piece<T, kSize>::Load(x + column);
+    const auto other = Piece<S, kSize>::LoadOrZeros(residual + column, kAdds);
+    const auto weights = weight.template LoadOr<kSize>(column, 1);
+    const auto values = Joined(input, other);
+    const RowMeans<1> means(team, width, eps, [&](float* sums, float scale) {
+      AddSquares(*sums, values, scale);
+      if (!has_piece) *sums = 0;
+    });
+    if (has_piece) Store(column, values, means.factor(), weights);
+  }
+
+ private:
+  template <int kSize>
+  __device__ static Piece<S, kSize> Joined(const Piece<T, kSize>& input,
+                                           const Piece<S, kSize>& other) {
+    if constexpr (kAdds) {
+      return Piece<S, kSize>::Of([&](int j) { return input[j] + other[j]; });
+    } else {
+      return input;
+    }
+  }
+
+  template <int kSize>
+  __device__ static void AddSquares(float& sum, const Piece<S, kSize>& values, float scale) {
+    for (int j = 0; j < kSize; ++j) sum = fmaf(values[j] * scale, values[j] * scale, sum);
+  }
+
+  template <int kSize>
+  __device__ void Store(int64_t column, const Piece<S, kSize>& values, float factor,
+                        const Piece<float, kSize>& weights) const {
+    if (kAdds) values.Store(sum + column);
+    Piece<T, kSize>::Of([&](int j) {
+      return values[j] * factor * weights[j];
+    }).Store(normed + column);
+  }
 };
 
-// Without kAdds, there is no residual and no sum, and S is T.
-template <int kSize, bool kAdds, class T, class S>
-__device__ void NormalizeRow(const NormRow<T, S>& row, RowTeam& team) {
-  using Values = Piece<S, kSize>;
-  const OwnColumns<kSize, HeldForward(kSize, kAdds)> columns(row.width, team);
-  HeldRow values(kAdds ? row.residual : reinterpret_cast<const S*>(row.x), columns);
-  row.weight.Prefetch(Min<int64_t>(team.rank() * kSize * 4, Max<int64_t>(row.width - 1, 0)));
-  if constexpr (kAdds) {
-    const HeldRow x(row.x, columns);
-    const auto add = [&](const Piece<T, kSize>& a, const Values& b, int64_t column) {
-      const Values sum = Values::Of([&](int j) { return a[j] + b[j]; });
-      sum.Store(row.sum + column);
-      return sum;
-    };
-    columns.ForHeld(
-        [&](int i, int column) { values.held[i] = add(x.held[i], values.held[i], column); });
-    columns.ForRest([&](int64_t column) { add(x.Load(column), values.Load(column), column); });
-    values.row = row.sum;
-  }
-  const auto for_each = [&](auto visit) {
-    columns.ForHeld([&](int i, int column) { visit(values.held[i], column); });
-    columns.ForRest([&](int64_t column) { visit(values.Load(column), column); });
-  };
-  const auto mean_square = [&](float scale, auto over) {
-    float sum[1] = {};
-    over([&](const Values& piece, int64_t) {
-      for (int j = 0; j < kSize; ++j) sum[0] = fmaf(piece[j] * scale, piece[j] * scale, sum[0]);
-    });
-    team.Sum(sum);
-    return __fdividef(sum[0], Max<float>(row.width, 1)) + row.eps * scale * scale;
-  };
-  float square = mean_square(1, for_each);
-  const float scale = RowScale(square);
-  if (Uniform(scale != 1)) {
-    square = mean_square(scale, [&](auto visit) {
-      columns.ForAll([&](int64_t column) { visit(values.Load(column), column); });
-    });
-  }
-  const float factor = scale * rsqrtf(square);
-  for_each([&](const Values& piece, int64_t column) {
-    const auto weight = row.weight.template LoadOr<kSize>(column, 1);
-    const auto normed = [&](int j) { return piece[j] * factor * weight[j]; };
-    Piece<T, kSize>::Of(normed).Store(row.normed + column);
-  });
-}
-
+// With n = x * factor and g = d_normed * weight, d_x = factor * (g - n * mean(g * n)) + d_sum.
 template <class T, class S>
 struct NormGradientRow {
   const S* x;
   Parameter<T> weight;
   const T* d_normed;
   const S* d_sum;  // Or null.
-  int64_t width;
-  float eps;
   S* d_x;
   float* d_weight;  // Or null. It is added to, so it must be this team's alone.
-};
+  int64_t width;
+  double eps;
 
-// With n = x * factor and g = d_normed * weight, d_x = factor * (g - n * mean(g * n)).
-template <int kSize, class T, class S>
-__device__ void PullBackRow(const NormGradientRow<T, S>& row, RowTeam& team) {
-  using Values = Piece<S, kSize>;
-  using Slopes = Piece<T, kSize>;
-  const OwnColumns<kSize, HeldBackward(kSize)> columns(row.width, team);
-  const HeldRow x(row.x, columns);
-  const HeldRow d_normed(row.d_normed, columns);
-  const auto for_each = [&](auto visit) {
-    columns.ForHeld([&](int i, int column) { visit(x.held[i], d_normed.held[i], column); });
-    columns.ForRest([&](int64_t column) { visit(x.Load(column), d_normed.Load(column), column); });
-  };
-  float square, product;
-  const auto find_means = [&](float scale, auto over) {
-    float sums[2] = {};
-    over([&](const Values& piece, const Slopes& slopes, int64_t column) {
-      const auto weight = row.weight.template LoadOr<kSize>(column, 1);
-      for (int j = 0; j < kSize; ++j) {
-        sums[0] = fmaf(piece[j] * scale, piece[j] * scale, sums[0]);
-        sums[1] = fmaf(piece[j] * scale, slopes[j] * weight[j], sums[1]);
-      }
+  template <int kSize, int kHeld>
+  __device__ void Run(RowTeam& team) const {
+    using Values = Piece<S, kSize>;
+    using Floats = Piece<float, kSize>;
+    Spans<kSize, kHeld> spans(width, team);
+    Values values[kHeld];
+    Piece<T, kSize> slopes[kHeld];
+    const auto load = [&] { spans.Load(values, x), spans.Load(slopes, d_normed); };
+    const RowMeans<2> means(team, width, eps, [&](float* sums, float scale) {
+      const auto add = [&](int i, int64_t column) {
+        if (d_sum) PrefetchToL1(d_sum + column);
+        const Floats weights = weight.template LoadOr<kSize>(column, 1);
+        for (int j = 0; j < kSize; ++j) {
+          const float value = values[i][j] * scale;
+          sums[0] = fmaf(value, value, sums[0]);
+          sums[1] = fmaf(value, slopes[i][j] * weights[j], sums[1]);
+        }
+      };
+      spans.GoForward(load, [&] { spans.ForOwn(add); });
     });
-    team.Sum(sums);
-    square = __fdividef(sums[0], Max<float>(row.width, 1)) + row.eps * scale * scale;
-    product = __fdividef(sums[1], Max<float>(row.width, 1));
-  };
-  find_means(1, for_each);
-  const float scale = RowScale(square);
-  if (Uniform(scale != 1)) {
-    find_means(scale, [&](auto visit) {
-      columns.ForAll([&](int64_t column) { visit(x.Load(column), d_normed.Load(column), column); });
-    });
-  }
-  const float factor = scale * rsqrtf(square), overlap = product * rsqrtf(square);
-  for_each([&](const Values& piece, const Slopes& slopes, int64_t column) {
-    const auto weight = row.weight.template LoadOr<kSize>(column, 1);
-    const Values d_sum = Values::LoadOrZeros(row.d_sum + column, row.d_sum);
-    const auto d_x = [&](int j) {
-      return fmaf(factor, slopes[j] * weight[j] - piece[j] * factor * overlap, d_sum[j]);
+    const float factor = means.factor(), overlap = means.means[1] * means.unit;
+    const auto store = [&](int i, int64_t column) {
+      const Values others = Values::LoadOrZeros(d_sum + column, d_sum);
+      const Floats sums = Floats::LoadOrZeros(d_weight + column, d_weight);
+      const Floats weights = weight.template LoadOr<kSize>(column, 1);
+      const Floats normed = Floats::Of([&](int j) { return values[i][j] * factor; });
+      const auto gradient = [&](int j) {
+        return fmaf(factor, slopes[i][j] * weights[j] - normed[j] * overlap, others[j]);
+      };
+      Values::Of(gradient).Store(d_x + column);
+      if (!d_weight) return;
+      Floats::Of([&](int j) {
+        return fmaf(slopes[i][j], normed[j], sums[j]);
+      }).Store(d_weight + column);
     };
-    Values::Of(d_x).Store(row.d_x + column);
-    if (!row.d_weight) return;
-    using Sums = Piece<float, kSize>;
-    const Sums sums = Sums::Load(row.d_weight + column);
-    const auto added = [&](int j) { return fmaf(slopes[j], piece[j] * factor, sums[j]); };
-    Sums::Of(added).Store(row.d_weight + column);
-  });
-}
+    spans.GoBack(load, [&] { spans.ForOwn(store); });
+  }
+};
 
 }  // namespace jaxops::transformer

@@ -73,11 +73,6 @@ struct Piece {
   }
 };
 
-// Starts a load that a later one will then not wait for, and takes no register.
-__device__ inline void PrefetchToL1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // A weight or a bias, or none. It stays in the caches, so its type can be left to run time.
 template <class T>
 struct Parameter {
@@ -89,10 +84,6 @@ struct Parameter {
   }
 
   __device__ Parameter From(int64_t index) const { return {At(index), is_float}; }
-
-  __device__ void Prefetch(int64_t index) const {
-    if (data) PrefetchToL1(At(index));
-  }
 
   template <int kSize>
   __device__ Piece<float, kSize> LoadOr(int64_t index, float absent) const {

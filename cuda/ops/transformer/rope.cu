@@ -31,23 +31,23 @@ class Positions {
   DType dtype_;
 };
 
-template <class T, int kSize>
+template <class Token>
 struct Job {
-  RopeToken<T, kSize> first;
+  Token first;
   int64_t tokens, x_stride, frequency_bytes, residue_bytes;
   Positions positions;
   double direction;
   Divider tasks, groups;
 };
 
-template <class T, int kSize>
-__global__ __launch_bounds__(kThreads) void RopeKernel(const __grid_constant__ Job<T, kSize> job) {
+template <class Token>
+__global__ __launch_bounds__(kThreads) void RopeKernel(const __grid_constant__ Job<Token> job) {
   const auto [rest, task] = job.tasks.Divide(GlobalThread());
   const Divider::Division place = job.groups.Divide(rest);
   const int64_t index = place.quotient;
   if (index >= job.tokens) return;
   job.positions.Prefetch(index);
-  RopeToken<T, kSize> token = job.first;
+  Token token = job.first;
   token.x += index * job.x_stride;
   token.rotated += index * token.heads * token.dims;
   token.frequencies.values += index * job.frequency_bytes;
@@ -56,31 +56,30 @@ __global__ __launch_bounds__(kThreads) void RopeKernel(const __grid_constant__ J
             [&] { return job.direction * job.positions[index]; });
 }
 
-template <class T, int kSize>
-void LaunchRope(const Gpu& gpu, const Rope& op, bool is_small) {
+template <class T, int kSize, int kHeads>
+void LaunchRope(const Gpu& gpu, const Rope& op) {
+  using Token = RopeToken<T, kSize, kHeads>;
   const auto bytes = [](const Array& array) { return static_cast<const char*>(array.data); };
   const int real_bytes = op.frequencies.dtype.bytes;
-  const RopeToken<T, kSize> first{
-      op.x.as<T>(),
-      op.rotated.as<T>(),
-      {bytes(op.frequencies), bytes(op.residues), real_bytes == sizeof(double)},
-      op.x.dim(0),
-      op.x.dim(1),
-      op.frequencies.size(),
-      op.interleaved};
-  const int64_t groups =
-      CeilDiv(first.heads, is_small ? 1 : Min(first.kMostHeads, Knob("RHEADS", 8)));
-  const Job<T, kSize> job{first,
-                          op.rotated.batch,
-                          op.x.stride(),
-                          op.frequencies.stride() * real_bytes,
-                          op.residues.stride() * real_bytes,
-                          Positions(op.position),
-                          op.inverse ? -1.0 : 1.0,
-                          Divider(first.tasks()),
-                          Divider(groups)};
-  Launch(gpu, {CeilDiv(job.tokens * groups * first.tasks(), kThreads), kThreads},
-         RopeKernel<T, kSize>, job);
+  const Token first{op.x.as<T>(),
+                    op.rotated.as<T>(),
+                    {bytes(op.frequencies), bytes(op.residues), real_bytes == sizeof(double)},
+                    op.x.dim(0),
+                    op.x.dim(1),
+                    op.frequencies.size(),
+                    op.interleaved};
+  const int64_t groups = CeilDiv(first.heads, kHeads);
+  const Job<Token> job{first,
+                       op.rotated.batch,
+                       op.x.stride(),
+                       op.frequencies.stride() * real_bytes,
+                       op.residues.stride() * real_bytes,
+                       Positions(op.position),
+                       op.inverse ? -1.0 : 1.0,
+                       Divider(first.tasks()),
+                       Divider(groups)};
+  Launch(gpu, {CeilDiv(job.tokens * groups * first.tasks(), kThreads), kThreads}, RopeKernel<Token>,
+         job);
 }
 
 }  // namespace
@@ -88,12 +87,14 @@ void LaunchRope(const Gpu& gpu, const Rope& op, bool is_small) {
 
 void Rope::Run(const Gpu& gpu, Arena) const {
   using namespace transformer;
-  // A small call takes as long as one thread does, so each then gets a single pair.
-  const bool is_small = rotated.total() <= 1 << 17;
   WithFloat(FloatTypeOf(x.dtype), [&]<class T>(T) {
-    const bool whole = !is_small && x.dim(1) % kWholePiece<T> == 0 &&
-                       frequencies.size() % kWholePiece<T> == 0 && StartAligned(x, rotated);
-    WithPieces<T>(whole, [&]<int kSize>() { LaunchRope<T, kSize>(gpu, *this, is_small); });
+    constexpr int kWhole = kWholePiece<T>;
+    // A small call takes as long as one thread does, so each then gets a single pair.
+    if (rotated.total() <= 1 << 17) return LaunchRope<T, 1, 1>(gpu, *this);
+    if (x.dim(1) % kWhole || frequencies.size() % kWhole || !StartAligned(x, rotated)) {
+      return LaunchRope<T, 1, 8>(gpu, *this);
+    }
+    LaunchRope<T, kWhole, 2>(gpu, *this);
   });
 }
 

@@ -27,10 +27,8 @@ struct Frequencies {
 };
 
 // With kSize above 1, the heads, their pairs and the rest must consist of aligned pieces.
-template <class T, int kSize>
+template <class T, int kSize, int kMostHeads>
 struct RopeToken {
-  static constexpr int kMostHeads = kSize == 1 ? 8 : 4;
-
   const T* x;
   T* rotated;
   Frequencies frequencies;

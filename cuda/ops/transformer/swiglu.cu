@@ -34,8 +34,7 @@ __global__ void SwigluKernel(int64_t pieces, int64_t count, Arrays... arrays) {
 template <class Pass, class... Arrays>
 void LaunchPass(const Gpu& gpu, const Array& result, const Arrays&... arrays) {
   WithFloat(FloatTypeOf(result.dtype), [&]<class T>(T) {
-    const int kThreads = Knob("STHREADS", 256);
-    constexpr int kSize = kWholePiece<T>;
+    constexpr int kThreads = 128, kSize = kWholePiece<T>;
     const bool whole = StartAligned(arrays...) && (arrays.stride() && ...);
     const int64_t count = result.batch, pieces = whole ? count / kSize : 0;
     Launch(gpu, {CeilDiv(count - pieces * (kSize - 1), kThreads), kThreads},

@@ -24,12 +24,15 @@ class RowTeam {
   template <int kCount>
   __device__ void Sum(float (&values)[kCount]) {
     static_assert(kCount <= kMostSums);
-    if (size_ < kWarp) {
-      for (float& value : values) value = GroupSum(value, size_);
+    if (size_ <= kWarp) {
+#pragma unroll
+      for (int step = kWarp / 2; step > 0; step /= 2) {
+        if (step >= size_) continue;
+        for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, step);
+      }
       return;
     }
     for (float& value : values) value = GroupSum(value, kWarp);
-    if (size_ == kWarp) return;
     turn_ ^= 1;
     for (int i = 0; i < kCount; ++i) {
       if (Lane() == 0) shared_[turn_][i][threadIdx.x / kWarp] = values[i];

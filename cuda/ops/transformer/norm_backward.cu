@@ -1,0 +1,178 @@
+// Launches the backward pass of norm.cuh. Where d_weight is wanted, as many blocks as the card
+// holds take the rows by turns, and sum it in shared memory. A second kernel adds their sums in a
+// fixed order.
+#include "ops/transformer/norm_launch.cuh"
+
+namespace jaxops {
+namespace transformer {
+namespace {
+
+// How many pieces a thread holds, and how many threads' registers a multiprocessor then has.
+JAXOPS_HD constexpr int Held(int piece_size) { return piece_size > 1 ? 4 : 8; }
+JAXOPS_HD constexpr int ResidentThreads(int piece_size) {
+  return piece_size > 1 ? 512 : 1024;
+}
+
+// Which team has which rows.
+struct Roster {
+  // Scratch is sized with no GPU to ask, so for the largest card.
+  static constexpr int kMostMultiprocessors = 132, kMostSharedBytes = 88 << 10;
+
+  int64_t problems, rows, width;
+  bool mixes_problems;  // Whether each team of a block has a problem of its own.
+  int piece_size;
+  Teams teams;
+  int64_t parts;  // The blocks of a problem.
+
+  Roster(const RmsNormBackward& op, bool aligned, int multiprocessors)
+      : problems(op.d_x.batch),
+        rows(op.rows()),
+        width(op.width()),
+        mixes_problems(rows == 1 && !op.d_weight.present) {
+    const int whole = 16 / op.x.dtype.bytes;
+    piece_size = aligned && width % whole == 0 ? whole : 1;
+    teams = Teams::For(width, piece_size * Held(piece_size), ResidentThreads(piece_size));
+    parts = CeilDiv(rows, teams.in_block);
+    if (!op.d_weight.present) return;
+    const int resident = multiprocessors * (ResidentThreads(piece_size) / teams.threads());
+    parts = Clamp<int64_t>(resident / problems, 1, parts);
+  }
+
+  int64_t blocks() const {
+    return mixes_problems ? CeilDiv(problems, teams.in_block) : problems * parts;
+  }
+  int64_t part_bytes() const { return problems * width * sizeof(float); }
+
+  // A row that is too wide for it has a block to itself, which adds to its sums where they lie.
+  JAXOPS_HD int64_t shared_bytes() const {
+    const int64_t bytes = teams.in_block * width * sizeof(float);
+    return bytes <= kMostSharedBytes ? bytes : 0;
+  }
+
+  struct Start {
+    int64_t problem, first_row;  // The block's first row.
+    int own_row;                 // From that one. It may be past the end.
+  };
+
+  __device__ Start Place(unsigned block, int team) const {
+    if (mixes_problems) {
+      const int64_t problem = int64_t{block} * teams.in_block + team;
+      return {problem, 0, problem >= problems};
+    }
+    const unsigned count = parts;
+    return {block / count, int64_t{block % count} * teams.in_block, team};
+  }
+};
+
+template <class T, class S>
+struct Job {
+  Batched<const S> x, d_sum;
+  Batched<const T> d_normed;
+  Batched<S> d_x;
+  Parameter<T> weight;
+  int64_t weight_stride;
+  double eps;
+  float* sums;  // (problems, parts, width), or null.
+};
+
+template <class T, class S, int kSize>
+__global__ __launch_bounds__(ResidentThreads(kSize),
+                             1) void NormBackwardKernel(const Job<T, S> job, const Roster roster) {
+  ReleaseNextKernel();
+  __shared__ RowTeam::Memory shared;
+  RowTeam team(roster.teams.size, shared);
+  const int64_t width = roster.width;
+  const auto block_sums = [&] { return job.sums + blockIdx.x * width; };
+  const auto team_sums = [&](int index) {
+    return roster.shared_bytes() ? WarpShared<float>(0) + index * width : block_sums();
+  };
+  float* own_sums = job.sums ? team_sums(team.index()) : nullptr;
+  if (own_sums) {
+    for (int64_t i = team.rank(); i < width; i += team.size()) own_sums[i] = 0;
+    __syncthreads();
+  }
+  const auto [problem, first, own] = roster.Place(blockIdx.x, team.index());
+  const int64_t step = roster.parts * roster.teams.in_block * width, end = roster.rows * width;
+  for (int64_t start = first * width; start < end; start += step) {
+    const int64_t offset = start + own * width;
+    const NormGradientRow<T, S> row{.x = job.x[problem] + offset,
+                                    .weight = job.weight.From(problem * job.weight_stride),
+                                    .d_normed = job.d_normed[problem] + offset,
+                                    .d_sum = job.d_sum.data ? job.d_sum[problem] + offset : nullptr,
+                                    .d_x = job.d_x[problem] + offset,
+                                    .d_weight = own_sums,
+                                    .width = offset < end ? width : 0,
+                                    .eps = job.eps};
+    row.template Run<kSize, Held(kSize)>(team);
+  }
+  if (!own_sums || !roster.shared_bytes()) return;
+  __syncthreads();
+  for (int i = threadIdx.x; i < width; i += blockDim.x) {
+    float sum = 0;
+    for (int index = 0; index < roster.teams.in_block; ++index) sum += team_sums(index)[i];
+    block_sums()[i] = sum;
+  }
+}
+
+// A block has kWarp columns, and its warps take the parts by turns.
+__global__ __launch_bounds__(kMostThreads) void AddPartsKernel(const float* sums, int parts,
+                                                               int64_t width, float* d_weight) {
+  __shared__ float shared[kWarp][kWarp + 1];
+  const int64_t strips = CeilDiv(width, kWarp), problem = blockIdx.x / strips;
+  const int64_t first = blockIdx.x % strips * kWarp;
+  const int warp = threadIdx.x / kWarp;
+  AwaitPreviousKernel();
+  float sum = 0;
+  if (first + Lane() < width) {
+#pragma unroll 8
+    for (int part = warp; part < parts; part += kWarp) {
+      sum += sums[(problem * parts + part) * width + first + Lane()];
+    }
+  }
+  shared[Lane()][warp] = sum;
+  __syncthreads();
+  sum = GroupSum(shared[warp][Lane()], kWarp);
+  if (Lane() == 0 && first + warp < width) d_weight[problem * width + first + warp] = sum;
+}
+
+}  // namespace
+}  // namespace transformer
+
+using namespace transformer;
+
+int64_t RmsNormBackward::ScratchBytes(const Gpu&) const {
+  const Roster roster(*this, true, Roster::kMostMultiprocessors);
+  return d_weight.present && roster.parts > 1 ? roster.parts * roster.part_bytes() : 0;
+}
+
+void RmsNormBackward::Run(const Gpu& gpu, Arena scratch) const {
+  Roster roster(*this, StartAligned(x, weight, d_normed, d_sum, d_x, d_weight), Multiprocessors());
+  float* sums = d_weight.as<float>();
+  if (sums) {
+    roster.parts = Clamp<int64_t>(scratch.left() / roster.part_bytes(), 1, roster.parts);
+    if (roster.parts > 1) sums = scratch.take<float>(roster.blocks() * width());
+  }
+  const Grid grid{roster.blocks(), roster.teams.threads(), sums ? roster.shared_bytes() : 0};
+  WithTypeAndWider(d_normed.dtype, x.dtype, [&]<class T, class S>(T, S) {
+    const Job<T, S> job{.x = x.batched<const S>(),
+                        .d_sum = d_sum.batched<const S>(),
+                        .d_normed = d_normed.batched<const T>(),
+                        .d_x = d_x.batched<S>(),
+                        .weight = ParameterOf<T>(weight),
+                        .weight_stride = weight.stride(),
+                        .eps = eps,
+                        .sums = sums};
+    Launch(gpu, grid,
+           roster.piece_size > 1 ? NormBackwardKernel<T, S, kWholePiece<S>>
+                                 : NormBackwardKernel<T, S, 1>,
+           job, roster);
+  });
+  if (!sums || roster.parts == 1) return;
+  const Grid adding{.blocks = roster.problems * CeilDiv(width(), kWarp),
+                    .threads = kMostThreads,
+                    .starts_early = true};
+  Launch(gpu, adding, AddPartsKernel, sums, static_cast<int>(roster.parts), width(),
+         d_weight.as<float>());
+}
+
+}  // namespace jaxops

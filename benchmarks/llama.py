@@ -39,7 +39,7 @@ class Case(NamedTuple):
     config: Config = LLAMA_1B
     rows: int = 1
     cached: int = 1024
-    steps: int = 32
+    steps: int = 64
 
 
 def random_weights(config: Config) -> Weights:

@@ -87,8 +87,7 @@ def forward(
     batch, width = tokens.shape
     positions = caches.lengths[:, None] + jnp.arange(width)
 
-    # On a CPU, XLA's gather would first copy a bfloat16 table.
-    residual = jo.take(weights.embedding, tokens, implementation=how or "native")
+    residual = jo.take(weights.embedding, tokens, implementation=how)
     # Each residual sum is fused with the norm that follows it, which may be the next layer's.
     first_norm, *norms = (*(layer.attention_norm for layer in weights.layers), weights.norm)
     x = jo.rms_norm(residual, first_norm, eps=config.rms_norm_eps, implementation=how)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import INT64_MAX, Checks, count_dtype
-from jaxops._elements import scalar
+from jaxops._elements import is_narrow_float, scalar
 from jaxops._linear import LinearOp
 from jaxops._primitive import Default, Implementation
 
@@ -183,6 +183,13 @@ def _take_reference(
     return [gather(x, _signed(indices, x.shape[axis], wrap_negative), fill, axis)]
 
 
+class _Take(LinearOp):
+    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
+        # On a CPU, XLA would copy all of x to read it as integers.
+        is_copied = platform == "cpu" and is_narrow_float(ctx.avals_in[0].dtype)
+        return is_copied and super()._defaults_to_native(platform, ctx)
+
+
 _assign = LinearOp(
     "slice_assign",
     results=lambda dst, *_, axis: [jax.ShapeDtypeStruct(dst.shape, dst.dtype)],
@@ -191,6 +198,10 @@ _assign = LinearOp(
     default=Default.NATIVE_ON_ONE_DEVICE,
     written={0: 0},
 )
-_take = LinearOp(
-    "take", results=_take_results, reference=_take_reference, linear=(0, 2), default=Default.XLA
+_take = _Take(
+    "take",
+    results=_take_results,
+    reference=_take_reference,
+    linear=(0, 2),
+    default=Default.NATIVE_ON_ONE_DEVICE,
 )

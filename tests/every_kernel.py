@@ -166,7 +166,13 @@ def transformer(rng):
             positions = rng.integers(5000, size=len(x), dtype=np.int32)
             for interleaved in (False, True):
                 rows.check("rope", "native", x, positions, frequencies, interleaved=interleaved)
-        for count, columns, depth in [(1, 3001, 264), (7, 9, 4104), (11, 21, 72), (9, 19, 37), (17, 130, 264)]:
+        for count, columns, depth in [
+            (1, 3001, 264),
+            (7, 9, 4104),
+            (11, 21, 72),
+            (9, 19, 37),
+            (17, 130, 264),
+        ]:
             for x_dtype in {dtype, "float32"}:
                 shapes = [(count, depth), (columns, depth), (columns,)]
                 rows.check("linear", "native", *rows.normals(shapes, [x_dtype, dtype, dtype]))

@@ -1,6 +1,7 @@
 """linear."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -112,6 +113,17 @@ def test_nan_and_inf_stay_in_their_rows_and_columns(depth, dtype, device, implem
     (out,) = run(x, spoiled, bias)
     assert not np.isfinite(np.float32(out)[:, [3, 8]]).any()
     np.testing.assert_array_equal(*(np.delete(y, [3, 8], 1) for y in (out, clean)))
+
+
+@each_float
+@pytest.mark.parametrize("rows", [3, 19])
+def test_infinity_and_the_largest_number_do_not_become_nan(rows, dtype, device, implementation):
+    largest = float(jnp.finfo(dtype).max)
+    x, weight = np.zeros((rows, 24), dtype), np.full((2, 24), [[0.5], [-0.25]], dtype)
+    x[0, 5], x[1, 23] = np.inf, largest
+    out = jo.linear(x, weight, implementation=implementation)
+    expected = [[np.inf, -np.inf], [largest / 2, -largest / 4], [0, 0]]
+    np.testing.assert_array_equal(np.float64(out[:3]), expected)
 
 
 @pytest.mark.parametrize(

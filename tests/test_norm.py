@@ -134,6 +134,13 @@ def test_a_single_extreme_row(scale, eps, device, implementation):
     check("rms_norm", implementation, normal((24,), "float32", scale=scale), eps=eps)
 
 
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_row_whose_rms_has_no_reciprocal_in_float32(rows, device, implementation):
+    x = np.zeros((rows, 1024), np.float32)
+    x[:, 7] = 2e-38
+    check_values("rms_norm", implementation, x, eps=0.0)
+
+
 @each_float
 def test_the_ends_of_the_range(dtype, device, implementation):
     limits = jnp.finfo(dtype)

@@ -132,5 +132,5 @@ def test_partial_sums_of_devices_may_pass_the_range_of_fp16(implementation):
     x, weight = np.full((2, 8), 256, np.float16), np.float16([[512] * 4 + [-512] * 3 + [-511]])
     with jax.set_mesh(two_by_two(AxisType.Auto)):
         product = jax.jit(functools.partial(jo.linear, implementation=implementation))
-        out = product(*jax.device_put((x, weight), P(None, BOTH)))
-    np.testing.assert_array_equal(out, [[256], [256]])
+        out = product(*jax.device_put((x, weight), P(None, BOTH)), np.float16([3]))
+    np.testing.assert_array_equal(out, [[259], [259]])

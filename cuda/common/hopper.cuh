@@ -48,6 +48,16 @@ class Barrier {
         : "memory");
   }
 
+  // For what threads of other blocks have sent.
+  __device__ void AwaitFromCluster(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
   __device__ uint32_t address() const { return SharedAddress(&state_); }
 
  private:
@@ -81,6 +91,7 @@ __device__ inline void AnnounceToCluster() {
 __device__ inline void AwaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Starts to store a value at the same place in another block, and reports to that one's `barrier`.
+// The cluster must have more than one block.
 __device__ inline void SendTo(int block, float& place, float value, Barrier& barrier) {
   asm volatile(
       "{ .reg .b32 there, its; mapa.shared::cluster.u32 there, %0, %2;\n"

@@ -331,10 +331,12 @@ struct RopeBinding {
 struct LinearBinding {
   static constexpr auto kName = "jaxops_linear";
   static Linear Bind(const Call& call) {
-    return {.x = call.operand(0),
-            .weight = call.operand(1),
-            .bias = call.operand(2),
-            .out = call.result(0)};
+    const Array &x = call.operand(0), &bias = call.operand(2);
+    // The CPU could read any bias, and would hide a mistake from its tests.
+    if (bias.present && bias.dtype.bytes < x.dtype.bytes) {
+      throw std::invalid_argument("the bias is narrower than x");
+    }
+    return {.x = x, .weight = call.operand(1), .bias = bias, .out = call.result(0)};
   }
 };
 

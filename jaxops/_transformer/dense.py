@@ -171,8 +171,9 @@ class _Product(RowOp):
         (left, right, *bias), (axes,) = operands, summed
         if not axes:
             return call(*operands)
-        once = [jnp.where(lax.axis_index(axes) == 0, each, 0) for each in bias]
-        (sums,) = call(left.astype(wide_dtype(left.dtype)), right, *once)
+        wide = wide_dtype(left.dtype)
+        once = [jnp.where(lax.axis_index(axes) == 0, each.astype(wide), 0) for each in bias]
+        (sums,) = call(left.astype(wide), right, *once)
         return [lax.psum(sums, axes).astype(left.dtype)]
 
 

@@ -67,20 +67,27 @@ __global__ __launch_bounds__(Warps(kDims) * kWarp,
   AwaitCluster();
 
   const int dim = threadIdx.x % kDims;
+  const auto finish = [&](int member, const Joined& joined) {
+    if (dim >= job.value_dims) return;
+    out[(head * job.group + member) * job.value_dims + dim] =
+        RoundTo<T>(ScaleOrClear(joined.sum, joined.total.inverse()));
+  };
   for (int member = threadIdx.x / kDims; member < job.group; member += kQueriesAtOnce) {
     const Joined joined = Joined::Of<kWarps>(of_warps[member], 0, kWarps, dim, job.unit_log2);
+    if (parts == 1) {
+      finish(member, joined);
+      continue;
+    }
     const int owner = member & (parts - 1), place = member - owner + part;
     SendTo(owner, of_parts.sums[place][dim], joined.sum, received);
     if (dim == 0) SendTo(owner, of_parts.totals[place].peak, joined.total.peak, received);
     if (dim == 1) SendTo(owner, of_parts.totals[place].sum, joined.total.sum, received);
   }
+  if (parts == 1) return;
   for (int first = threadIdx.x / kDims * parts; first + part < job.group;
        first += kQueriesAtOnce * parts) {
-    received.Await(0);
-    const Joined joined = Joined::Of<kMostParts>(of_parts, first, parts, dim, job.unit_log2);
-    if (dim >= job.value_dims) continue;
-    out[(head * job.group + first + part) * job.value_dims + dim] =
-        RoundTo<T>(ScaleOrClear(joined.sum, joined.total.inverse()));
+    received.AwaitFromCluster(0);
+    finish(first + part, Joined::Of<kMostParts>(of_parts, first, parts, dim, job.unit_log2));
   }
 }
 
@@ -89,8 +96,7 @@ int SeenKeys(const Problem& problem) { return Min(problem.left + 1, problem.keys
 
 // A power of two: as many as start at once, and have some keys for a quarter of their warps.
 int Parts(const Problem& problem) {
-  const unsigned room =
-      Clamp<int64_t>(kMostBlocks / KeyHeads(problem), 1, kMostParts);
+  const unsigned room = Clamp<int64_t>(kMostBlocks / KeyHeads(problem), 1, kMostParts);
   return Min(std::bit_floor(room),
              std::bit_ceil<unsigned>(CeilDiv(SeenKeys(problem), 4 * Limits::kStepKeys)));
 }

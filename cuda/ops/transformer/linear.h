@@ -10,7 +10,7 @@ namespace jaxops {
 struct Linear {
   Array x;       // (..., depth)
   Array weight;  // (columns, depth) in the type of x, or narrower if that is wide.
-  Array bias;    // Absent, or (columns,) in any floating type that is no wider than the sum.
+  Array bias;    // Absent, or (columns,) in the type of x, or wide.
   Array out;     // (..., columns) in the type of x.
 
   int64_t depth() const { return weight.dim(1); }

@@ -34,7 +34,8 @@ struct RowMeans {
     }
   }
 
-  __device__ float factor() const { return scale * unit; }
+  // For a tiny row, scale * unit would overflow.
+  __device__ float Normalize(float value) const { return value * scale * unit; }
 };
 
 // Without kAdds, there is no residual and no sum, and S is T.
@@ -65,7 +66,7 @@ struct NormRow {
     });
     spans.GoBack(load, [&] {
       spans.ForOwn([&](int i, int64_t column) {
-        Store(column, values[i], means.factor(), weight.template LoadOr<kSize>(column, 1));
+        Store(column, values[i], means, weight.template LoadOr<kSize>(column, 1));
       });
     });
   }
@@ -83,7 +84,7 @@ struct NormRow {
       AddSquares(*sums, values, scale);
       if (!has_piece) *sums = 0;
     });
-    if (has_piece) Store(column, values, means.factor(), weights);
+    if (has_piece) Store(column, values, means, weights);
   }
 
  private:
@@ -103,16 +104,16 @@ struct NormRow {
   }
 
   template <int kSize>
-  __device__ void Store(int64_t column, const Piece<S, kSize>& values, float factor,
+  __device__ void Store(int64_t column, const Piece<S, kSize>& values, const RowMeans<1>& means,
                         const Piece<float, kSize>& weights) const {
     if (kAdds) values.Store(sum + column);
     Piece<T, kSize>::Of([&](int j) {
-      return values[j] * factor * weights[j];
+      return means.Normalize(values[j]) * weights[j];
     }).Store(normed + column);
   }
 };
 
-// With n = x * factor and g = d_normed * weight, d_x = factor * (g - n * mean(g * n)) + d_sum.
+// With n = x / rms and g = d_normed * weight, d_x = (g - n * mean(g * n)) / rms + d_sum.
 template <class T, class S>
 struct NormGradientRow {
   const S* x;
@@ -144,14 +145,15 @@ struct NormGradientRow {
       };
       spans.GoForward(load, [&] { spans.ForOwn(add); });
     });
-    const float factor = means.factor(), overlap = means.means[1] * means.unit;
+    const float overlap = means.means[1] * means.unit;
     const auto store = [&](int i, int64_t column) {
       const Values others = Values::LoadOrZeros(d_sum + column, d_sum);
       const Floats sums = Floats::LoadOrZeros(d_weight + column, d_weight);
       const Floats weights = weight.template LoadOr<kSize>(column, 1);
-      const Floats normed = Floats::Of([&](int j) { return values[i][j] * factor; });
+      const Floats normed = Floats::Of([&](int j) { return means.Normalize(values[i][j]); });
       const auto gradient = [&](int j) {
-        return fmaf(factor, slopes[i][j] * weights[j] - normed[j] * overlap, others[j]);
+        const float across = slopes[i][j] * weights[j] - normed[j] * overlap;
+        return fmaf(across * means.unit, means.scale, others[j]);
       };
       Values::Of(gradient).Store(d_x + column);
       if (!d_weight) return;

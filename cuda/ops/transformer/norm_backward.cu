@@ -9,9 +9,7 @@ namespace {
 
 // How many pieces a thread holds, and how many threads' registers a multiprocessor then has.
 JAXOPS_HD constexpr int Held(int piece_size) { return piece_size > 1 ? 4 : 8; }
-JAXOPS_HD constexpr int ResidentThreads(int piece_size) {
-  return piece_size > 1 ? 512 : 1024;
-}
+JAXOPS_HD constexpr int ResidentThreads(int piece_size) { return piece_size > 1 ? 512 : 1024; }
 
 // Which team has which rows.
 struct Roster {

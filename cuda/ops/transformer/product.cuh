@@ -20,7 +20,18 @@ struct Product {
   }
 
   __device__ void Finish(int64_t row, int64_t column, float sum) const {
+    // Split for the tensor cores, a float that is infinite or rounds to it has become NaN.
+    if (!kIsNarrow<T> && sum != sum) sum = Dot(x + row * depth, weight + column * depth, depth);
     out[row * columns + column] = RoundTo<T>(sum + bias.template LoadOr<1>(column, 0)[0]);
+  }
+
+ private:
+  __device__ __noinline__ static float Dot(const T* x, const Stored* weight, int64_t depth) {
+    float sum = 0;
+    for (int64_t i = 0; i < depth; ++i) {
+      sum = fmaf(Piece<T, 1>::Load(x + i)[0], Piece<Stored, 1>::Load(weight + i)[0], sum);
+    }
+    return sum;
   }
 };
 

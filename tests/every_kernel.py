@@ -150,7 +150,16 @@ def short_decoding(rng):
 
 def transformer(rng):
     for dtype in rows.FLOATS:
-        for shape in [(301, 7), (67, 72), (9, 576), (5, 2049), (3, 8200), (2, 40_000), (2, 40_001)]:
+        for shape in [
+            (301, 7),
+            (67, 72),
+            (9, 576),
+            (9, 515),
+            (5, 2049),
+            (3, 8200),
+            (2, 40_000),
+            (2, 40_001),
+        ]:
             x, residual, weight = rows.normals([shape, shape, shape[1:]], [dtype, "float32", dtype])
             rows.check("rms_norm", "native", x, weight)
             rows.check("add_rms_norm", "native", x, residual, weight)

@@ -8,6 +8,8 @@ import pytest
 import jaxops as jo
 from tests import attention_checks as checks
 from tests import attention_oracles
+from tests import transformer_checks as row_checks
+from tests.compare import assert_close
 
 NEEDED_BYTES = 36 << 30
 LENGTH = 2**31 + 2**27 + 12_345
@@ -96,6 +98,23 @@ def check_cache():
         del out, after
 
 
+def check_rows():
+    """All rows are equal, so the last one of a result is that of a single row."""
+    for width in (4096, 4099):
+        row, vector, matrix = row_checks.normals([(1, width), (width,), (3, width)], "bfloat16")
+        x = repeated(LENGTH // width, row)
+        for function in [
+            lambda x, w=vector: jo.add_rms_norm(x, x, w, **NATIVE),
+            lambda x: jax.vjp(lambda x: jo.rms_norm(x, **NATIVE), x)[1](x * x),
+            lambda x: jo.swiglu(x, x, **NATIVE),
+            lambda x: jo.rope(x[:, None], np.full(len(x), 7), frequencies=np.ones(64), **NATIVE),
+            lambda x, w=matrix: jo.linear(x, w, **NATIVE),
+            lambda x, w=matrix: jo.linear(w, x, **NATIVE).T,
+        ]:
+            last = jax.jit(lambda x, f=function: jax.tree.map(lambda y: jnp.float32(y[-1]), f(x)))
+            assert_close(last(x), last(row), 2**-7)
+
+
 def test_more_than_int32_can_index(device, x64):
     """One test, so that parallel workers do not all need the memory at once."""
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < NEEDED_BYTES:
@@ -108,3 +127,4 @@ def test_more_than_int32_can_index(device, x64):
     del x, mask
     check_attention()
     check_cache()
+    check_rows()

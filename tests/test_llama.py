@@ -1,5 +1,7 @@
 """The example's model and loop on random weights. These tests need no download or other library."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ from tests.llama_models import (
     random_prompts,
     replies_to,
 )
+from tests.transformer_checks import only_on_a_gpu
 
 PROMPTS = random_prompts(PLAIN, 5, 1, 37)
 IMPLEMENTATIONS = [None, "native", "xla"]
@@ -118,6 +121,20 @@ def test_the_caches_stay_in_place_and_the_embedding_is_not_copied(device, dtype)
         assert not copies_of(stored[0], compiled)
         assert memory.alias_size_in_bytes >= size * len(stored)
         assert memory.temp_size_in_bytes < size / 2
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_a_whole_step_is_one_cuda_graph(device, temperature, tmp_path):
+    only_on_a_gpu(device)
+    weights, _ = random_model(PLAIN, "bfloat16")
+    state = state_of(PLAIN, jnp.zeros((2, PLAIN.vocab_size), "bfloat16"), [9, 9], 9)
+    lowered = llama.decode.lower(PLAIN, weights, state, llama.Sampling(9, temperature), 8)
+    lowered.compile({"xla_dump_to": str(tmp_path)})
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    # XLA lists what it launches, and indents what a loop or a graph holds.
+    body = dump.read_text().split("body:\n")[1]
+    assert re.findall(r"^ {4}\d+: (\w+)", body, re.MULTILINE) == ["kCommandBuffer"], body
+    assert body.count(": kCustomCall") > 8 * PLAIN.num_hidden_layers
 
 
 def test_nothing_is_compiled_while_the_clock_runs(device, monkeypatch, caplog):

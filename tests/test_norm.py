@@ -38,14 +38,15 @@ def test_float64(name, device, implementation, x64):
 # On both sides of each width at which a kernel gives a row more threads, or reads it twice.
 WIDTHS = [1, 2, 7, 8, 24, 33, 64, 65, 72, 128, 129, 136, 256, 257, 264, 576, 1024, 1031, 2048]
 WIDTHS += [2056, 4095, 4096, 4104, 8192, 8193, 8200, 16_384, 16_392, 32_768, 32_776, 40_000, 40_001]
+RAGGED_ROWS = [(9, width) for width in (511, 513, 514, 1027, 1030, 4097, 20_999, 21_001, 32_783)]
 FEW_ROWS = [((1, 3)[i % 2], width) for i, width in enumerate(WIDTHS)]
 MANY_ROWS = [(70_001, 8), (65_536, 3), (301, 576), (130, 4100), (20_001, 64), (9001, 128)]
 GPU_ROWS = [(9001, 255), (5001, 576), (2500, 2048), (601, 4096), (301, 8192), (300, 16_384)]
-GPU_ROWS += [(270, 2049), (140, 40_000), (135, 40_001)]
+GPU_ROWS += [(9001, 515), (5001, 1021), (1201, 4095), (270, 2049), (140, 40_000), (135, 40_001)]
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "dtype"), checks.in_turn(FEW_ROWS + MANY_ROWS + GPU_ROWS)
+    ("rows", "width", "dtype"), checks.in_turn(FEW_ROWS + RAGGED_ROWS + MANY_ROWS + GPU_ROWS)
 )
 def test_sizes(rows, width, dtype, device):
     if (rows, width) in GPU_ROWS:
@@ -162,7 +163,7 @@ def test_a_row_of_zeros(device, implementation):
     assert np.isnan(jo.rms_norm(x, eps=0.0, implementation=implementation)).all()
 
 
-@pytest.mark.parametrize(("width", "dtype"), checks.in_turn([(8,), (576,), (37,)]))
+@pytest.mark.parametrize(("width", "dtype"), checks.in_turn([(8,), (576,), (37,), (577,), (1031,)]))
 def test_nan_and_inf_stay_in_their_rows(width, dtype, device, implementation):
     checks.check_isolation("rms_norm", implementation, *operands("rms_norm", (9, width), dtype))
     arrays = operands("add_rms_norm", (9, width), dtype)
@@ -178,8 +179,9 @@ def test_unaligned_buffers(name, dtype, device):
 @pytest.mark.parametrize(
     "axes", [(0, 0, None), (0, 0, 0), (None, None, 0), (0, None, None), (None, 0, 0)], ids=str
 )
-def test_vmap(axes, device, implementation):
-    shapes = [(5, 72), (5, 72), (72,)]
+@pytest.mark.parametrize("width", [72, 515])
+def test_vmap(axes, width, device, implementation):
+    shapes = [(5, width), (5, width), (width,)]
     shapes = [
         shape if axis is None else (3, *shape) for shape, axis in zip(shapes, axes, strict=True)
     ]

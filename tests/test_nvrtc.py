@@ -53,8 +53,8 @@ OWN_KERNELS = {
     "norm": (
         on_rows(
             "norm",
-            "NormRow<Bf16, float, true> row, NormGradientRow<Fp16, Fp16> gradient",
-            TEAM + "row.Run<4, 4>(team), row.RunInOneStep<4>(team), gradient.Run<1, 8>(team);",
+            "NormRow<Bf16, float, true> row, NormGradientRow<Fp16, Fp16> back",
+            TEAM + "row.Run<4, 4>(team), row.RunInOneStep<4>(team), back.Run<8, 2, true>(team);",
         ),
         "rsqrt",
     ),

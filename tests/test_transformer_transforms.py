@@ -106,6 +106,24 @@ def test_linear_runs_its_kernel_by_default_for_few_rows(device):
 
 
 @pytest.mark.parametrize(
+    ("name", "shapes", "on_a_gpu"),
+    [
+        ("rms_norm", [(1, 32_768)], ["rms_norm", "rms_norm_backward"]),
+        ("rms_norm", [(32, 40_000)], ["rms_norm"]),
+        ("add_rms_norm", [(31, 40_000)] * 2, []),
+        ("linear", [(1, 512), (20_000, 512)], ["linear"]),
+        ("linear", [(1, 16), (20_000, 16)], []),
+        ("linear", [(1, 20_000), (16, 20_000)], []),
+    ],
+)
+def test_a_gpu_leaves_lopsided_shapes_to_xla(name, shapes, on_a_gpu, device):
+    arrays = normals(shapes, "bfloat16")
+    on_a_cpu = [name] if name == "linear" else [name, "rms_norm_backward"]
+    expected = on_a_gpu if device.platform == "gpu" else on_a_cpu
+    assert kernels_of_both_passes(op(name, None), *arrays) == expected
+
+
+@pytest.mark.parametrize(
     ("name", "implementation"),
     [("rms_norm", "native"), ("add_rms_norm", "native"), ("linear", "native"), ("linear", "xla")],
 )

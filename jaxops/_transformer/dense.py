@@ -214,7 +214,10 @@ class _Linear(_Product):
 
     def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
         (_, weight, *_), (out,) = ctx.avals_in, ctx.avals_out
-        columns = math.prod(weight.shape[:-1])
+        columns, depth = math.prod(weight.shape[:-1]), weight.shape[-1]
+        # A GPU's block has a few whole columns, so it would have far too much or too little to do.
+        if platform == "cuda" and min(columns, depth) < 512 and max(columns, depth) > 2**14:
+            return False
         return super()._defaults_to_native(platform, ctx) and out.size <= _FEW_ROWS * columns
 
 

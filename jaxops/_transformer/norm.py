@@ -16,6 +16,8 @@ from jaxops._floats import wide_dtype
 from jaxops._primitive import Implementation, from_operands, tangents_of
 from jaxops._transformer.kernels import RowOp, per_row, rows, same_shape, vector
 
+_LONG_ROW = 2**15
+
 
 class Normed(NamedTuple):
     """The result of ``add_rms_norm``.
@@ -177,8 +179,21 @@ def _backward_reference(
     return [d_x.astype(x.dtype), d_weight][: 1 + with_weight]
 
 
-_norm = RowOp("rms_norm", results=lambda x, *_, **__: [x], reference=_reference, tangents=_tangents)
-_add_norm = RowOp(
+class _Norm(RowOp):
+    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
+        """A row has one block of a GPU, so it takes some dozens of long ones to keep it busy."""
+        x = ctx.avals_out[0]
+        return not (platform == "cuda" and x.shape[-1] > _LONG_ROW and x.size < 32 * x.shape[-1])
+
+
+class _Backward(RowOp):
+    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
+        """A long row's sums for the weight's gradient do not fit a block's shared memory."""
+        return not (platform == "cuda" and ctx.avals_out[0].shape[-1] > _LONG_ROW)
+
+
+_norm = _Norm("rms_norm", results=lambda x, *_, **__: [x], reference=_reference, tangents=_tangents)
+_add_norm = _Norm(
     "add_rms_norm",
     results=lambda x, residual, *_, **__: [x, residual],
     reference=_reference,
@@ -191,7 +206,7 @@ _derivative = Derivative(
     saved=2,
     gradients=_gradients,
 )
-_backward = RowOp(
+_backward = _Backward(
     "rms_norm_backward",
     results=_backward_results,
     reference=_backward_reference,

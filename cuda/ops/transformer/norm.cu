@@ -36,7 +36,7 @@ struct Job {
   }
 };
 
-template <int kSize, int kHeld, class Rows>
+template <int kSize, int kHeld, bool kRagged, class Rows>
 __global__ __launch_bounds__(kMostThreads) void NormKernel(const Rows rows, int64_t count,
                                                            Teams teams) {
   __shared__ RowTeam::Memory shared;
@@ -44,7 +44,7 @@ __global__ __launch_bounds__(kMostThreads) void NormKernel(const Rows rows, int6
   const int64_t index = int64_t{blockIdx.x} * teams.in_block + team.index();
   auto row = rows[index];
   if (index >= count) row.width = 0;
-  row.template Run<kSize, kHeld>(team);
+  row.template Run<kSize, kHeld, kRagged>(team);
 }
 
 template <int kSize, class Rows>
@@ -54,11 +54,11 @@ __global__ __launch_bounds__(kMostThreads) void FewNormsKernel(const Rows rows) 
   rows[blockIdx.x].template RunInOneStep<kSize>(team);
 }
 
-template <int kSize, int kHeld, class Rows>
+template <int kSize, int kHeld, bool kRagged = false, class Rows>
 void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count) {
   const Teams teams = Teams::For(rows.first.width, kSize * kHeld, kMostThreads);
-  Launch(gpu, {CeilDiv(count, teams.in_block), teams.threads()}, NormKernel<kSize, kHeld, Rows>,
-         rows, count, teams);
+  Launch(gpu, {CeilDiv(count, teams.in_block), teams.threads()},
+         NormKernel<kSize, kHeld, kRagged, Rows>, rows, count, teams);
 }
 
 template <class T, class S, bool kAdds>
@@ -67,10 +67,10 @@ void Normalize(const Gpu& gpu, const RmsNorm& op) {
   constexpr int kSize = kWholePiece<S>, kFewRows = 128;
   const Rows rows(op);
   const int64_t count = op.normed.batch, width = op.normed.size();
+  const Access access = AccessTo(width, kSize, op.weight, op.normed, op.x, op.residual, op.sum);
   // A thread holds as many pieces as fit its registers in the largest block.
-  if (width % kSize || !StartAligned(op.x, op.residual, op.weight, op.normed, op.sum)) {
-    return LaunchTeams<1, kAdds ? 8 : 16>(gpu, rows, count);
-  }
+  if (access == Access::kSingle) return LaunchTeams<1, 8>(gpu, rows, count);
+  if (access == Access::kRagged) return LaunchTeams<kSize, 4, true>(gpu, rows, count);
   if (count > kFewRows || width > kSize * kMostThreads)
     return LaunchTeams<kSize, 4>(gpu, rows, count);
   const int threads = Max(RoundUp(width / kSize, kWarp), 2 * kWarp);

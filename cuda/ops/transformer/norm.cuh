@@ -1,7 +1,7 @@
 // RMS normalization of one row by one team, and its gradients. NVRTC can compile this header.
 //
-// T is the result's type, and S that of what is normalized. With kSize above 1, all rows must
-// consist of aligned pieces.
+// T is the result's type, and S that of what is normalized. All rows must consist of aligned
+// pieces, or be ragged as spans.cuh says.
 #pragma once
 
 #include "ops/transformer/row_scale.h"
@@ -49,26 +49,25 @@ struct NormRow {
   int64_t width;
   double eps;
 
-  template <int kSize, int kHeld>
+  template <int kSize, int kHeld, bool kRagged = false>
   __device__ void Run(RowTeam& team) const {
-    Spans<kSize, kHeld> spans(width, team);
-    Piece<S, kSize> values[kHeld];
+    using Row = Spans<kSize, kHeld, kRagged>;
+    Row spans(normed, width, team);
+    typename Row::template Held<S> values;
     const auto load = [&] {
-      Piece<T, kSize> inputs[kHeld];
+      typename Row::template Held<T> inputs;
       spans.Load(inputs, x);
       if constexpr (kAdds) spans.Load(values, residual);
-      for (int i = 0; i < kHeld; ++i) values[i] = Joined(inputs[i], values[i]);
+      Row::ForAll([](auto& input, auto& value) { value = Joined(input, value); }, inputs, values);
     };
     const RowMeans<1> means(team, width, eps, [&](float* sums, float scale) {
-      spans.GoForward(load, [&] {
-        for (const auto& piece : values) AddSquares(*sums, piece, scale);
-      });
+      const auto add = [&](const auto& piece) { AddSquares(*sums, piece, scale); };
+      spans.GoForward(load, [&] { Row::ForAll(add, values); });
     });
-    spans.GoBack(load, [&] {
-      spans.ForOwn([&](int i, int64_t column) {
-        Store(column, values[i], means, weight.template LoadOr<kSize>(column, 1));
-      });
-    });
+    const auto store = [&]<int kCount>(int64_t column, const Piece<S, kCount>& piece) {
+      Store(column, piece, means, weight.template LoadOr<kCount, !kRagged>(column, 1));
+    };
+    spans.GoBack(load, [&] { spans.ForOwn(store, values); });
   }
 
   // For the least latency: the team has a thread for each piece, which loads all it needs at once.
@@ -113,6 +112,9 @@ struct NormRow {
   }
 };
 
+// Where ragged rows have a column of d_weight. The gaps keep a warp's lanes on different banks.
+JAXOPS_HD constexpr unsigned Spread(unsigned column) { return column + column / kWarp; }
+
 // With n = x / rms and g = d_normed * weight, d_x = (g - n * mean(g * n)) / rms + d_sum.
 template <class T, class S>
 struct NormGradientRow {
@@ -125,43 +127,65 @@ struct NormGradientRow {
   int64_t width;
   double eps;
 
-  template <int kSize, int kHeld>
+  template <int kSize, int kHeld, bool kRagged = false>
   __device__ void Run(RowTeam& team) const {
-    using Values = Piece<S, kSize>;
-    using Floats = Piece<float, kSize>;
-    Spans<kSize, kHeld> spans(width, team);
-    Values values[kHeld];
-    Piece<T, kSize> slopes[kHeld];
+    using Row = Spans<kSize, kHeld, kRagged>;
+    Row spans(d_x, width, team);
+    typename Row::template Held<S> values;
+    typename Row::template Held<T> slopes;
     const auto load = [&] { spans.Load(values, x), spans.Load(slopes, d_normed); };
     const RowMeans<2> means(team, width, eps, [&](float* sums, float scale) {
-      const auto add = [&](int i, int64_t column) {
-        if (d_sum) PrefetchToL1(d_sum + column);
-        const Floats weights = weight.template LoadOr<kSize>(column, 1);
-        for (int j = 0; j < kSize; ++j) {
-          const float value = values[i][j] * scale;
-          sums[0] = fmaf(value, value, sums[0]);
-          sums[1] = fmaf(value, slopes[i][j] * weights[j], sums[1]);
-        }
+      const auto add = [&](int64_t column, const auto&... pieces) {
+        AddTerms<kRagged>(sums, scale, column, pieces...);
       };
-      spans.GoForward(load, [&] { spans.ForOwn(add); });
+      spans.GoForward(load, [&] { spans.ForOwn(add, values, slopes); });
     });
-    const float overlap = means.means[1] * means.unit;
-    const auto store = [&](int i, int64_t column) {
-      const Values others = Values::LoadOrZeros(d_sum + column, d_sum);
-      const Floats sums = Floats::LoadOrZeros(d_weight + column, d_weight);
-      const Floats weights = weight.template LoadOr<kSize>(column, 1);
-      const Floats normed = Floats::Of([&](int j) { return means.Normalize(values[i][j]); });
-      const auto gradient = [&](int j) {
-        const float across = slopes[i][j] * weights[j] - normed[j] * overlap;
-        return fmaf(across * means.unit, means.scale, others[j]);
-      };
-      Values::Of(gradient).Store(d_x + column);
-      if (!d_weight) return;
-      Floats::Of([&](int j) {
-        return fmaf(slopes[i][j], normed[j], sums[j]);
-      }).Store(d_weight + column);
+    const auto store = [&](int64_t column, const auto&... pieces) {
+      Store<kRagged>(means, column, pieces...);
     };
-    spans.GoBack(load, [&] { spans.ForOwn(store); });
+    spans.GoBack(load, [&] { spans.ForOwn(store, values, slopes); });
+    // In the next row, a column may be another thread's.
+    if (kRagged) __syncwarp();
+  }
+
+ private:
+  template <bool kRagged, int kSize>
+  __device__ void AddTerms(float* sums, float scale, int64_t column, const Piece<S, kSize>& values,
+                           const Piece<T, kSize>& slopes) const {
+    if (d_sum) PrefetchToL1(d_sum + column);
+    const auto weights = weight.template LoadOr<kSize, !kRagged>(column, 1);
+    for (int j = 0; j < kSize; ++j) {
+      const float value = values[j] * scale;
+      sums[0] = fmaf(value, value, sums[0]);
+      sums[1] = fmaf(value, slopes[j] * weights[j], sums[1]);
+    }
+  }
+
+  template <bool kRagged, int kSize>
+  __device__ void Store(const RowMeans<2>& means, int64_t column, const Piece<S, kSize>& values,
+                        const Piece<T, kSize>& slopes) const {
+    using Values = Piece<S, kSize>;
+    using Floats = Piece<float, kSize>;
+    const Values others = Values::LoadOrZeros(d_sum + column, d_sum);
+    const auto spread = [&](int j) -> float& { return d_weight[Spread(column + j)]; };
+    const Floats sums = !d_weight ? Floats{}
+                        : kRagged ? Floats::Of(spread)
+                                  : Floats::Load(d_weight + column);
+    const Floats weights = weight.template LoadOr<kSize, !kRagged>(column, 1);
+    const Floats normed = Floats::Of([&](int j) { return means.Normalize(values[j]); });
+    const float overlap = means.means[1] * means.unit;
+    const auto gradient = [&](int j) {
+      const float across = slopes[j] * weights[j] - normed[j] * overlap;
+      return fmaf(across * means.unit, means.scale, others[j]);
+    };
+    Values::Of(gradient).Store(d_x + column);
+    if (!d_weight) return;
+    const Floats added = Floats::Of([&](int j) { return fmaf(slopes[j], normed[j], sums[j]); });
+    if constexpr (kRagged) {
+      for (int j = 0; j < kSize; ++j) spread(j) = added[j];
+    } else {
+      added.Store(d_weight + column);
+    }
   }
 };
 

@@ -14,21 +14,28 @@ JAXOPS_HD constexpr int ResidentThreads(int piece_size) { return piece_size > 1 
 // Which team has which rows.
 struct Roster {
   // Scratch is sized with no GPU to ask, so for the largest card.
-  static constexpr int kMostMultiprocessors = 132, kMostSharedBytes = 88 << 10;
+  static constexpr int kMostMultiprocessors = 132, kMostSharedBytes = 88 << 10,
+                       kMostRagged = 21'000;
+  static_assert(Spread(kMostRagged) * sizeof(float) <= kMostSharedBytes);
 
   int64_t problems, rows, width;
   bool mixes_problems;  // Whether each team of a block has a problem of its own.
-  int piece_size;
+  Access access;
   Teams teams;
   int64_t parts;  // The blocks of a problem.
 
-  Roster(const RmsNormBackward& op, bool aligned, int multiprocessors)
+  Roster(const RmsNormBackward& op, int multiprocessors)
       : problems(op.d_x.batch),
         rows(op.rows()),
         width(op.width()),
         mixes_problems(rows == 1 && !op.d_weight.present) {
     const int whole = 16 / op.x.dtype.bytes;
-    piece_size = aligned && width % whole == 0 ? whole : 1;
+    access = AccessTo(width, whole, op.weight, op.d_x, op.x, op.d_normed, op.d_sum);
+    // Ragged rows spread their sums, which only shared memory has room for.
+    if (!StartAligned(op.d_weight) || (access == Access::kRagged && width > kMostRagged)) {
+      access = Access::kSingle;
+    }
+    const int piece_size = access == Access::kSingle ? 1 : whole;
     teams = Teams::For(width, piece_size * Held(piece_size), ResidentThreads(piece_size));
     parts = CeilDiv(rows, teams.in_block);
     if (!op.d_weight.present) return;
@@ -41,9 +48,13 @@ struct Roster {
   }
   int64_t part_bytes() const { return problems * width * sizeof(float); }
 
+  JAXOPS_HD int64_t team_floats() const {
+    return access == Access::kRagged ? Spread(width) : width;
+  }
+
   // A row that is too wide for it has a block to itself, which adds to its sums where they lie.
   JAXOPS_HD int64_t shared_bytes() const {
-    const int64_t bytes = teams.in_block * width * sizeof(float);
+    const int64_t bytes = teams.in_block * team_floats() * sizeof(float);
     return bytes <= kMostSharedBytes ? bytes : 0;
   }
 
@@ -73,7 +84,7 @@ struct Job {
   float* sums;  // (problems, parts, width), or null.
 };
 
-template <class T, class S, int kSize>
+template <class T, class S, int kSize, bool kRagged = false>
 __global__ __launch_bounds__(ResidentThreads(kSize),
                              1) void NormBackwardKernel(const Job<T, S> job, const Roster roster) {
   ReleaseNextKernel();
@@ -82,11 +93,12 @@ __global__ __launch_bounds__(ResidentThreads(kSize),
   const int64_t width = roster.width;
   const auto block_sums = [&] { return job.sums + blockIdx.x * width; };
   const auto team_sums = [&](int index) {
-    return roster.shared_bytes() ? WarpShared<float>(0) + index * width : block_sums();
+    return roster.shared_bytes() ? WarpShared<float>(0) + index * roster.team_floats()
+                                 : block_sums();
   };
   float* own_sums = job.sums ? team_sums(team.index()) : nullptr;
   if (own_sums) {
-    for (int64_t i = team.rank(); i < width; i += team.size()) own_sums[i] = 0;
+    for (int64_t i = team.rank(); i < roster.team_floats(); i += team.size()) own_sums[i] = 0;
     __syncthreads();
   }
   const auto [problem, first, own] = roster.Place(blockIdx.x, team.index());
@@ -101,13 +113,14 @@ __global__ __launch_bounds__(ResidentThreads(kSize),
                                     .d_weight = own_sums,
                                     .width = offset < end ? width : 0,
                                     .eps = job.eps};
-    row.template Run<kSize, Held(kSize)>(team);
+    row.template Run<kSize, Held(kSize), kRagged>(team);
   }
   if (!own_sums || !roster.shared_bytes()) return;
   __syncthreads();
   for (int i = threadIdx.x; i < width; i += blockDim.x) {
     float sum = 0;
-    for (int index = 0; index < roster.teams.in_block; ++index) sum += team_sums(index)[i];
+    for (int index = 0; index < roster.teams.in_block; ++index)
+      sum += team_sums(index)[kRagged ? Spread(i) : i];
     block_sums()[i] = sum;
   }
 }
@@ -139,12 +152,12 @@ __global__ __launch_bounds__(kMostThreads) void AddPartsKernel(const float* sums
 using namespace transformer;
 
 int64_t RmsNormBackward::ScratchBytes(const Gpu&) const {
-  const Roster roster(*this, true, Roster::kMostMultiprocessors);
+  const Roster roster(*this, Roster::kMostMultiprocessors);
   return d_weight.present && roster.parts > 1 ? roster.parts * roster.part_bytes() : 0;
 }
 
 void RmsNormBackward::Run(const Gpu& gpu, Arena scratch) const {
-  Roster roster(*this, StartAligned(x, weight, d_normed, d_sum, d_x, d_weight), Multiprocessors());
+  Roster roster(*this, Multiprocessors());
   float* sums = d_weight.as<float>();
   if (sums) {
     roster.parts = Clamp<int64_t>(scratch.left() / roster.part_bytes(), 1, roster.parts);
@@ -160,10 +173,11 @@ void RmsNormBackward::Run(const Gpu& gpu, Arena scratch) const {
                         .weight_stride = weight.stride(),
                         .eps = eps,
                         .sums = sums};
-    Launch(gpu, grid,
-           roster.piece_size > 1 ? NormBackwardKernel<T, S, kWholePiece<S>>
-                                 : NormBackwardKernel<T, S, 1>,
-           job, roster);
+    const auto kernel = roster.access == Access::kSingle ? NormBackwardKernel<T, S, 1>
+                        : roster.access == Access::kRagged
+                            ? NormBackwardKernel<T, S, kWholePiece<S>, true>
+                            : NormBackwardKernel<T, S, kWholePiece<S>>;
+    Launch(gpu, grid, kernel, job, roster);
   });
   if (!sums || roster.parts == 1) return;
   const Grid adding{.blocks = roster.problems * CeilDiv(width(), kWarp),

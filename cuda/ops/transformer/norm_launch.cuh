@@ -11,6 +11,18 @@ namespace jaxops::transformer {
 
 inline constexpr int kMostThreads = 1024;
 
+// How threads move a row: in aligned pieces, in those and at ragged edges, or by single elements.
+enum class Access { kAligned, kRagged, kSingle };
+
+inline Access AccessTo(int64_t width, int piece_size, const Array& weight, const Array& result,
+                       const auto&... rows) {
+  constexpr int kLeastRagged = 512;
+  if (!StartAligned(result, rows...)) return Access::kSingle;
+  if (width % piece_size == 0 && StartAligned(weight)) return Access::kAligned;
+  const bool line_up = ((!rows.present || rows.stride() == result.stride()) && ...);
+  return line_up && width >= kLeastRagged ? Access::kRagged : Access::kSingle;
+}
+
 struct Teams {
   int size, in_block;
 

@@ -85,12 +85,16 @@ struct Parameter {
 
   __device__ Parameter From(int64_t index) const { return {At(index), is_float}; }
 
-  template <int kSize>
+  template <int kSize, bool kAligned = true>
   __device__ Piece<float, kSize> LoadOr(int64_t index, float absent) const {
     using Floats = Piece<float, kSize>;
+    const auto load = [&]<class Stored>(const Stored* first) {
+      using Values = Piece<Stored, kSize>;
+      return kAligned ? Values::Load(first + index) : Values::Gather(first + index, kSize);
+    };
     if (!data) return Floats::Of([&](int) { return absent; });
-    if (!kIsNarrow<T> || is_float) return Floats::Load(static_cast<const float*>(data) + index);
-    const auto narrow = Piece<T, kSize>::Load(static_cast<const T*>(data) + index);
+    if (!kIsNarrow<T> || is_float) return load(static_cast<const float*>(data));
+    const auto narrow = load(static_cast<const T*>(data));
     return Floats::Of([&](int i) { return narrow[i]; });
   }
 };

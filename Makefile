@@ -28,10 +28,11 @@ test-gpu: $(VENV)/has-test build/product_error
 	build/product_error
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --require-gpu $(ARGS)
 
+# If the sanitizer follows XLA into the compilers that it starts, they hang.
 sanitize: $(VENV)/has-examples
 	for tool in memcheck racecheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jaxops \
-	    $(BIN)/python -m tests.every_kernel $(ARGS) || exit 1; \
+	    --target-processes application-only $(BIN)/python -m tests.every_kernel $(ARGS) || exit 1; \
 	done
 
 benchmark: $(VENV)/has-examples $(if $(CUDA_MAJOR),build/cub_select.so)

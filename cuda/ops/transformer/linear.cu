@@ -58,11 +58,10 @@ __global__ __launch_bounds__(TiledProduct<T, Stored>::kThreads,
 template <class Thin, int kResident, class T, class Stored>
 void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
   const int64_t tiles = Thin::Tiles(products.first);
-  const int64_t turns = CeilDiv(products.first.depth, Thin::kTurnDepth);
-  // Where the blocks cannot all start at once, smaller ones hide each other's start and end.
-  const int warps = products.count * tiles > kResident * Multiprocessors()
-                        ? Min<int64_t>(CeilDiv(turns, 2), kResident * Thin::kMostWarps / 2)
-                        : Min<int64_t>(turns, Thin::kMostWarps);
+  // Two blocks on a multiprocessor hide each other's start and end.
+  const bool halves = kResident == 1 && products.count * tiles > Multiprocessors();
+  const int warps = Min<int64_t>(CeilDiv(products.first.depth, Thin::kTurnDepth),
+                                 Thin::kMostWarps / (halves ? 2 : 1));
   Launch(gpu, {products.count * tiles, warps * kWarp, Thin::SharedBytes(products.first, warps)},
          ThinKernel<Thin, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
 }

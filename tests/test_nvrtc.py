@@ -74,7 +74,7 @@ OWN_KERNELS = {
         on_rows(
             "thin_product",
             "Product<Bf16, Bf16> product, float* shared",
-            "ThinProduct<Bf16, Bf16, 8, 8, 4>(product, blockIdx.x).Run(shared);",
+            "ThinProduct<Bf16, Bf16, 8, 8, 2, 2>(product, blockIdx.x).Run(shared);",
         ),
         "mma.sync",
     ),

@@ -34,8 +34,8 @@ struct Products {
   }
 };
 
-template <class Thin, int kResident, class T, class Stored>
-__global__ __launch_bounds__(Thin::kMostWarps* kWarp,
+template <class Thin, int kWarps, int kResident, class T, class Stored>
+__global__ __launch_bounds__(kWarps* kWarp,
                              kResident) void ThinKernel(const Products<T, Stored> products,
                                                         unsigned tiles) {
   Product<T, Stored> product = products.first;
@@ -55,15 +55,34 @@ __global__ __launch_bounds__(TiledProduct<T, Stored>::kThreads,
       AlignedShared());
 }
 
-template <class Thin, int kResident, class T, class Stored>
+// A multiprocessor has registers for kResident blocks of kWarps.
+template <class Thin, int kWarps, int kResident, class T, class Stored>
 void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
-  const int64_t tiles = Thin::Tiles(products.first);
-  // Two blocks on a multiprocessor hide each other's start and end.
-  const bool halves = kResident == 1 && products.count * tiles > Multiprocessors();
-  const int warps = Min<int64_t>(CeilDiv(products.first.depth, Thin::kTurnDepth),
-                                 Thin::kMostWarps / (halves ? 2 : 1));
-  Launch(gpu, {products.count * tiles, warps * kWarp, Thin::SharedBytes(products.first, warps)},
-         ThinKernel<Thin, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
+  const int64_t tiles = Thin::Tiles(products.first), blocks = products.count * tiles;
+  // Where the blocks cannot all start at once, smaller ones hide each other's start and end.
+  const int most = blocks > kResident * Multiprocessors() ? 8 : kWarps;
+  const int warps = Min<int64_t>(CeilDiv(products.first.depth, Thin::kTurnDepth), most);
+  Launch(gpu, {blocks, warps * kWarp, Thin::SharedBytes(products.first, warps)},
+         ThinKernel<Thin, kWarps, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
+}
+
+// The fewer the rows, the more quads can share a column. Split floats leave no registers for that.
+template <class T, class Stored>
+void ChooseThin(const Gpu& gpu, const Products<T, Stored>& products) {
+  const Product<T, Stored>& product = products.first;
+  if (!product.is_aligned()) {
+    LaunchThin<ThinProduct<T, Stored, 16, 32, 1, 2, false>, 16, 1>(gpu, products);
+  } else if constexpr (!kIsNarrow<T>) {
+    LaunchThin<ThinProduct<T, Stored, 16, 16, 1, 4>, 16, 1>(gpu, products);
+  } else if (product.rows > 8) {
+    LaunchThin<ThinProduct<T, Stored, 16, 16, 2, 2>, 16, 1>(gpu, products);
+  } else if (product.rows > 2) {
+    LaunchThin<ThinProduct<T, Stored, 8, 8, 2, 2>, 16, 2>(gpu, products);
+  } else if (product.rows > 1 || product.depth < 4096) {
+    LaunchThin<ThinProduct<T, Stored, 2, 4, 4, 2>, 16, 2>(gpu, products);
+  } else {
+    LaunchThin<ThinProduct<T, Stored, 1, 2, 8, 4>, 8, 3>(gpu, products);
+  }
 }
 
 template <class T, class Stored>
@@ -83,17 +102,8 @@ void Linear::Run(const Gpu& gpu, Arena) const {
   using namespace transformer;
   WithTypeAndWider(weight.dtype, x.dtype, [&]<class Stored, class T>(Stored, T) {
     const Products<T, Stored> products(*this);
-    if (rows() > kFragmentRows || Max(columns(), depth()) > kMostThinExtent)
-      return LaunchTiled(gpu, products);
-    if (!products.first.is_aligned())
-      return LaunchThin<ThinProduct<T, Stored, 16, 32, 2, false>, 1>(gpu, products);
-    if constexpr (!kIsNarrow<T>) {
-      LaunchThin<ThinProduct<T, Stored, 16, 16, 4>, 1>(gpu, products);
-    } else if (rows() > 8) {
-      LaunchThin<ThinProduct<T, Stored, 16, 16, 2>, 2>(gpu, products);
-    } else {
-      LaunchThin<ThinProduct<T, Stored, 8, 8, 4>, 2>(gpu, products);
-    }
+    const bool is_thin = rows() <= kFragmentRows && Max(columns(), depth()) <= kMostThinExtent;
+    is_thin ? ChooseThin(gpu, products) : LaunchTiled(gpu, products);
   });
 }
 

@@ -6,6 +6,10 @@
 // order the depth is laid out, so a lane's 16 bytes serve as its part of the fragment as they are,
 // as long as it loads the same part of x.
 //
+// A fragment gives each row and column to a quad, whose 64 bytes are half a line of the caches.
+// Whole lines load up to a tenth faster. So several quads can share a row or column, each with a
+// part of the depth, and only the products of equal parts are kept.
+//
 // A small weight is read in a few microseconds, of which the instructions before the first load are
 // a fair part. So columns and depth are counted in 32 bits.
 #pragma once
@@ -17,27 +21,37 @@ namespace jaxops::transformer {
 
 inline constexpr int64_t kMostThinExtent = 1 << 30;
 
-// Weights should push nothing out of the caches. Fetching 256 bytes at a time gains 4%.
-__device__ inline Vector<uint32_t, 4> LoadOnce(const void* from) {
+// Weights should push nothing out of the caches. Fetching 256 bytes at a time gains 6% where a warp
+// loads half lines, and loses as much where it loads whole ones.
+template <bool kFetchesAhead>
+__device__ Vector<uint32_t, 4> LoadOnce(const void* from) {
   Vector<uint32_t, 4> words;
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-      : "l"(from), "l"(policy));
+#define JAXOPS_LOAD(size)                                                                   \
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint" size                           \
+               ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"                                        \
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) \
+               : "l"(from), "l"(policy))
+  if constexpr (kFetchesAhead) {
+    JAXOPS_LOAD(".L2::256B");
+  } else {
+    JAXOPS_LOAD("");
+  }
+#undef JAXOPS_LOAD
   return words;
 }
 
-// A tile has up to kRows rows, 8 or 16, and kColumns columns: a multiple of 8, or of 16 if T is
-// float. A lane loads kSteps pieces of a column at once. Without kAligned, a tile's columns are so
-// far apart that all of them meet a multiple of 16 bytes at the same depth, and x is read element
-// by element.
-template <class T, class Stored, int kRows, int kColumns, int kSteps, bool kAligned = true>
+// A tile has up to kRows rows and kColumns columns, and kQuads quads share each. kColumns * kQuads
+// is a multiple of 8, or of 16 if T is float. A lane loads kSteps pieces of a column at once.
+// Without kAligned, a tile's columns are so far apart that all of them meet a multiple of 16 bytes
+// at the same depth, and x is read element by element.
+template <class T, class Stored, int kRows, int kColumns, int kQuads, int kSteps,
+          bool kAligned = true>
 class ThinProduct {
  public:
   using Whole = Product<T, Stored>;
-  static constexpr int kSize = kWholePiece<Stored>, kStepDepth = kQuad * kSize,
+  static constexpr int kSize = kWholePiece<Stored>, kStepDepth = kQuads * kQuad * kSize,
                        kTurnDepth = kSteps * kStepDepth;
 
   JAXOPS_HD static int Tiles(const Whole& product) {
@@ -59,11 +73,7 @@ class ThinProduct {
   __device__ void Run(float* shared) const {
     if (!kAligned && first_column_ >= columns_) return;
     const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, outputs = rows_ * kColumns;
-    Multiply(warp, warps).ForEach([&](float sum, int side, int column) {
-      if (HasRow(side))
-        shared[warp * outputs + FragmentRow(side) * kColumns + FirstFragmentColumn() + column] =
-            sum;
-    });
+    Keep(Multiply(warp, warps), shared + warp * outputs);
     __syncthreads();
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < outputs; i += blockDim.x) {
@@ -76,23 +86,26 @@ class ThinProduct {
     }
   }
 
-  static constexpr int kMostWarps = 16;
-
  private:
-  static constexpr int kSides = kRows / 8, kGroups = kColumns / 8, kSpacing = kAligned ? 1 : kSize;
-  using Sums = Fragment<kColumns>;
+  // One load of a warp reaches kLines rows or columns.
+  static constexpr int kLines = 8 / kQuads, kSides = kRows / kLines, kGroups = kColumns / kLines;
+  static constexpr int kFragments = (kSides + 1) / 2, kSpacing = kAligned ? 1 : kSize;
   using Inputs = Piece<T, kSize>;
   using Weights = Piece<Stored, kSize>;
 
-  // One piece for each lane of a quad, from each row and column that the quad has.
+  struct Sums {
+    float at[kFragments][4 * kGroups];
+  };
+
+  // One piece for each lane, from each row and column that its quad has.
   struct Step {
-    Inputs x[2] = {};
+    Inputs x[2 * kFragments] = {};
     Weights weights[kGroups] = {};
   };
 
   // Where those rows and columns are at some depth.
   struct Cursor {
-    const T* x[2];
+    const T* x[kSides];
     const Stored* weights[kGroups];
 
     __device__ void Advance(int depth) {
@@ -101,17 +114,39 @@ class ThinProduct {
     }
   };
 
+  // The row or column of the tile that this lane has in its i-th load.
+  __device__ static int Line(int i) { return i * kLines + Lane() / (kQuads * kQuad); }
   __device__ unsigned Column(unsigned i) const { return first_column_ + i * kSpacing; }
-  __device__ bool HasRow(int side) const { return side < kSides && FragmentRow(side) < rows_; }
+  __device__ bool HasRow(int side) const { return Line(side) < rows_; }
 
   __device__ Cursor At(unsigned depth) const {
     const auto offset = [&](unsigned line) { return uint64_t{line} * depth_ + depth; };
-    Cursor cursor{{product_.x + offset(FragmentRow(0)), product_.x + offset(FragmentRow(1))}};
+    Cursor cursor;
+    for (int side = 0; side < kSides; ++side) cursor.x[side] = product_.x + offset(Line(side));
     for (int i = 0; i < kGroups; ++i) {
-      const unsigned column = Column(8 * i + FragmentRow(0));
+      const unsigned column = Column(Line(i));
       cursor.weights[i] = product_.weight + offset(column < columns_ ? column : first_column_);
     }
     return cursor;
+  }
+
+  // Adds up the parts of each row and column, which lie on a diagonal, and stores them by rows.
+  __device__ void Keep(const Sums& sums, float* to) const {
+    const int part = FragmentRow(0) % kQuads, first = FirstFragmentColumn();
+#pragma unroll
+    for (int i = 0; i < kSides * kGroups; ++i) {
+      const int side = i / kGroups, group = i % kGroups;
+      const float* pair = sums.at[side / 2] + 4 * group + 2 * (side % 2);
+      float* place = to + Line(side) * kColumns + group * kLines + first / kQuads;
+      float sum = part % 2 ? pair[1] : pair[0];
+      // A lane's place in its quad counts pairs of columns.
+      for (int step = 1; step < kQuads; step *= 2) {
+        sum += __shfl_xor_sync(kAllLanes, sum, step * kQuad + step / 2);
+      }
+      if (!HasRow(side) || part > 0 || first % kQuads > 0) continue;
+      place[0] = sum;
+      if (kQuads == 1) place[1] = pair[1];
+    }
   }
 
   __device__ Sums Multiply(int warp, int warps) const {
@@ -120,7 +155,7 @@ class ThinProduct {
         -reinterpret_cast<uint64_t>(At(0).weights[0]) % 16 / sizeof(Stored);
     const int begin = kAligned ? 0 : Min(to_boundary, depth_);
     const int end = kAligned ? depth_ : depth_ - (depth_ - begin) % kSize;
-    const int own = Lane() % kQuad * kSize, start = begin + warp * kTurnDepth,
+    const int own = Lane() % (kQuads * kQuad) * kSize, start = begin + warp * kTurnDepth,
               stride = warps * kTurnDepth;
     Cursor cursor = At(start + own);
     Sums sums = {};
@@ -131,7 +166,7 @@ class ThinProduct {
       for (int s = 0; s < kSteps; ++s) {
         if (own + s * kStepDepth >= left) continue;
         for (int i = 0; i < kGroups; ++i)
-          steps[s].weights[i] = {LoadOnce(cursor.weights[i] + s * kStepDepth)};
+          steps[s].weights[i] = {LoadOnce<kQuads == 1>(cursor.weights[i] + s * kStepDepth)};
       }
 #pragma unroll
       for (int s = 0; s < kSteps; ++s) {
@@ -147,8 +182,7 @@ class ThinProduct {
 #pragma unroll
       for (const Step& step : steps) Add(sums, step);
     }
-    // The first lane of a quad takes what lies before the whole pieces, and the second what
-    // follows.
+    // A column's first lane takes what lies before the whole pieces, and its second what follows.
     if (!kAligned && warp == warps - 1) {
       Add(sums, Gather(At(own == 0 ? 0 : end), own == 0 ? begin : own == kSize ? depth_ - end : 0));
     }
@@ -165,23 +199,24 @@ class ThinProduct {
 
   __device__ static void Add(Sums& sums, const Step& step) {
 #pragma unroll
-    for (int first = 0; first < kSize; first += 4) {
+    for (int n = 0; n < kFragments * kSize / 4; ++n) {
+      const int fragment = n % kFragments, first = n / kFragments * 4;
+      const Inputs* x = step.x + 2 * fragment;
       if constexpr (kIsNarrow<T>) {
-        const uint32_t *upper = step.x[0].words.at + first / 2,
-                       *lower = step.x[1].words.at + first / 2;
+        const uint32_t *upper = x[0].words.at + first / 2, *lower = x[1].words.at + first / 2;
         const uint32_t left[] = {upper[0], lower[0], upper[1], lower[1]};
 #pragma unroll
         for (int i = 0; i < kGroups; ++i) {
-          MultiplyAdd<T>(sums.at + 4 * i, left, step.weights[i].words.at + first / 2);
+          MultiplyAdd<T>(sums.at[fragment] + 4 * i, left, step.weights[i].words.at + first / 2);
         }
       } else {
         LeftSplit left;
-        for (int j = 0; j < 8; ++j) left.Set(j, step.x[j % 2][first + j / 2]);
+        for (int j = 0; j < 8; ++j) left.Set(j, x[j % 2][first + j / 2]);
 #pragma unroll
         for (int i = 0; i < kGroups; i += 2) {
           Split<8, Stored> right;
           for (int j = 0; j < 8; ++j) right.Set(j, step.weights[i + j / 4][first + j % 4]);
-          MultiplyAddSplit(sums.at + 4 * i, left, right);
+          MultiplyAddSplit(sums.at[fragment] + 4 * i, left, right);
         }
       }
     }

@@ -167,7 +167,7 @@ def transformer(rng):
             rows.check("swiglu", "native", *rows.normals([(size,)] * 2, dtype))
         for shape, pairs in [
             ((1, 9, 64), 32),
-            ((301, 3, 40), 8),
+            ((1201, 3, 40), 6),
             ((5, 2, 21), 7),
             ((2, 1, 5000), 2500),
         ]:
@@ -177,6 +177,7 @@ def transformer(rng):
                 rows.check("rope", "native", x, positions, frequencies, interleaved=interleaved)
         for count, columns, depth in [
             (1, 3001, 264),
+            (1, 5, 4104),
             (7, 9, 4104),
             (11, 21, 72),
             (9, 19, 37),

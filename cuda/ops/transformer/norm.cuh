@@ -77,13 +77,19 @@ struct NormRow {
     const int column = has_piece ? team.rank() * kSize : 0;
     const auto input = Piece<T, kSize>::Load(x + column);
     const auto other = Piece<S, kSize>::LoadOrZeros(residual + column, kAdds);
-    const auto weights = weight.template LoadOr<kSize>(column, 1);
+    // To widen them here would be to wait for them before the sum.
+    const auto narrow = Piece<T, kSize>::LoadOrZeros(static_cast<const T*>(weight.data) + column,
+                                                     weight.is_narrow());
+    if (weight.data && !weight.is_narrow()) PrefetchToL1(weight.At(column));
     const auto values = Joined(input, other);
     const RowMeans<1> means(team, width, eps, [&](float* sums, float scale) {
       AddSquares(*sums, values, scale);
       if (!has_piece) *sums = 0;
     });
-    if (has_piece) Store(column, values, means, weights);
+    if (!has_piece) return;
+    const auto widened = Piece<float, kSize>::Of([&](int j) { return narrow[j]; });
+    Store(column, values, means,
+          weight.is_narrow() ? widened : weight.template LoadOr<kSize>(column, 1));
   }
 
  private:
@@ -166,7 +172,6 @@ struct NormGradientRow {
                         const Piece<T, kSize>& slopes) const {
     using Values = Piece<S, kSize>;
     using Floats = Piece<float, kSize>;
-    const Values others = Values::LoadOrZeros(d_sum + column, d_sum);
     const auto spread = [&](int j) -> float& { return d_weight[Spread(column + j)]; };
     const Floats sums = !d_weight ? Floats{}
                         : kRagged ? Floats::Of(spread)
@@ -174,11 +179,14 @@ struct NormGradientRow {
     const Floats weights = weight.template LoadOr<kSize, !kRagged>(column, 1);
     const Floats normed = Floats::Of([&](int j) { return means.Normalize(values[j]); });
     const float overlap = means.means[1] * means.unit;
-    const auto gradient = [&](int j) {
-      const float across = slopes[j] * weights[j] - normed[j] * overlap;
-      return fmaf(across * means.unit, means.scale, others[j]);
-    };
-    Values::Of(gradient).Store(d_x + column);
+    Floats gradient = Floats::Of([&](int j) {
+      return (slopes[j] * weights[j] - normed[j] * overlap) * means.unit * means.scale;
+    });
+    if (d_sum) {
+      const Values others = Values::Load(d_sum + column);
+      gradient = Floats::Of([&](int j) { return gradient[j] + others[j]; });
+    }
+    Values::Of([&](int j) { return gradient[j]; }).Store(d_x + column);
     if (!d_weight) return;
     const Floats added = Floats::Of([&](int j) { return fmaf(slopes[j], normed[j], sums[j]); });
     if constexpr (kRagged) {

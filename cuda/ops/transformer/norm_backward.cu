@@ -92,11 +92,11 @@ __global__ __launch_bounds__(ResidentThreads(kSize),
   RowTeam team(roster.teams.size, shared);
   const int64_t width = roster.width;
   const auto block_sums = [&] { return job.sums + blockIdx.x * width; };
-  const auto team_sums = [&](int index) {
-    return roster.shared_bytes() ? WarpShared<float>(0) + index * roster.team_floats()
-                                 : block_sums();
+  const auto shared_sums = [&](int index) {
+    return WarpShared<float>(0) + index * static_cast<int>(roster.team_floats());
   };
-  float* own_sums = job.sums ? team_sums(team.index()) : nullptr;
+  float* own_sums = nullptr;
+  if (job.sums) own_sums = roster.shared_bytes() ? shared_sums(team.index()) : block_sums();
   if (own_sums) {
     for (int64_t i = team.rank(); i < roster.team_floats(); i += team.size()) own_sums[i] = 0;
     __syncthreads();
@@ -105,22 +105,30 @@ __global__ __launch_bounds__(ResidentThreads(kSize),
   const int64_t step = roster.parts * roster.teams.in_block * width, end = roster.rows * width;
   for (int64_t start = first * width; start < end; start += step) {
     const int64_t offset = start + own * width;
-    const NormGradientRow<T, S> row{.x = job.x[problem] + offset,
-                                    .weight = job.weight.From(problem * job.weight_stride),
-                                    .d_normed = job.d_normed[problem] + offset,
-                                    .d_sum = job.d_sum.data ? job.d_sum[problem] + offset : nullptr,
-                                    .d_x = job.d_x[problem] + offset,
-                                    .d_weight = own_sums,
-                                    .width = offset < end ? width : 0,
-                                    .eps = job.eps};
-    row.template Run<kSize, Held(kSize), kRagged>(team);
+    NormGradientRow<T, S> row{.x = job.x[problem] + offset,
+                              .weight = job.weight.From(problem * job.weight_stride),
+                              .d_normed = job.d_normed[problem] + offset,
+                              .d_sum = job.d_sum.data ? job.d_sum[problem] + offset : nullptr,
+                              .d_x = job.d_x[problem] + offset,
+                              .d_weight = own_sums,
+                              .width = offset < end ? width : 0,
+                              .eps = job.eps};
+    // Narrow rows are bound by instructions. The usual call gets a copy of them without the tests
+    // for the others, which is a tenth faster.
+    if (kSize > 1 && row.weight.is_narrow() && own_sums && roster.shared_bytes()) {
+      row.weight.is_float = false, row.d_weight = shared_sums(team.index());
+      __builtin_assume(row.weight.data != nullptr), __builtin_assume(row.d_weight != nullptr);
+      row.template Run<kSize, Held(kSize), kRagged>(team);
+    } else {
+      row.template Run<kSize, Held(kSize), kRagged>(team);
+    }
   }
   if (!own_sums || !roster.shared_bytes()) return;
   __syncthreads();
   for (int i = threadIdx.x; i < width; i += blockDim.x) {
     float sum = 0;
     for (int index = 0; index < roster.teams.in_block; ++index)
-      sum += team_sums(index)[kRagged ? Spread(i) : i];
+      sum += shared_sums(index)[kRagged ? Spread(i) : i];
     block_sums()[i] = sum;
   }
 }

@@ -85,6 +85,8 @@ struct Parameter {
 
   __device__ Parameter From(int64_t index) const { return {At(index), is_float}; }
 
+  __device__ bool is_narrow() const { return kIsNarrow<T> && data && !is_float; }
+
   template <int kSize, bool kAligned = true>
   __device__ Piece<float, kSize> LoadOr(int64_t index, float absent) const {
     using Floats = Piece<float, kSize>;

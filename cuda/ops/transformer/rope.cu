@@ -88,13 +88,13 @@ void LaunchRope(const Gpu& gpu, const Rope& op) {
 void Rope::Run(const Gpu& gpu, Arena) const {
   using namespace transformer;
   WithFloat(FloatTypeOf(x.dtype), [&]<class T>(T) {
-    constexpr int kWhole = kWholePiece<T>;
     // A small call takes as long as one thread does, so each then gets a single pair.
     if (rotated.total() <= 1 << 17) return LaunchRope<T, 1, 1>(gpu, *this);
-    if (x.dim(1) % kWhole || frequencies.size() % kWhole || !StartAligned(x, rotated)) {
+    if (x.dim(1) % 2 || frequencies.size() % 2 || !StartAligned(x, rotated)) {
       return LaunchRope<T, 1, 8>(gpu, *this);
     }
-    LaunchRope<T, kWhole, 2>(gpu, *this);
+    // Wider pieces are slower: they leave registers for fewer heads to share a sine.
+    LaunchRope<T, 2, 8>(gpu, *this);
   });
 }
 

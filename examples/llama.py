@@ -358,6 +358,8 @@ def run(options: Namespace) -> None:
             chats = [[{"role": "user", "content": prompt}] for prompt in options.prompts]
             prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     check_prompts(config, prompts)  # Before the weights are downloaded.
+    if options.temperature and options.top_k > config.vocab_size:
+        raise ValueError(f"--top-k must be at most {config.vocab_size:,}, the vocabulary's size.")
     weights = load_weights(options.model, config, options.dtype)
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k)
     stream = generate(config, weights, prompts, sampling, options.seed)

@@ -184,7 +184,8 @@ class Checks:
         """A finite number that is not negative."""
         self._static(name, value)
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise self.type_error(f"{name} must be a number, got {value!r}; pass a float")
+            shown = f"{value!r} of type {type(value).__name__}"
+            raise self.type_error(f"{name} must be a number, got {shown}; pass a float")
         if not math.isfinite(value) or value < 0 or (positive and value == 0):
             bound = "above 0" if positive else "at least 0"
             raise self.value_error(f"{name} must be finite and {bound}, got {value}")

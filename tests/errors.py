@@ -211,6 +211,7 @@ ERRORS = [
     (lambda: jo.rms_norm(X, X), ValueError, r"rms_norm: weight.*\(3,\).*got \(6, 3\).*vmap"),
     (lambda: jo.rms_norm(X, BYTES[0]), TypeError, "rms_norm: weight.*got uint8"),
     (lambda: jo.rms_norm(X, eps=-1), ValueError, "rms_norm: eps.*at least 0, got -1"),
+    (lambda: jo.rms_norm(X, eps=jnp.finfo("bfloat16").eps), TypeError, "of type bfloat16; pass a"),
     (traced(jo.rms_norm, x=X, eps=0.1), TypeError, "rms_norm: eps.*static"),
     (lambda: jo.rms_norm(X, implementation="cuda"), ValueError, "rms_norm: implementation.*'cuda'"),
     (lambda: jo.add_rms_norm(X, X[0]), ValueError, r"add_rms_norm: residual.*\(6, 3\), got \(3,\)"),

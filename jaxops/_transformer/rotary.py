@@ -34,7 +34,8 @@ def rope(
         x: (..., T, N, H).
         positions: (..., T), integers or floats. The leading dimensions broadcast.
         frequencies: (R / 2,), in radians for each position. They replace ``base``, and only the
-            first R elements of a head are rotated.
+            first R elements of a head are rotated. Without ``jax_enable_x64`` they are rounded to
+            float32, and that error grows with the position.
         interleaved: pairs element 2i with 2i + 1. Otherwise i goes with i + R / 2.
     """
     check = Checks("rope")

@@ -66,7 +66,7 @@ void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
          ThinKernel<Thin, kWarps, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
 }
 
-// The fewer the rows, the more quads can share a column. Split floats leave no registers for that.
+// The fewer the rows, the more quads can share a column. float32 is slower that way.
 template <class T, class Stored>
 void ChooseThin(const Gpu& gpu, const Products<T, Stored>& products) {
   const Product<T, Stored>& product = products.first;

@@ -16,6 +16,7 @@ from jaxops import _native
 _MOST_LENT_BYTES = 1 << 16
 """To copy a larger slice costs more than its launch, so little would be saved."""
 _ALIGNMENT = 256
+"""As ``Arena::kAlignment``, since the handler takes each copy from the arena."""
 
 
 def custom_call(

@@ -39,24 +39,21 @@ class Barrier {
                  : "memory");
   }
 
-  __device__ void Await(int parity) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
+#define JAXOPS_AWAIT(scope)                   \
+  asm volatile(                               \
+      "{ .reg .pred done;\n"                  \
+      "again: mbarrier.try_wait.parity" scope \
+      ".shared.b64 done, [%0], %1;\n"         \
+      "@!done bra again; }" ::"r"(address()), \
+      "r"(parity)                             \
+      : "memory")
+
+  __device__ void Await(int parity) { JAXOPS_AWAIT(""); }
 
   // For what threads of other blocks have sent.
-  __device__ void AwaitFromCluster(int parity) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
+  __device__ void AwaitFromCluster(int parity) { JAXOPS_AWAIT(".acquire.cluster"); }
+
+#undef JAXOPS_AWAIT
 
   __device__ uint32_t address() const { return SharedAddress(&state_); }
 

@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kMostThreads) void NormKernel(const Rows rows, int6
 template <int kSize, class Rows>
 __global__ __launch_bounds__(kMostThreads) void FewNormsKernel(const Rows rows) {
   __shared__ RowTeam::Memory shared;
-  RowTeam team(Max<int>(blockDim.x, 2 * kWarp), shared);  // Which the compiler then knows.
+  RowTeam team(Max<int>(blockDim.x, 2 * kWarp), shared);  // The whole block.
   rows[blockIdx.x].template RunInOneStep<kSize>(team);
 }
 

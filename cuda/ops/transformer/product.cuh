@@ -28,9 +28,7 @@ struct Product {
  private:
   __device__ __noinline__ static float Dot(const T* x, const Stored* weight, int64_t depth) {
     float sum = 0;
-    for (int64_t i = 0; i < depth; ++i) {
-      sum = fmaf(Piece<T, 1>::Load(x + i)[0], Piece<Stored, 1>::Load(weight + i)[0], sum);
-    }
+    for (int64_t i = 0; i < depth; ++i) sum = fmaf(Widen(x[i]), Widen(weight[i]), sum);
     return sum;
   }
 };

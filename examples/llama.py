@@ -359,7 +359,7 @@ def run(options: Namespace) -> None:
             prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     check_prompts(config, prompts)  # Before the weights are downloaded.
     if options.temperature and options.top_k > config.vocab_size:
-        raise ValueError(f"--top-k must be at most {config.vocab_size:,}, the vocabulary's size.")
+        raise ValueError(f"--top-k must be at most {config.vocab_size:,}, got {options.top_k:,}.")
     weights = load_weights(options.model, config, options.dtype)
     sampling = Sampling(options.max_new_tokens, options.temperature, options.top_k)
     stream = generate(config, weights, prompts, sampling, options.seed)

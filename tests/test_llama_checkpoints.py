@@ -289,7 +289,7 @@ def test_an_unknown_model(monkeypatch, model):
     [
         ([""], "Prompt 1 has 0 tokens"),
         (["\udcff"], "Cannot encode the prompts"),
-        (["--temperature=1", "--top-k=257"], "--top-k must be at most 256"),
+        (["--temperature=1", "--top-k=257"], "--top-k must be at most 256, got 257"),
     ],
 )
 def test_arguments_that_the_model_cannot_take(folder, arguments, message):

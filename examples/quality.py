@@ -30,6 +30,28 @@ class Quality(NamedTuple):
         )
 
 
+class PlacedQuality(NamedTuple):
+    recall: float
+    """The share of a new row's 15 nearest fitted rows that are also those in the embedding."""
+    accuracy: float
+    """Of a vote on a new row's label by the 10 fitted rows that are nearest in the embedding."""
+
+    def __str__(self) -> str:
+        return f"15-NN recall {self.recall:.3f}, 10-NN accuracy {self.accuracy:.3f}"
+
+
+def of_placed(
+    x: Any, embedding: Any, labels: Any, new: Any, placed: Any, new_labels: Any
+) -> PlacedQuality:
+    def neighbors(fitted: Any, queries: Any) -> Any:
+        index = NearestNeighbors(n_neighbors=NEIGHBORS).fit(np.asarray(fitted, np.float64))
+        return index.kneighbors(np.asarray(queries, np.float64), return_distance=False)
+
+    kept = neighbors(x, new)[:, :, None] == neighbors(embedding, placed)[:, None, :]
+    vote = KNeighborsClassifier(10).fit(embedding, labels)
+    return PlacedQuality(kept.any(axis=2).mean(), vote.score(placed, new_labels))
+
+
 def measure(x: Any, embedding: Any, labels: Any, metric: str = "euclidean") -> Quality:
     x, embedding = np.asarray(x, np.float64), np.asarray(embedding, np.float64)
     sample = np.random.default_rng(0).permutation(len(x))[:SAMPLE]

@@ -1,11 +1,15 @@
 """Exact neighbours, UMAP, transformer ops, masks and slices, as CUDA and CPU kernels in ``jit``."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from jaxops import flax as flax
 from jaxops._attention.cache import KVCache, cached_attention
 from jaxops._attention.dot_product import dot_product_attention
 from jaxops._distances import pairwise_distances
 from jaxops._info import Device, Info, info
-from jaxops._knn import Neighbors, knn
+from jaxops._knn import Neighbors
+from jaxops._knn.search import knn
 from jaxops._masks.count import masked_count, masked_prefix_sum
 from jaxops._masks.fill import masked_fill
 from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_select
@@ -18,6 +22,7 @@ from jaxops._transformer.norm import Normed, add_rms_norm, rms_norm
 from jaxops._transformer.rotary import rope
 from jaxops._umap.embed import umap
 from jaxops._umap.graph import FuzzyGraph, fuzzy_graph
+from jaxops._umap.transform import umap_transform
 
 __all__ = [
     "Device",
@@ -50,4 +55,12 @@ __all__ = [
     "take",
     "top_k",
     "umap",
+    "umap_transform",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Imports ``jaxops.sklearn`` on first use, since scikit-learn is optional and slow to load."""
+    if name == "sklearn":
+        return _importlib.import_module("jaxops.sklearn")
+    raise AttributeError(f"module 'jaxops' has no attribute {name!r}")

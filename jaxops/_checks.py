@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._batches import whole
+from jaxops._floats import wide_dtype
 
 INT32_MAX = np.iinfo(np.int32).max
 INT64_MAX = np.iinfo(np.int64).max
@@ -135,7 +136,7 @@ class Checks:
             shape
         )
 
-    def matrix(self, name: str, value: Any) -> Array:
+    def matrix(self, name: str, value: Any, *, gather: bool = True) -> Array:
         """Two dimensions, as float64 if they are, and otherwise as float32."""
         x = self.numbers(name, value)
         if x.ndim != 2:
@@ -143,7 +144,7 @@ class Checks:
                 f"{name} must have two dimensions, got shape {x.shape}; "
                 "reshape it to one row for each point, or use jax.vmap for a batch"
             )
-        return whole(x).astype(x.dtype if x.dtype == jnp.float64 else jnp.float32)
+        return (whole(x) if gather else x).astype(wide_dtype(x.dtype))
 
     def alike(self, names: tuple[str, str], x: Array, y: Array) -> tuple[Array, Array]:
         """Two matrices with the same columns, in their common dtype."""
@@ -152,10 +153,10 @@ class Checks:
                 f"{names[0]} has shape {x.shape} and {names[1]} has shape {y.shape}; "
                 "give them the same number of columns"
             )
-        dtype = jnp.float64 if jnp.float64 in (x.dtype, y.dtype) else jnp.float32
-        return x.astype(dtype), y.astype(dtype)
+        dtype = wide_dtype(x.dtype, y.dtype)
+        return x.astype(dtype, copy=False), y.astype(dtype, copy=False)
 
-    def where(self, value: Any, rows: int) -> Array | None:
+    def where(self, value: Any, rows: int, *, gather: bool = True) -> Array | None:
         if value is None:
             return None
         mask = self.array("where", value)
@@ -165,7 +166,7 @@ class Checks:
             raise self.value_error(
                 f"where must have shape {(rows,)}, got {mask.shape}; give one flag for each row"
             )
-        return whole(mask)
+        return whole(mask) if gather else mask
 
     def integer(self, name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
         self._static(name, value)

@@ -45,7 +45,7 @@ def distance(metric: Metric, q: Array, x: Array) -> Array:
         return jnp.sum(difference * lax.stop_gradient(jnp.sign(difference)), axis=-1)
     if metric == Metric.SQEUCLIDEAN:
         return jnp.sum(jnp.square(difference), axis=-1)
-    scaled, scale = _normalise_range(difference)
+    scaled, scale = normalise_range(difference)
     return _safe_norm(scaled) * scale[..., 0]
 
 
@@ -58,7 +58,7 @@ def map_rows(function: Callable[..., Any], *arrays: Any, row_elements: int) -> A
     return lax.map(jax.checkpoint(lambda row: function(*row)), arrays, batch_size=step)
 
 
-def _normalise_range(x: Array) -> tuple[Array, Array]:
+def normalise_range(x: Array) -> tuple[Array, Array]:
     """Splits off a power of two, so that squares neither overflow nor vanish."""
     largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=-1, keepdims=True, initial=0)
     limit = jnp.finfo(x.dtype).maxexp - 2
@@ -73,6 +73,6 @@ def _safe_norm(x: Array) -> Array:
 
 
 def _unit(x: Array) -> Array:
-    scaled, _ = _normalise_range(x)
+    scaled, _ = normalise_range(x)
     norm = _safe_norm(scaled)[..., None]
     return jnp.where(norm == 0, 0, scaled / jnp.where(norm == 0, 1, norm))

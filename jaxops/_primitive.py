@@ -147,8 +147,8 @@ class Op:
     ) -> Sequence[Array]:
         if (recompute := self._recompute) is None:
             raise TypeError(
-                f"jaxops: {self._name} has no derivative. Pass the inputs of umap and fuzzy_graph "
-                "through jax.lax.stop_gradient."
+                f"jaxops: {self._name} has no derivative. Pass the inputs of umap, "
+                "umap_transform and fuzzy_graph through jax.lax.stop_gradient."
             )
 
         def one(*arrays: Array) -> Sequence[Array]:

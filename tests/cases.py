@@ -84,6 +84,16 @@ def make_umap(rng):
     return x * np.float32([4, 2, 1]), rng.integers(2**32, size=2, dtype=np.uint32)
 
 
+def short_transform(new, x, embedding, key, implementation):
+    options = {"n_neighbors": 6, "n_epochs": 6, "learning_rate": 0.01}
+    return jo.umap_transform(new, x, embedding, key, implementation=implementation, **options)
+
+
+def make_transform(rng):
+    x, key = make_umap(rng)
+    return *normal((12, 3))(rng), x, x[:, :2], key
+
+
 def moving(name, target, make, default="native", call=None, **options):
     """An op that has an oracle of the same name. `call` adapts both, if operands are keywords."""
     ours, oracle = (
@@ -185,6 +195,15 @@ CASES = [
         ("knn", "memberships", "components", "eigenvectors", "partners", "layout"),
         short_umap,
         make_umap,
+        expect=None,
+        differentiable=False,
+        tolerance=2e-3,
+    ),
+    Case(
+        "umap_transform",
+        ("knn", "placement"),
+        short_transform,
+        make_transform,
         expect=None,
         differentiable=False,
         tolerance=2e-3,

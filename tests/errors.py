@@ -26,6 +26,10 @@ def shaped(function, *shape, dtype=np.float32):
     return lambda: jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))
 
 
+def transform(new=X, x=X, embedding=X, key=KEY, **options):
+    return lambda: jo.umap_transform(new, x, embedding, key, **options)
+
+
 def attend(query=Q, key=KV, value=KV, **options):
     return lambda: jo.dot_product_attention(query, key, value, **options)
 
@@ -98,6 +102,21 @@ ERRORS = [
     (lambda: jo.umap(X, KEY, init=X), ValueError, r"umap: init.*\(6, 2\), got \(6, 3\)"),
     (lambda: jo.umap(X, KEY, neighbors=NEIGHBORS), ValueError, "umap: n_neighbors=15.*larger k"),
     (lambda: jo.umap(X[:4], KEY, n_neighbors=3, neighbors=NEIGHBORS), ValueError, "6 rows.*has 4"),
+    (lambda: jo.umap(X, KEY, a=1), ValueError, "umap: a and b.*a=1 and b=None.*both"),
+    (lambda: jo.umap(X, KEY, a=1, b=0), ValueError, "umap: b.*above 0, got 0"),
+    (lambda: jo.umap(X, KEY, labels=X[:, 0]), TypeError, "umap: labels.*got float32.*number"),
+    (lambda: jo.umap(X, KEY, labels=IDS[0]), ValueError, r"umap: labels.*\(6,\), got \(5,\)"),
+    (lambda: jo.fuzzy_graph(NEIGHBORS, target_weight=2), ValueError, "target_weight.*1, got 2"),
+    (transform(new=X.T), ValueError, r"umap_transform: new.*\(3, 6\).*x.*columns"),
+    (transform(embedding=X[:5]), ValueError, "umap_transform: embedding has 5 rows.*x has 6"),
+    (transform(embedding=X[0]), ValueError, r"umap_transform: embedding.*\(3,\)"),
+    (transform(key=0), TypeError, "umap_transform: key.*got 0"),
+    (transform(metric="dot"), ValueError, "umap_transform: metric.*got 'dot'"),
+    (transform(metric="precomputed"), ValueError, r"umap_transform.*\(6, 3\).*x has 6 rows"),
+    (transform(n_neighbors=1), ValueError, "umap_transform: n_neighbors.*2, got 1"),
+    (transform(n_epochs=-1), ValueError, "umap_transform: n_epochs.*got -1"),
+    (transform(neighbors=NEIGHBORS), ValueError, "umap_transform: n_neighbors.*3 columns"),
+    (transform(X[:2], n_neighbors=3, neighbors=NEIGHBORS), ValueError, "6 rows and new has 2"),
     (shaped(lambda x: jo.umap(x, KEY), 10**8, 2), ValueError, "umap.*edges.*fewer rows"),
     (lambda: jo.masked_fill(X, MASK.T, 0), ValueError, r"masked_fill: mask.*\(3, 6\).*\(6, 3\)"),
     (lambda: jo.masked_fill(X[0], MASK, 0), ValueError, r"masked_fill: mask.*\(6, 3\).*to \(3,\)"),

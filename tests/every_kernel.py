@@ -76,6 +76,9 @@ def umap(rng):
         x = rng.normal(size=(61, 4)).astype("float32")
         embedding = jo.umap(x, jax.random.key(0), n_components=n_components, n_epochs=3)
         assert np.isfinite(embedding).all()
+        new = np.vstack([x[:36] + 1, x[:1], x[:1] * np.nan]).astype("float32")
+        placed = jo.umap_transform(new, x, embedding, jax.random.key(0), n_epochs=9)
+        assert np.isfinite(placed[:-1]).all()
     for n_components in (12, 257):
         options = {"n_components": n_components, "n_epochs": 3, "init": "random"}
         assert np.isfinite(jo.umap(x, jax.random.key(0), **options)).all()

@@ -58,10 +58,10 @@ def knn(data, k, queries=None, metric="euclidean", include_self=False, where=Non
     return nearest, np.where(nearest == np.inf, -1, indices)
 
 
-def fuzzy_graph(distances, indices):
-    """The dense graph, for neighbours without self or empty places."""
-    rows, k = indices.shape
-    strengths = np.zeros((rows, rows))
+def strengths(distances):
+    """How strongly each row holds on to its neighbours, which do not include itself."""
+    k = distances.shape[1]
+    result = np.zeros(distances.shape)
     for row, own in enumerate(np.asarray(distances, np.float64)):
         gaps = np.maximum(own - own[own > 0].min(), 0)
 
@@ -70,5 +70,12 @@ def fuzzy_graph(distances, indices):
 
         floor = 1e-3 * own.sum() / (k + 1)
         sigma = floor if excess(floor) > 0 else scipy.optimize.brentq(excess, floor, 1e9 * floor)
-        strengths[row, indices[row]] = np.exp(-gaps / sigma)
-    return strengths + strengths.T - strengths * strengths.T
+        result[row] = np.exp(-gaps / sigma)
+    return result
+
+
+def fuzzy_graph(distances, indices):
+    """The dense graph, for neighbours without self or empty places."""
+    directed = np.zeros((len(indices), len(indices)))
+    np.put_along_axis(directed, indices, strengths(distances), axis=1)
+    return directed + directed.T - directed * directed.T

@@ -1,6 +1,30 @@
-"""kNN with the sign of which method answered each query."""
+"""kNN with the signs of which method answered each query."""
 
-from jaxops._knn import search_in_detail
+import jax.numpy as jnp
+
+import jaxops as jo
+from jaxops._checks import Checks
+from jaxops._knn.local import Self, search_locally
+from jaxops._metrics import Metric
+
+
+def search_in_detail(data, k, queries=None, metric="euclidean", include_self=False, where=None):
+    """The neighbours, each query's candidates, and the share of tiles that was pruned."""
+    check = Checks("knn")
+    data, self_rule = check.matrix("data", data), Self.FIRST if include_self else Self.LEFT_OUT
+    if queries is not None:
+        data, queries = check.alike(("data", "queries"), data, check.matrix("queries", queries))
+        self_rule = Self.COMPETES
+    *neighbors, candidates, pruned = search_locally(
+        data,
+        queries,
+        None if where is None else jnp.asarray(where),
+        k=k,
+        metric=Metric[metric.upper()],
+        self_rule=self_rule,
+        implementation="native",
+    )
+    return jo.Neighbors(*neighbors), candidates, pruned
 
 
 def search(*args, **options):

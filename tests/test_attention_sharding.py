@@ -151,7 +151,7 @@ def test_float64_gradients_are_summed_in_float64(x64):
 
 
 def test_three_devices_in_reverse():
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:0:-1], ("a",))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[3:0:-1], ("a",))
     arguments, specs = problem(SHAPE._replace(heads=6, key_heads=3), None, "a", "a")
     assert not check_split(mesh, arguments, specs)[1]
 

@@ -27,8 +27,19 @@ def test_weights_are_umap_learns(device, implementation, n_neighbors):
     assert_close(dense(neighbors, implementation=implementation), expected.toarray(), 3e-5)
 
 
-def test_the_graph_is_symmetric_to_the_bit_and_padded(device, implementation):
-    graph = jo.fuzzy_graph(jo.knn(POINTS, 9), implementation=implementation)
+@pytest.mark.parametrize("target_weight", [0, 0.5, 0.9, 1])
+def test_supervised_weights_are_umap_learns(device, implementation, target_weight):
+    umap_learn = pytest.importorskip("umap.umap_")
+    labels = np.random.default_rng(0).integers(-1, 3, len(POINTS))
+    options = {"target_weight": target_weight}
+    model = umap_learn.UMAP(10, transform_mode="graph", **options).fit(POINTS, labels)
+    result = dense(jo.knn(POINTS, 9), labels=labels, implementation=implementation, **options)
+    assert_close(result, model.graph_.toarray(), 1e-4)
+
+
+@pytest.mark.parametrize("labels", [None, np.arange(200) % 4 - 1], ids=["plain", "supervised"])
+def test_the_graph_is_symmetric_to_the_bit_and_padded(device, implementation, labels):
+    graph = jo.fuzzy_graph(jo.knn(POINTS, 9), labels=labels, implementation=implementation)
     matrix, edges = graph.to_scipy(), int(graph.indptr[-1])
     assert (matrix != matrix.T).nnz == 0
     assert matrix.has_canonical_format

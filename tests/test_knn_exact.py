@@ -9,7 +9,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import jaxops as jo
-from jaxops._knn import SCANNED
+from jaxops._knn.local import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_close, assert_exact
 from tests.searching import search

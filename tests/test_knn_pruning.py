@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from jaxops._knn import SCANNED, search_in_detail
+from jaxops._knn.local import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_exact
+from tests.searching import search_in_detail
 
 DIMS, K = 18, 6
 

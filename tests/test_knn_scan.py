@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from jaxops._knn import SCANNED
+from jaxops._knn.local import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_exact, assert_same_bits
 from tests.searching import search

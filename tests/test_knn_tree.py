@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops._knn import SCANNED
+from jaxops._knn.local import SCANNED
 from tests import hard_data, oracles
 from tests.compare import assert_exact, assert_same_bits
 from tests.hard_data import normal

@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxops as jo
 from tests.cases import CASES, DEFAULTS, differentiable, gradient, over
 from tests.compare import assert_close, assert_same_bits
-
-both_axis_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+from tests.meshes import both_axis_types
 
 
 def make_mesh(axis_type):

@@ -12,7 +12,8 @@ from sklearn.datasets import load_digits, make_blobs, make_moons
 
 import jaxops as jo
 from examples import quality
-from jaxops._umap.layout import LayoutSettings, draw_partners, fit_curve, lay_out
+from jaxops._umap.arguments import fit_curve
+from jaxops._umap.layout import LayoutSettings, draw_partners, lay_out
 from jaxops._umap.spectral import eigenvectors
 from tests import oracles
 from tests.compare import assert_close, assert_same_bits

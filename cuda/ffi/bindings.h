@@ -25,6 +25,7 @@
 #include "ops/umap/layout.h"
 #include "ops/umap/memberships.h"
 #include "ops/umap/partners.h"
+#include "ops/umap/placement.h"
 
 namespace jaxops {
 
@@ -105,6 +106,15 @@ struct PartnersBinding {
   }
 };
 
+inline umap::Settings LayoutSettingsOf(const Call& call) {
+  return {.epochs = call.integer("epochs"),
+          .negative_samples = call.integer("negative_samples"),
+          .a = call.real("a"),
+          .b = call.real("b"),
+          .learning_rate = call.real("learning_rate"),
+          .repulsion = call.real("repulsion")};
+}
+
 struct LayoutBinding {
   static constexpr auto kName = "jaxops_layout";
   static Layout Bind(const Call& call) {
@@ -113,13 +123,23 @@ struct LayoutBinding {
             .members = call.operand(2),
             .member_count = call.operand(3),
             .seed = call.operand(4),
-            .epochs = call.integer("epochs"),
-            .negative_samples = call.integer("negative_samples"),
-            .a = call.real("a"),
-            .b = call.real("b"),
-            .learning_rate = call.real("learning_rate"),
-            .repulsion = call.real("repulsion"),
+            .settings = LayoutSettingsOf(call),
             .embedding = call.result(0)};
+  }
+};
+
+struct PlacementBinding {
+  static constexpr auto kName = "jaxops_placement";
+  static Placement Bind(const Call& call) {
+    return {.distances = call.operand(0),
+            .indices = call.operand(1),
+            .points = call.operand(2),
+            .point_count = call.operand(3),
+            .seed = call.operand(4),
+            .total_strength = call.real("total_strength"),
+            .steps = call.integer("steps"),
+            .settings = LayoutSettingsOf(call),
+            .placed = call.result(0)};
   }
 };
 
@@ -343,10 +363,10 @@ struct LinearBinding {
 using Bindings =
     std::tuple<TopKBinding, PairwiseDistancesBinding, KnnBinding, MembershipsBinding,
                ComponentsBinding, EigenvectorsBinding, PartnersBinding, LayoutBinding,
-               MaskedFillBinding, MaskedCountBinding, MaskedPrefixSumBinding, MaskedSelectBinding,
-               FlatnonzeroBinding, MaskedScatterBinding, SliceAssignBinding, TakeBinding,
-               AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding, RmsNormBinding,
-               AddRmsNormBinding, RmsNormBackwardBinding, SwigluBinding, SwigluBackwardBinding,
-               RopeBinding, LinearBinding>;
+               PlacementBinding, MaskedFillBinding, MaskedCountBinding, MaskedPrefixSumBinding,
+               MaskedSelectBinding, FlatnonzeroBinding, MaskedScatterBinding, SliceAssignBinding,
+               TakeBinding, AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding,
+               RmsNormBinding, AddRmsNormBinding, RmsNormBackwardBinding, SwigluBinding,
+               SwigluBackwardBinding, RopeBinding, LinearBinding>;
 
 }  // namespace jaxops

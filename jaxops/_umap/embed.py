@@ -6,16 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from jaxops._batches import in_mesh_of
 from jaxops._checks import Checks
-from jaxops._knn import Neighbors, knn
+from jaxops._knn import Neighbors
+from jaxops._knn.local import Self
+from jaxops._knn.ring import Search, search_spread
+from jaxops._knn.search import knn
 from jaxops._metrics import Metric, parse_metric
 from jaxops._primitive import Implementation
+from jaxops._row_split import AxisName, RowSplit, matrix_for
+from jaxops._umap.arguments import check_key, check_layout, check_rows, check_split
 from jaxops._umap.graph import build_graph, check_edges, check_neighbors
-from jaxops._umap.layout import LayoutSettings, fit_curve, lay_out
+from jaxops._umap.layout import LayoutSettings, lay_out
 from jaxops._umap.spectral import spectral_start
+from jaxops._umap.weights import Classes, check_classes
 
 _START_WIDTH = 10
 
@@ -36,6 +43,12 @@ def umap(
     learning_rate: float = 1.0,
     negative_sample_rate: int = 5,
     repulsion_strength: float = 1.0,
+    a: float | None = None,
+    b: float | None = None,
+    labels: ArrayLike | None = None,
+    target_weight: float = 0.5,
+    mesh: Mesh | AbstractMesh | None = None,
+    axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> Array:
     """Embeds the rows of ``x`` with UMAP, on exact neighbours.
@@ -54,43 +67,47 @@ def umap(
             start is rescaled to span 0 to 10.
         neighbors: of the rows of ``x`` among each other, to use in place of a search.
         where: ``(n,)`` bool, the rows to embed.
+        a: with ``b``, sets the curve that ``min_dist`` and ``spread`` otherwise give.
+        labels: ``(n,)`` integer classes for supervised UMAP, with -1 for an unknown one.
+        target_weight: from 0 to 1, how far the labels outweigh the data.
+        mesh: with ``axis_name``, splits the search as in ``knn``. So does an ``Explicit`` sharding
+            of the rows. Only the neighbours are gathered, and every device lays all of them out.
 
     Returns:
         Shape ``(n, n_components)``: float64 if ``x`` is, and otherwise float32.
     """
     check = Checks("umap")
     check.implementation(implementation)
-    x = check.matrix("x", x)
-    rows = len(x)
-    if parse_metric(check, metric, refuse=Metric.DOT) == Metric.PRECOMPUTED and x.shape[1] != rows:
+    split = check_split(check, mesh, axis_name, x)
+    data = matrix_for(split, check, "x", x)
+    rows = len(data)
+    parsed = parse_metric(check, metric, refuse=Metric.DOT)
+    if parsed == Metric.PRECOMPUTED and data.shape[1] != rows:
         raise check.value_error(
-            f"precomputed x must be square, got shape {x.shape}; pass the rows' distances to each "
-            "other, or name another metric"
+            f"precomputed x must be square, got shape {data.shape}; pass the rows' distances to "
+            "each other, or name another metric"
         )
     n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
     check_edges(check, rows, n_neighbors - 1)
     shape = (rows, check.integer("n_components", n_components, 1))
-    min_dist, spread = check.real("min_dist", min_dist), check.real("spread", spread, positive=True)
-    if min_dist > spread:
-        raise check.value_error(f"min_dist must be at most spread={spread}, got {min_dist}")
-    if n_epochs is None:
-        n_epochs = 500 if rows <= 10_000 else 200
-    settings = LayoutSettings(
-        check.integer("n_epochs", n_epochs, 0),
-        check.integer("negative_sample_rate", negative_sample_rate, 0),
-        *fit_curve(min_dist, spread),
-        check.real("learning_rate", learning_rate, positive=True),
-        check.real("repulsion_strength", repulsion_strength),
+    settings = check_layout(
+        check,
+        n_epochs=(500 if rows <= 10_000 else 200) if n_epochs is None else n_epochs,
+        min_dist=min_dist,
+        spread=spread,
+        a=a,
+        b=b,
+        learning_rate=learning_rate,
+        negative_sample_rate=negative_sample_rate,
+        repulsion_strength=repulsion_strength,
     )
     if neighbors is not None:
         neighbors = check_neighbors(check, neighbors, n_neighbors)
-        if len(neighbors.indices) != rows:
-            raise check.value_error(
-                f"neighbors has {len(neighbors.indices)} rows and x has {rows}; "
-                "pass the neighbours of x"
-            )
-    key, given = _check_key(check, key), _check_init(check, init, shape)
-    operands = x, key, given, neighbors, check.where(where, rows)
+        check_rows(check, neighbors, "x", rows)
+    key, given = check_key(check, key), _check_init(check, init, shape)
+    classes = check_classes(check, labels, target_weight, rows)
+    mask = check.where(where, rows)
+    operands = split.send(data) if split else data, key, given, neighbors, mask, classes
     with in_mesh_of(operands):
         return _embed(
             *operands,
@@ -99,18 +116,9 @@ def umap(
             metric=metric,
             spectral=given is None and init == "spectral",
             settings=settings,
+            split=split,
             implementation=implementation,
         )
-
-
-def _check_key(check: Checks, key: Any) -> Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == jnp.uint32 and shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
-        return jax.random.wrap_key_data(jnp.asarray(key))
-    got = repr(key) if dtype is None else f"{dtype} of shape {shape}"
-    raise check.type_error(f"key must be one random key, got {got}; pass jax.random.key(seed)")
 
 
 def _check_init(check: Checks, init: Any, shape: tuple[int, int]) -> Array | None:
@@ -127,7 +135,15 @@ def _check_init(check: Checks, init: Any, shape: tuple[int, int]) -> Array | Non
 
 @functools.partial(
     jax.jit,
-    static_argnames=("n_neighbors", "shape", "metric", "spectral", "settings", "implementation"),
+    static_argnames=(
+        "n_neighbors",
+        "shape",
+        "metric",
+        "spectral",
+        "settings",
+        "split",
+        "implementation",
+    ),
 )
 def _embed(
     x: Array,
@@ -135,18 +151,29 @@ def _embed(
     given: Array | None,
     neighbors: Neighbors | None,
     where: Array | None,
+    classes: Classes | None,
     *,
     n_neighbors: int,
     shape: tuple[int, int],
     metric: str,
     spectral: bool,
     settings: LayoutSettings,
+    split: RowSplit | None,
     implementation: Implementation,
 ) -> Array:
-    if len(x) == 0:
+    rows = shape[0]
+    if rows == 0:
         return jnp.zeros(shape, x.dtype)
-    members = _members(x, metric, given, where)
-    if neighbors is None:
+    members = split.gather(_usable(split.spread(x), metric), rows) if split else _usable(x, metric)
+    if given is not None:
+        members &= jnp.isfinite(given).all(axis=1)
+    if where is not None:
+        members &= where
+    if neighbors is None and split:
+        search = Search(n_neighbors - 1, Metric[metric.upper()], Self.LEFT_OUT, implementation)
+        found = search_spread(search, split, rows, x, None, members)
+        neighbors = Neighbors(*(split.gather(part, rows) for part in found))
+    elif neighbors is None:
         neighbors = knn(
             x, n_neighbors - 1, metric=metric, where=members, implementation=implementation
         )
@@ -154,7 +181,7 @@ def _embed(
         distances, indices = neighbors
         kept = members[:, None] & members[indices]
         neighbors = Neighbors(distances, jnp.where(kept, indices, -1))
-    graph = build_graph(neighbors, n_neighbors, implementation)
+    graph = build_graph(neighbors, classes, n_neighbors, implementation)
     graph = graph._replace(weights=graph.weights.astype(x.dtype))
 
     start_key, layout_key = jax.random.split(key)
@@ -166,16 +193,12 @@ def _embed(
     return jnp.where(members[:, None], embedding, jnp.nan)
 
 
-def _members(x: Array, metric: str, given: Array | None, where: Array | None) -> Array:
+def _usable(x: Array, metric: str) -> Array:
     finite = jnp.isfinite(x)
-    if metric == "precomputed":
-        # One bad point puts NaN in every row of the matrix, so a row needs only one good distance.
-        members = (finite & ~jnp.eye(len(x), dtype=bool)).any(axis=1) | finite.all(axis=1)
-    else:
-        members = finite.all(axis=1)
-    if given is not None:
-        members &= jnp.isfinite(given).all(axis=1)
-    return members if where is None else members & where
+    if metric != "precomputed":
+        return finite.all(axis=1)
+    # One bad point puts NaN in every row of the matrix, so a row needs only one good distance.
+    return (finite & ~jnp.eye(len(x), x.shape[1], dtype=bool)).any(axis=1) | finite.all(axis=1)
 
 
 def _rescale(start: Array, members: Array) -> Array:

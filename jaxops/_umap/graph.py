@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._batches import in_mesh_of, whole
 from jaxops._checks import INT32_MAX, Checks
 from jaxops._knn import Neighbors
 from jaxops._primitive import Implementation, Op
+from jaxops._umap.weights import Classes, check_classes, fuzzy_union, row_strengths
 
 
 class FuzzyGraph(NamedTuple):
@@ -45,6 +47,8 @@ def fuzzy_graph(
     neighbors: Neighbors,
     *,
     n_neighbors: int | None = None,
+    labels: ArrayLike | None = None,
+    target_weight: float = 0.5,
     implementation: Implementation = None,
 ) -> FuzzyGraph:
     """Builds the graph that UMAP lays out, with the weights that umap-learn gives it.
@@ -54,17 +58,24 @@ def fuzzy_graph(
             empty, out of range, repeated or not at a finite distance are skipped.
         n_neighbors: counts the row itself, so each row's first ``n_neighbors - 1`` other entries
             are used. By default all are.
+        labels: ``(n,)`` integer classes, with -1 for an unknown one. Edges between classes are
+            weakened, as in supervised UMAP.
+        target_weight: from 0 to 1, how much. At 1 those edges vanish.
     """
     check = Checks("fuzzy_graph")
     check.implementation(implementation)
     if n_neighbors is not None:
         n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
     neighbors = check_neighbors(check, neighbors, n_neighbors)
-    with in_mesh_of(neighbors):
-        return build_graph(neighbors, n_neighbors, implementation)
+    classes = check_classes(check, labels, target_weight, len(neighbors.indices))
+    with in_mesh_of(neighbors, classes):
+        return build_graph(neighbors, classes, n_neighbors, implementation)
 
 
-def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
+def check_neighbors(
+    check: Checks, neighbors: Any, n_neighbors: int | None, among: int | None = None
+) -> Neighbors:
+    """``among`` is the number of rows that were searched, unless the rows searched each other."""
     if not isinstance(neighbors, tuple) or len(neighbors) != 2:
         raise check.type_error(
             f"neighbors must be a Neighbors, got {type(neighbors).__name__}; "
@@ -88,9 +99,11 @@ def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> N
             f"n_neighbors={n_neighbors} needs {n_neighbors - 1} other neighbours for each row, and "
             f"neighbors has {columns} columns; search with a larger k, or lower n_neighbors"
         )
-    check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
+    if among is None:
+        among = rows
+        check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
     if indices.dtype.itemsize == 8:
-        indices = jnp.where((indices >= 0) & (indices < rows), indices.astype(jnp.int64), -1)
+        indices = jnp.where((indices >= 0) & (indices < among), indices.astype(jnp.int64), -1)
     return Neighbors(distances, indices.astype(jnp.int32))
 
 
@@ -102,9 +115,12 @@ def check_edges(check: Checks, rows: int, others: int) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def build_graph(
-    neighbors: Neighbors, n_neighbors: int | None, implementation: Implementation
+    neighbors: Neighbors,
+    classes: Classes | None,
+    n_neighbors: int | None,
+    implementation: Implementation,
 ) -> FuzzyGraph:
     """Gives each edge that is not mutual its reverse, and groups the edges by row."""
     tails, weights, mutual = _memberships(
@@ -120,35 +136,18 @@ def build_graph(
     owners = both(jnp.where(tails < 0, rows, heads), jnp.where((tails < 0) | mutual, rows, tails))
     owners, order = lax.sort_key_val(owners, jnp.arange(len(owners), dtype=jnp.int32))
     used = owners < rows
-    return FuzzyGraph(
-        jnp.pad(jnp.cumsum(jnp.bincount(owners, length=rows), dtype=jnp.int32), (1, 0)),
-        jnp.where(used, both(tails, heads)[order], -1),
-        jnp.where(used, both(weights, weights)[order], 0),
-    )
+    tails = jnp.where(used, both(tails, heads)[order], -1)
+    weights = jnp.where(used, both(weights, weights)[order], 0)
+    if classes is not None and rows:
+        weights = classes.reweigh(owners, tails, weights)
+    indptr = jnp.pad(jnp.cumsum(jnp.bincount(owners, length=rows), dtype=jnp.int32), (1, 0))
+    return FuzzyGraph(indptr, tails, weights)
 
 
 def _results(distances: Any, indices: Any, *, n_neighbors: int) -> list[jax.ShapeDtypeStruct]:
     rows, columns = indices.shape
     shape = (rows, n_neighbors - 1 if n_neighbors else columns)
     return [jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, distances.dtype, jnp.bool_)]
-
-
-def _strengths(distances: Array, used: Array, target: Array) -> Array:
-    """One row's exp(-(distance - nearest) / sigma), with the sigma that makes their sum target."""
-    nearest = jnp.min(distances, where=used & (distances > 0), initial=jnp.inf)
-    mean = jnp.sum(jnp.abs(distances) / (used.sum() + 1).astype(distances.dtype), where=used)
-    gaps = jnp.where(distances > nearest, (distances - nearest) / mean, 0)
-
-    def strengths(sigma: Array) -> Array:
-        return jnp.where(used, jnp.exp(-gaps / sigma), 0)
-
-    def bisect(_: Array, bounds: Array) -> Array:
-        sigma = jnp.sqrt(bounds[0] * bounds[1])
-        too_wide = strengths(sigma).sum() > target
-        return jnp.where(jnp.stack([~too_wide, too_wide]), sigma, bounds)
-
-    bounds = jnp.zeros_like(mean) + jnp.array([1e-3, 1e7], distances.dtype)
-    return strengths(lax.fori_loop(0, jnp.finfo(distances.dtype).bits, bisect, bounds)[1])
 
 
 def _reference(distances: Array, indices: Array, *, n_neighbors: int) -> list[Array]:
@@ -168,11 +167,10 @@ def _reference(distances: Array, indices: Array, *, n_neighbors: int) -> list[Ar
     tails = jnp.where(used, tails, -1)
     lacks_self = (indices != own).all(axis=1).astype(jnp.int32)
     size = jnp.full(rows, n_neighbors) if n_neighbors else columns + lacks_self
-    forward = jax.vmap(_strengths)(distances, used, jnp.log2(size.astype(distances.dtype)))
+    forward = jax.vmap(row_strengths)(distances, used, jnp.log2(size.astype(distances.dtype)))
     leads_back = used[:, :, None] & (tails[tails] == own[:, :, None])
     back = jnp.sum(forward[tails], axis=2, where=leads_back)
-    stronger, weaker = jnp.maximum(forward, back), jnp.minimum(forward, back)
-    return [tails, stronger + weaker * (1 - stronger), leads_back.any(axis=2)]
+    return [tails, fuzzy_union(forward, back), leads_back.any(axis=2)]
 
 
 _memberships = Op("memberships", results=_results, reference=_reference)

@@ -1,13 +1,11 @@
 """UMAP's stochastic layout. The reference takes the same steps as cuda/ops/umap/epoch.h."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 from jax import Array, lax
 
 from jaxops._primitive import Implementation, Op
@@ -31,18 +29,33 @@ class LayoutSettings(NamedTuple):
     learning_rate: float
     repulsion: float
 
+    def rate(self, epoch: Array) -> Array:
+        return self.learning_rate * (1 - epoch / self.epochs)
 
-@functools.cache
-def fit_curve(min_dist: float, spread: float) -> tuple[float, float]:
-    """The a and b of the curve that is nearest to 1 up to ``min_dist``, and a decay beyond."""
-    # In units of the spread, so that one starting guess suits every scale.
-    distances = np.linspace(0, 3, 300)
-    wanted = np.exp(-np.maximum(distances - min_dist / spread, 0))
-    fit = scipy.optimize.least_squares(
-        lambda p: 1 / (1 + p[0] * distances ** (2 * p[1])) - wanted, (1, 1), bounds=(0, np.inf)
-    )
-    a, b = map(float, fit.x)
-    return a / spread ** (2 * b), b
+    def attraction(self, difference: Array) -> Array:
+        squared = jnp.sum(difference**2, axis=-1, keepdims=True)
+        curve = self.a * squared**self.b
+        factor = jnp.where(squared > 1e-30, -2 * self.b * curve / (squared * (1 + curve)), 0)
+        return jnp.clip(factor * difference, -4, 4)
+
+    def repulsions(self, difference: Array) -> Array:
+        squared = jnp.sum(difference**2, axis=-1, keepdims=True)
+        factor = 2 * self.repulsion * self.b / ((0.001 + squared) * (1 + self.a * squared**self.b))
+        return jnp.clip(factor * difference, -4, 4)
+
+
+def steps_in_epoch(n_neighbors: int) -> int:
+    """About how many times umap-learn attracts a point in an epoch.
+
+    A row's own weights add up to log2(n_neighbors), and the edges that lead to it add the rest.
+    """
+    return round(1.75 * math.log2(n_neighbors))
+
+
+def members_first(members: Array) -> Array:
+    """The numbers of the rows that ``members`` marks, in order, and then those of the others."""
+    numbers = jnp.arange(len(members), dtype=jnp.int32)
+    return lax.sort_key_val((~members).astype(jnp.int32), numbers)[1]
 
 
 def lay_out(
@@ -57,14 +70,9 @@ def lay_out(
     """Moves the points from ``start``. Only rows that ``members`` marks repel others."""
     if settings.epochs == 0:
         return start
-    numbers = jnp.arange(len(start), dtype=jnp.int32)
-    _, members_first = lax.sort_key_val((~members).astype(jnp.int32), numbers)
     seeds = jax.random.bits(key, (2,), jnp.uint32)
-    # A row's own weights add up to log2(n_neighbors). With the edges that lead to it, the mean is
-    # about this, and so many times umap-learn attracts a point in an epoch.
-    steps = round(1.75 * math.log2(n_neighbors))
-    partners = draw_partners(graph, seeds[0], steps, implementation)
-    operands = partners, start, members_first, members.sum(dtype=jnp.int32), seeds[1]
+    partners = draw_partners(graph, seeds[0], steps_in_epoch(n_neighbors), implementation)
+    operands = partners, start, members_first(members), members.sum(dtype=jnp.int32), seeds[1]
     return _layout(*operands, **settings._asdict(), implementation=implementation)[0]
 
 
@@ -75,7 +83,7 @@ def draw_partners(
     return _partners(*graph, seed, steps=steps, implementation=implementation)[0]
 
 
-def _scramble(x: Array) -> Array:
+def scramble(x: Array) -> Array:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
@@ -86,6 +94,13 @@ def _high_product(a: Array, b: Array) -> Array:
     a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a_high * b_low + (a_low * b_low >> 16)
     return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
+
+
+def pick(stream: Array, draw: Array, choices: Array) -> Array:
+    """As Repellers in cuda/ops/umap/epoch.h."""
+    return _high_product(
+        scramble(stream + draw * np.uint32(0x9E3779B9)), choices.astype(jnp.uint32)
+    )
 
 
 def _partners_results(indptr: Any, *_: Any, steps: int) -> list[jax.ShapeDtypeStruct]:
@@ -106,7 +121,7 @@ def _partners_reference(
 
     nothing = jnp.zeros_like(weight(jnp.int32(0)))
     interval = along_rows(lambda slot, total: total + weight(slot), nothing) / draws
-    offsets = (_scramble(vertices.astype(jnp.uint32) ^ seed) >> 16).astype(weights.dtype) / 2**16
+    offsets = (scramble(vertices.astype(jnp.uint32) ^ seed) >> 16).astype(weights.dtype) / 2**16
     targets = (jnp.arange(draws, dtype=weights.dtype)[:, None] + offsets[None]) * interval[None]
 
     def follow(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -119,53 +134,33 @@ def _partners_reference(
 
 
 def _layout_reference(
-    partners: Array,
-    start: Array,
-    members: Array,
-    member_count: Array,
-    seed: Array,
-    *,
-    epochs: int,
-    negative_samples: int,
-    a: float,
-    b: float,
-    learning_rate: float,
-    repulsion: float,
+    partners: Array, start: Array, members: Array, member_count: Array, seed: Array, **static: Any
 ) -> list[Array]:
+    settings = LayoutSettings(**static)
+    negative_samples = settings.negative_samples
     vertices = jnp.arange(len(start), dtype=jnp.int32)
-    cohorts = _scramble((vertices // _COHORT).astype(jnp.uint32))
+    cohorts = scramble((vertices // _COHORT).astype(jnp.uint32))
     moves = (partners[0, 0] != vertices)[:, None]
 
-    def attraction(difference: Array) -> Array:
-        squared = jnp.sum(difference**2, axis=-1, keepdims=True)
-        curve = a * squared**b
-        factor = jnp.where(squared > 1e-30, -2 * b * curve / (squared * (1 + curve)), 0)
-        return jnp.clip(factor * difference, -4, 4)
-
-    def repulsions(difference: Array) -> Array:
-        squared = jnp.sum(difference**2, axis=-1, keepdims=True)
-        factor = 2 * repulsion * b / ((0.001 + squared) * (1 + a * squared**b))
-        return jnp.clip(factor * difference, -4, 4)
-
     def epoch(number: Array, before: Array) -> Array:
-        rate = jnp.where(moves, learning_rate * (1 - number.astype(start.dtype) / epochs), 0)
-        streams = _scramble(cohorts + _scramble(seed + number.astype(jnp.uint32)))
+        rate = jnp.where(moves, settings.rate(number.astype(start.dtype)), 0)
+        streams = scramble(cohorts + scramble(seed + number.astype(jnp.uint32)))
 
         def take_step(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             own, push = state
             tails = partners[step, number % _PHASES * _PHASE_STRIDE % _PHASES]
-            own += _PULL * rate * attraction(own - before[tails])
+            own += _PULL * rate * settings.attraction(own - before[tails])
             draws = (step * negative_samples + jnp.arange(negative_samples)).astype(jnp.uint32)
-            bits = _scramble(streams[:, None] + draws[None] * np.uint32(0x9E3779B9))
-            others = members[_high_product(bits, member_count.astype(jnp.uint32))]
+            others = members[pick(streams[:, None], draws[None], member_count)]
             repels = (others != vertices[:, None])[..., None]
-            return own, push + jnp.sum(repulsions(own[:, None] - before[others]), 1, where=repels)
+            pushes = settings.repulsions(own[:, None] - before[others])
+            return own, push + jnp.sum(pushes, 1, where=repels)
 
         state = before, jnp.zeros_like(before)
         own, push = lax.fori_loop(0, len(partners), take_step, state)
         return own + jnp.clip(rate * push, -_MOST_SHOVE, _MOST_SHOVE)
 
-    return [lax.fori_loop(0, epochs, epoch, start)]
+    return [lax.fori_loop(0, settings.epochs, epoch, start)]
 
 
 _partners = Op("partners", results=_partners_results, reference=_partners_reference)

@@ -73,6 +73,12 @@ struct Forces {
   JAXOPS_HD T Shove(T rate, T push) const { return Limit(rate * push, most_shove); }
 };
 
+// As LayoutSettings in jaxops/_umap/layout.py.
+struct Settings {
+  int64_t epochs, negative_samples;
+  double a, b, learning_rate, repulsion;
+};
+
 // A cohort's repellers in one epoch.
 struct Repellers {
   uint32_t stream, choices;

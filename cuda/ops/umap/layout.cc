@@ -19,6 +19,7 @@ void Resize(const Device& device, int64_t rows, const T* from, int64_t from_widt
 }  // namespace
 
 void Layout::Run(const Device& device, Arena arena) const {
+  const auto [epochs, negative_samples, a, b, learning_rate, repulsion] = settings;
   if (epochs < 1) throw std::invalid_argument("needs an epoch, got " + std::to_string(epochs));
   const Scratch scratch = TakeScratch(device, arena);
   const int64_t vertices = start.dim(0), dims = start.dim(1),

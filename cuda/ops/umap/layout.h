@@ -14,8 +14,7 @@ struct Layout {
   Array members;       // (vertices): the vertices that take part, first
   Array member_count;  // ()
   Array seed;          // ()
-  int64_t epochs, negative_samples;
-  double a, b, learning_rate, repulsion;
+  umap::Settings settings;
   Array embedding;  // (vertices, dims)
 
   struct Scratch {

@@ -3,6 +3,7 @@
 #include "ops/umap/memberships.h"
 
 #include "common/driver.h"
+#include "ops/umap/strengths.h"
 
 namespace jaxops {
 namespace {
@@ -11,29 +12,6 @@ JAXOPS_HD int64_t Find(const int32_t* values, int64_t count, int64_t wanted) {
   int64_t i = 0;
   while (i < count && values[i] != wanted) ++i;
   return i;
-}
-
-// Turns distances into strengths exp(-(distance - nearest) / sigma) that add up to `target`.
-template <class T>
-JAXOPS_HD void ToStrengths(T* values, int64_t count, T target) {
-  T nearest = kInfinity<T>, mean = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    if (values[i] > 0) nearest = Min(nearest, values[i]);
-    mean += std::abs(values[i]) / (count + 1);  // The row itself counts, at distance 0.
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    values[i] = values[i] > nearest ? (values[i] - nearest) / mean : 0;
-  }
-  // Sigma is in units of the mean, so no scale of the data is special. UMAP's floor is a
-  // thousandth.
-  T low = 1e-3, high = 1e7;
-  for (int step = 0; step < 8 * static_cast<int>(sizeof(T)); ++step) {
-    const T sigma = std::sqrt(low * high);
-    T sum = 0;
-    for (int64_t i = 0; i < count; ++i) sum += std::exp(-values[i] / sigma);
-    (sum > target ? high : low) = sigma;
-  }
-  for (int64_t i = 0; i < count; ++i) values[i] = std::exp(-values[i] / high);
 }
 
 template <class T>
@@ -60,7 +38,7 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
     for (int64_t i = count; i < width; ++i) own_tails[i] = -1;
     const bool lacks_self = Find(indices + row * columns, columns, row) == columns;
     const T size = n_neighbors > 0 ? n_neighbors : columns + lacks_self;
-    ToStrengths(strengths + row * width, count, std::log2(size));
+    umap::ToStrengths(strengths + row * width, count, std::log2(size));
   });
 
   ForEach(device, rows * width, [=] JAXOPS_HD(int64_t edge) {

@@ -1,0 +1,31 @@
+// How strongly a row holds on to each of its neighbours.
+#pragma once
+
+#include "common/portable.h"
+
+namespace jaxops::umap {
+
+// Turns distances into strengths exp(-(distance - nearest) / sigma) that add up to `target`.
+template <class T>
+JAXOPS_HD void ToStrengths(T* values, int64_t count, T target) {
+  T nearest = kInfinity<T>, mean = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (values[i] > 0) nearest = Min(nearest, values[i]);
+    mean += std::abs(values[i]) / (count + 1);  // The row itself counts, at distance 0.
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = values[i] > nearest ? (values[i] - nearest) / mean : 0;
+  }
+  // Sigma is in units of the mean, so no scale of the data is special. UMAP's floor is a
+  // thousandth.
+  T low = 1e-3, high = 1e7;
+  for (int step = 0; step < 8 * static_cast<int>(sizeof(T)); ++step) {
+    const T sigma = std::sqrt(low * high);
+    T sum = 0;
+    for (int64_t i = 0; i < count; ++i) sum += std::exp(-values[i] / sigma);
+    (sum > target ? high : low) = sigma;
+  }
+  for (int64_t i = 0; i < count; ++i) values[i] = std::exp(-values[i] / high);
+}
+
+}  // namespace jaxops::umap

@@ -63,9 +63,17 @@ class RowSplit(NamedTuple):
     def place(self, x: Any, spec: PartitionSpec) -> Array:
         sharding = NamedSharding(self.mesh, spec)
         if isinstance(self.mesh, Mesh) and not isinstance(x, jax.core.Tracer):
-            return jax.device_put(x, sharding)
+            return _put(x, sharding)
         is_explicit = self.axes[0] in self.mesh.explicit_axes
         return (jax.sharding.reshard if is_explicit else lax.with_sharding_constraint)(x, sharding)
+
+
+def _put(x: Any, sharding: NamedSharding) -> Array:
+    is_local = isinstance(x, np.ndarray) or x.is_fully_addressable
+    if sharding.is_fully_addressable or not is_local or isinstance(jnp.zeros(()), jax.core.Tracer):
+        return jax.device_put(x, sharding)
+    # device_put would gather every process's copy to compare them, and take NaN for a difference.
+    return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
 
 def row_axes(x: Any) -> tuple[str, ...]:

@@ -81,13 +81,19 @@ def test_the_reference_goes_round_too():
 
 @pytest.mark.parametrize(
     ("shape", "k", "queries"),
-    [((0, 3), 2, None), ((9, 0), 2, None), ((16, 3), 0, None), ((0, 3), 2, 4), ((64, 3), 2, 0)],
+    [
+        *(((0, 3), 2, queries) for queries in (None, 4)),
+        *(((9, 0), 2, queries) for queries in (None, 4)),
+        ((16, 3), 0, None),
+        ((64, 3), 2, 0),
+    ],
 )
-def test_nothing_to_search(shape, k, queries):
+@both_axis_types
+def test_nothing_to_search(shape, k, queries, axis_type):
     data = np.ones(shape, np.float32)
     queries = None if queries is None else np.ones((queries, shape[1]), np.float32)
     expected = jo.knn(data, k, queries=queries)
-    assert_same_bits(jo.knn(data, k, queries=queries, mesh=mesh_of()), expected)
+    assert_same_bits(jo.knn(data, k, queries=queries, mesh=mesh_of(axis_type)), expected)
 
 
 @pytest.mark.parametrize("current", [False, True], ids=["no current mesh", "current mesh"])

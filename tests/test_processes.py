@@ -27,7 +27,10 @@ def rows_of(process):
 def embed(x, **split):
     key = jax.random.key(0)
     embedding = jo.umap(x, key, n_epochs=9, **split)
-    return embedding, jo.umap_transform(rows_of(2)[:5], x, embedding, key, n_epochs=9, **split)
+    new = rows_of(2)[:5]
+    place = functools.partial(jo.umap_transform, n_epochs=9, **split)
+    placed = place(new, x, embedding, key), place(jax.numpy.asarray(new), x, embedding, key)
+    return embedding, *placed, jax.jit(functools.partial(place, new))(x, embedding, key)
 
 
 def work(process, address, folder):

@@ -47,9 +47,7 @@ class _Block(NamedTuple):
     def from_previous_device(self, split: RowSplit) -> "_Block":
         # Any order of the devices will do, and JAX accepts only the mesh's.
         axes = tuple(axis for axis in split.mesh.axis_names if axis in split.axes)
-        pairs = [(i, (i + 1) % split.size) for i in range(split.size)]
-        # XLA crashes on compiling the transfer of an empty array.
-        return jax.tree.map(lambda x: lax.ppermute(x, axes, pairs) if x.size else x, self)
+        return lax.ppermute(self, axes, [(i, (i + 1) % split.size) for i in range(split.size)])
 
 
 def search_split(
@@ -118,10 +116,20 @@ def _for_each_device(
         x if x is None else split.spread(x) if is_split else split.gather(x, len(x))
         for x, is_split in zip(operands, are_split, strict=True)
     ]
+
+    # jax 0.11.2 crashes on an empty operand of shard_map, so each device makes its own.
+    def run(*blocks: Array | None) -> Neighbors:
+        return body(*map(or_empty, blocks, placed, are_split))
+
+    def or_empty(block: Array | None, x: Array | None, is_split: bool) -> Array | None:
+        if x is None or x.size:
+            return block
+        return jnp.zeros((len(x) // (split.size if is_split else 1), *x.shape[1:]), x.dtype)
+
     axes = set(split.mesh.axis_names) - set(split.mesh.manual_axes)
     return jax.shard_map(
-        body, mesh=split.mesh, in_specs=specs, out_specs=split.spec, axis_names=axes
-    )(*placed)
+        run, mesh=split.mesh, in_specs=specs, out_specs=split.spec, axis_names=axes
+    )(*jax.tree.map(lambda x: x if x.size else None, placed))
 
 
 def _start(split: RowSplit, block_rows: int) -> Array:
@@ -155,7 +163,7 @@ def search_blocks(
     leaves, tree = jax.tree.flatten((_Block(data, where, _start(split, len(data))), queries))
     own, queries = jax.tree.unflatten(tree, vary_alike(leaves))
     searchers = own.rows if queries is None else queries
-    if search.k == 0 or len(searchers) == 0:
+    if 0 in (search.k, len(data), len(searchers)):
         return own.search(search, queries)
     if queries is not None and split.size * len(queries) <= len(data):
         return _search_for_few(search, split, own, queries)
@@ -198,7 +206,7 @@ def _differentiable(
 def _jvp(
     search: Search, split: RowSplit, operands: Sequence[Array], tangents: Sequence[Array]
 ) -> tuple[Array, Array]:
-    distances, indices, data, queries = operands
+    _, indices, data, queries = operands
 
     def measure(data: Array, queries: Array) -> Array:
         # A column at a time, so that the fetched rows take no more room than the queries.
@@ -208,7 +216,7 @@ def _jvp(
             searching = jnp.where(wanted[:, None] >= 0, queries, 0)
             return distance(search.metric, searching, _fetch(split, data, wanted))
 
-        return lax.map(column, indices.T).T if len(data) else jnp.zeros_like(distances)
+        return lax.map(column, indices.T).T
 
     change = jax.jvp(measure, (data, queries), tuple(tangents[2:]))[1]
     return _differentiable(search, split, *operands), change

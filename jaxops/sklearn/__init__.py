@@ -1,0 +1,19 @@
+"""scikit-learn estimators for UMAP and exact neighbours. They need the ``sklearn`` extra."""
+
+from importlib.util import find_spec as _find_spec
+
+for _needed in ("sklearn", "tqdm"):
+    if _find_spec(_needed) is None:
+        raise ModuleNotFoundError(
+            f'jaxops.sklearn needs {_needed}. Install it with pip install "jaxops[sklearn]".',
+            name=_needed,
+        )
+
+from jaxops.sklearn._neighbors import KNeighborsTransformer, NearestNeighbors  # noqa: E402
+from jaxops.sklearn._umap import UMAP  # noqa: E402
+
+__all__ = ["UMAP", "KNeighborsTransformer", "NearestNeighbors"]
+
+# Pickles then name the classes by this module, and the private ones are free to move.
+for _estimator in (UMAP, KNeighborsTransformer, NearestNeighbors):
+    _estimator.__module__ = __name__

@@ -1,0 +1,116 @@
+"""What the estimators share: parameters that they only know by name, and their pickles."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+
+from jaxops._checks import Checks
+
+FORMAT_VERSION = 1
+"""Of the pickled state. docs/sklearn.md describes it, and tests/data holds one of each."""
+
+_METRICS = {
+    **dict.fromkeys(("euclidean", "l2"), "euclidean"),
+    **dict.fromkeys(("manhattan", "l1", "cityblock", "taxicab"), "manhattan"),
+    **{name: name for name in ("sqeuclidean", "cosine", "precomputed")},
+}
+
+
+def only(default: Any, *others: Any) -> Any:
+    """A parameter of the class that ours stands in for, of which we support just these values."""
+    return dataclasses.field(default=default, metadata={"supported": (default, *others)})
+
+
+def resolve_metric(check: Checks, metric: Any, p: Any) -> str:
+    """The name that ``knn`` has for it."""
+    check.choice("metric", metric, [*_METRICS, "minkowski"])
+    if metric != "minkowski":
+        return _METRICS[metric]
+    if not _is_among(p, (1, 2)):
+        raise check.value_error(f"p={p!r} is not supported with 'minkowski'; pass 1 or 2")
+    return "manhattan" if p == 1 else "euclidean"
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    """Its subclasses are dataclasses, whose fields are their parameters."""
+
+    @property
+    def _check(self) -> Checks:
+        return Checks(f"sklearn.{type(self).__name__}")
+
+    def _refuse_unsupported(self) -> None:
+        for field in dataclasses.fields(self):
+            value, supported = getattr(self, field.name), field.metadata.get("supported")
+            if supported and not _is_among(value, supported):
+                raise self._check.value_error(
+                    f"{field.name}={value!r} is not supported; "
+                    f"leave it out, or pass {' or '.join(map(repr, supported))}"
+                )
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """A fit that fails leaves the previous one whole."""
+        before = dict(self.__dict__)
+        try:
+            yield
+        except BaseException:
+            self.__dict__.clear()
+            self.__dict__.update(before)
+            raise
+
+    def _fitted_rows(self) -> Any:
+        """On the device. After unpickling they wait on the host until they are needed."""
+        if isinstance(self._rows, np.ndarray):  # type: ignore[has-type]
+            with jax.enable_x64():
+                self._rows = jnp.asarray(self._rows)  # type: ignore[has-type]
+        return self._rows
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        is_precomputed = _is_among(getattr(self, "metric", None), ("precomputed",))
+        tags.input_tags.pairwise = tags.input_tags.positive_only = is_precomputed
+        if tags.transformer_tags:
+            tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes, matrices = {}, {}
+        for name, value in self.__dict__.items():
+            if isinstance(value, scipy.sparse.csr_matrix):
+                matrices[name] = value.data, value.indices, value.indptr, value.shape
+            elif isinstance(value, jax.Array | tuple | list):
+                attributes[name] = jax.tree.map(_on_host, value)
+            else:
+                attributes[name] = value
+        return {"format_version": FORMAT_VERSION, "attributes": attributes, "matrices": matrices}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("format_version")) != FORMAT_VERSION:
+            raise self._check.value_error(
+                f"this pickle has format version {version!r}, and this release reads version "
+                f"{FORMAT_VERSION}; upgrade jaxops"
+            )
+        self.__dict__.update(state["attributes"])
+        for name, (*parts, shape) in state["matrices"].items():
+            self.__dict__[name] = scipy.sparse.csr_matrix(tuple(parts), shape)
+
+
+def _is_among(value: Any, choices: tuple[Any, ...]) -> bool:
+    return (value is None or np.isscalar(value) or isinstance(value, dict)) and value in choices
+
+
+def _on_host(value: Any) -> Any:
+    is_numeric = isinstance(value, jax.Array) and not jnp.issubdtype(
+        value.dtype, jax.dtypes.extended
+    )
+    return np.asarray(value) if is_numeric else value

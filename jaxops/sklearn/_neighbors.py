@@ -1,0 +1,144 @@
+"""Stand-ins for scikit-learn's ``NearestNeighbors`` and ``KNeighborsTransformer``."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.sparse
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from jaxops._knn.search import knn
+from jaxops.sklearn._estimator import Estimator, only, resolve_metric
+from jaxops.sklearn._inputs import read_rows, to_numpy
+from jaxops.sklearn._sparse import NumPyArray, graph_of, nearest_stored
+
+_MODES = ("connectivity", "distance")
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class _Searcher(Estimator):
+    n_neighbors: int = 5
+    algorithm: str = only("auto", "brute")
+    leaf_size: int = only(30)
+    metric: str = "minkowski"
+    p: float = 2
+    metric_params: dict[str, Any] | None = only(None, {})
+    n_jobs: int | None = only(None, -1)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Copies the rows to the device. There is no index to build, and ``y`` has no use."""
+        check = self._check
+        self._refuse_unsupported()
+        check.integer("n_neighbors", self.n_neighbors, 1)
+        metric = resolve_metric(check, self.metric, self.p)
+        if self.metric != "minkowski" and self.p not in (2, None):
+            raise check.value_error(f"p={self.p!r} goes with metric='minkowski' only; leave it out")
+        with self._fitting():
+            self._rows, _ = read_rows(self, X, metric, fitting=True)
+        self.effective_metric_ = metric
+        self.effective_metric_params_: dict[str, Any] = {}
+        self.n_samples_fit_ = self._rows.shape[0]
+        return self
+
+    def kneighbors(
+        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> tuple[NumPyArray, NumPyArray] | NumPyArray:
+        """The distances and indices of each row's neighbours, by distance and then by index.
+
+        Without ``X``, the fitted rows search each other and leave themselves out.
+        """
+        return_distance = self._check.flag("return_distance", return_distance)
+        distances, indices = self._search(X, n_neighbors)
+        indices = indices.astype(np.intp)
+        return (distances, indices) if return_distance else indices
+
+    def kneighbors_graph(
+        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """``kneighbors`` as a CSR matrix of ones, or of distances with ``mode="distance"``."""
+        return self._graph(X, n_neighbors, mode)
+
+    def _graph(self, X: Any, k: int | None, mode: str, include_self: bool = False) -> Any:
+        self._check.choice("mode", mode, _MODES)
+        distances, indices = self._search(X, k, include_self)
+        values = distances if mode == "distance" else np.ones_like(distances)
+        return graph_of(values, indices, self.n_samples_fit_)
+
+    def _search(
+        self, X: Any, k: int | None, include_self: bool = False
+    ) -> tuple[NumPyArray, NumPyArray]:
+        check_is_fitted(self, "n_samples_fit_")
+        check, metric = self._check, self.effective_metric_
+        queries = None if X is None else read_rows(self, X, metric, fitting=False)[0]
+        leaves_self_out = X is None and not include_self
+        k = check.integer("n_neighbors", self.n_neighbors if k is None else k, 1)
+        if k > self.n_samples_fit_ - leaves_self_out:
+            raise check.value_error(
+                f"each row needs {k} neighbors{' besides itself' if leaves_self_out else ''}, and "
+                f"n_samples_fit = {self.n_samples_fit_}; lower n_neighbors"
+            )
+        if metric == "precomputed" and queries is not None:
+            data, queries, include_self = queries, None, True
+        else:
+            data = self._fitted_rows()
+        if scipy.sparse.issparse(data):
+            return nearest_stored(check, data, k, leave_self_out=leaves_self_out)
+        with jax.enable_x64():
+            found = knn(data, k, queries=queries, metric=metric, include_self=include_self)
+        distances, indices = (to_numpy(check, part).copy() for part in found)
+        if indices[:, -1].min() < 0:
+            raise check.value_error(
+                f"distances from row {indices[:, -1].argmin()} overflow {distances.dtype}; "
+                "scale X down"
+            )
+        return distances, indices
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class NearestNeighbors(_Searcher):
+    """Exact nearest neighbours, with the parameters of scikit-learn's class of this name.
+
+    The metric is Euclidean, squared Euclidean, Manhattan, cosine or precomputed. A value that is
+    not supported raises in ``fit``. There is no search by radius.
+
+    Attributes:
+        effective_metric_: the name that ``jaxops.knn`` has for the metric.
+        n_samples_fit_: the number of fitted rows.
+    """
+
+    radius: float = only(1.0)
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Searcher):  # type: ignore[misc]
+    """Turns rows into their exact neighbour graph, as scikit-learn's class of this name does.
+
+    It is a ``transformer`` for ``scanpy.pp.neighbors``, and a first step for estimators that take
+    ``metric="precomputed"``. A fitted row is its own neighbour. With ``mode="distance"`` that one
+    is not counted, so a row of the graph has ``n_neighbors + 1`` entries.
+    """
+
+    mode: str = "distance"
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._check.choice("mode", self.mode, _MODES)
+        return super().fit(X, y)
+
+    def transform(self, X: Any) -> Any:
+        """A CSR matrix with a row for each of ``X``, and a column for each fitted row."""
+        if X is None:
+            raise self._check.type_error("X is None; for the fitted rows, call fit_transform")
+        return self._graph(X, self._entries(), self.mode)
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Faster than ``fit`` and ``transform``. A row comes before others that equal it."""
+        return self.fit(X, y)._graph(None, self._entries(), self.mode, include_self=True)
+
+    def _entries(self) -> int:
+        return self._check.integer("n_neighbors", self.n_neighbors, 1) + (self.mode == "distance")
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_samples_fit_

@@ -1,0 +1,73 @@
+"""SciPy's sparse matrices: as rows, as distances, and as results."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+import sklearn
+
+from jaxops._checks import Checks
+
+NumPyArray = np.ndarray[Any, Any]
+
+# The dense rows, and the search's scratch.
+_COPIES_ON_DEVICE = 3
+
+
+def densify(check: Checks, matrix: Any, dtype: np.dtype[Any]) -> NumPyArray:
+    rows, columns = matrix.shape
+    size = rows * columns * dtype.itemsize
+    (device,) = jnp.zeros(()).devices()
+    needs = [("the host", _COPIES_ON_DEVICE * size, free_host_bytes())]
+    if limit := (stats := device.memory_stats() or {}).get("bytes_limit"):
+        needs = [
+            ("the host", size, free_host_bytes()),
+            (str(device), _COPIES_ON_DEVICE * size, limit - stats["bytes_in_use"]),
+        ]
+    for place, needed, free in needs:
+        if needed > free:
+            raise check.value_error(
+                f"the sparse X of {rows:,} x {columns:,} must be made dense, which needs "
+                f"{needed / 1e9:,.1f} GB of memory, and {place} has {free / 1e9:,.1f} GB free; "
+                "reduce its columns first, with sklearn.decomposition.TruncatedSVD for instance"
+            )
+    with np.errstate(over="ignore"):
+        return matrix.astype(dtype, copy=False).toarray()
+
+
+def free_host_bytes() -> int:
+    """The kernel's estimate, or less in a container whose limit is lower."""
+    fields = Path("/proc/meminfo").read_text().split()
+    free = 1024 * int(fields[fields.index("MemAvailable:") + 1])
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # No such group, or no limit.
+            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()))
+    return free
+
+
+def nearest_stored(check: Checks, matrix: Any, k: int, *, leave_self_out: bool) -> tuple[Any, Any]:
+    """The ``k`` least distances that each row of a CSR matrix stores, and their columns."""
+    rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+    kept = rows != matrix.indices if leave_self_out else slice(None)
+    rows, columns, distances = rows[kept], matrix.indices[kept], matrix.data[kept]
+    counts = np.bincount(rows, minlength=matrix.shape[0])
+    if counts.min() < k:
+        raise check.value_error(
+            f"each row of the sparse precomputed X must store {k} neighbors"
+            f"{' besides itself' if leave_self_out else ''}, and row {counts.argmin()} has "
+            f"{counts.min()}; store more, or lower n_neighbors"
+        )
+    order = np.lexsort((columns, distances, rows))
+    chosen = order[(np.cumsum(counts) - counts)[:, None] + np.arange(k)]
+    return distances[chosen], columns[chosen]
+
+
+def graph_of(values: NumPyArray, indices: NumPyArray, columns: int) -> Any:
+    """Keeps zeros and the order within each row, as scikit-learn's consumers of graphs expect."""
+    rows, k = indices.shape
+    wants_array = sklearn.get_config().get("sparse_interface") == "sparray"
+    make = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix
+    return make((values.ravel(), indices.ravel(), np.arange(rows + 1) * k), (rows, columns))

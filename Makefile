@@ -13,10 +13,13 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda -type f)
 NATIVE_SOURCES := $(shell find cuda tests/native -type f) benchmarks/cub_select.cu
 GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90a,code=sm_90a
 
-.PHONY: demo llama test test-gpu sanitize benchmark lint format clean
+.PHONY: demo cells llama test test-gpu sanitize benchmark lint format clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/embed.py $(ARGS)
+
+cells: $(VENV)/has-cells
+	$(BIN)/python examples/single_cell.py $(ARGS)
 
 llama: $(VENV)/has-llama
 	$(BIN)/python examples/llama.py $(ARGS)

@@ -1,0 +1,130 @@
+"""Takes cells through PCA, neighbours and UMAP in scanpy, maps new cells, and saves the plot."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scanpy as sc
+from matplotlib.figure import Figure
+
+from jaxops.sklearn import UMAP, KNeighborsTransformer
+
+COMPONENTS = 50
+NEIGHBORS = 15
+
+
+def embed(cells: Any, new: Any, seed: int) -> None:
+    """Sets ``obsm["X_umap"]`` of both. The new cells do not affect the others' places."""
+    sc.pp.pca(cells, n_comps=min(COMPONENTS, min(cells.shape) - 1), random_state=seed)
+    searcher = KNeighborsTransformer(n_neighbors=NEIGHBORS)
+    sc.pp.neighbors(cells, transformer=searcher, use_rep="X_pca")
+    # The graph that scanpy keeps for clustering serves the embedding too.
+    model = UMAP(NEIGHBORS, metric="precomputed", min_dist=0.5, random_state=seed, verbose=True)
+    cells.obsm["X_umap"] = model.fit_transform(cells.obsp["distances"])
+
+    # Centred after the product, so that a sparse matrix stays sparse.
+    axes = cells.varm["PCs"]
+    new.obsm["X_pca"] = new.X @ axes - np.asarray(cells.X.mean(axis=0)) @ axes
+    new.obsm["X_umap"] = model.transform(searcher.transform(new.obsm["X_pca"]))
+
+
+def plot(cells: Any, new: Any, color: str | None, path: Path) -> None:
+    parts = {
+        name: sc.AnnData(obs=part.obs, obsm={"X_umap": part.obsm["X_umap"]})
+        for name, part in [("fitted", cells), ("new", new)]
+    }
+    both = sc.concat(parts, join="outer", label="_part", index_unique="-")
+    figure = Figure(figsize=(14, 6), layout="tight")
+    for axes, (name, part) in zip(figure.subplots(1, 2), parts.items(), strict=True):
+        sc.pl.umap(
+            both,
+            color=color if color in part.obs else "_part",
+            mask_obs=np.asarray(both.obs["_part"] == name),
+            title=f"{part.n_obs:,} {name} cells",
+            size=np.clip(40_000 / both.n_obs, 0.6, 60),
+            na_in_legend=False,
+            frameon=False,
+            ax=axes,
+            show=False,
+        )
+    figure.savefig(path, dpi=130)
+
+
+def read(path: Path) -> Any:
+    try:
+        cells = sc.read_h5ad(path)
+    except (KeyError, OSError, TypeError) as error:
+        raise ValueError(f"Cannot read {path} as an .h5ad file: {error}") from error
+    if cells.X is None:
+        raise ValueError(f"{path} has no matrix X. Copy the layer that you want into it.")
+    return cells
+
+
+def load(options: argparse.Namespace) -> tuple[Any, Any]:
+    """The cells to fit and the new ones, with the same genes in the same order."""
+    cells = read(options.cells) if options.cells else sc.datasets.pbmc68k_reduced()
+    if options.new:
+        new = read(options.new)
+    else:
+        held_out = np.random.default_rng(options.seed).permutation(cells.n_obs) % 5 == 0
+        cells, new = cells[~held_out].copy(), cells[held_out].copy()
+    if cells.n_obs <= NEIGHBORS:
+        raise ValueError(f"There are {cells.n_obs} cells to fit. Give more than {NEIGHBORS}.")
+    if not new.var_names.equals(cells.var_names):
+        if len(missing := cells.var_names.difference(new.var_names)):
+            raise ValueError(
+                f"The new cells lack {len(missing):,} of the genes, such as {missing[0]}. "
+                "Cut both files down to the genes that they share."
+            )
+        if not (cells.var_names.is_unique and new.var_names.is_unique):
+            raise ValueError("Gene names repeat, so they cannot be matched. Make them unique.")
+        new = new[:, cells.var_names].copy()
+    if options.counts:
+        for part in (cells, new):
+            if part.X.min() < 0:
+                raise ValueError("X has negative values, so it is not counts. Leave out --counts.")
+            sc.pp.normalize_total(part, target_sum=1e4)
+            sc.pp.log1p(part)
+    return cells, new
+
+
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "cells", nargs="?", type=Path, help="an .h5ad file (default: scanpy's pbmc68k_reduced)"
+    )
+    parser.add_argument(
+        "--new", type=Path, help="an .h5ad file of cells to map (default: a fifth is held out)"
+    )
+    parser.add_argument("--counts", action="store_true", help="normalise and log raw counts first")
+    parser.add_argument("--color", help="the column of obs to colour the cells by")
+    parser.add_argument("--out", type=Path, default="cells.png", help="(default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args(arguments)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.out.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
+        raise ValueError(f"{options.out} is not the name of a picture. End it in .png or .pdf.")
+    cells, new = load(options)
+    color = options.color or (None if options.cells else "bulk_labels")
+    if color and color not in cells.obs:
+        raise ValueError(f"The cells have no column {color!r}. They have {list(cells.obs)}.")
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    embed(cells, new, options.seed)
+    plot(cells, new, color, options.out)
+    print(f"Embedded {cells.n_obs:,} cells, mapped {new.n_obs:,} more, and wrote {options.out}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        run(parse_arguments(arguments))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -42,6 +42,12 @@ def embed_dataset(
     return embedding.workload(jnp.asarray(points[:count]), labels[:count], umap_learn)
 
 
+def place_fashion(source: str) -> Workload:
+    """Its 10,000 test images, among the 60,000 others."""
+    _, points, labels = data.load(source)
+    return embedding.placing(jnp.asarray(points), labels, 60_000, (0.12, 0.77))
+
+
 def gpu_workloads(fashion: str) -> Table:
     def pixels() -> jnp.ndarray:
         return jnp.asarray(data.load(fashion).points)
@@ -77,6 +83,7 @@ def gpu_workloads(fashion: str) -> Table:
         "knn 100 queries in 1Mx128": lambda: search(normal(MILLION, 128), normal(100, 128)),
         "umap Fashion-MNIST": lambda: embed_dataset(fashion, None, (0.975, 0.13, 0.78)),
         "umap 1Mx50 clusters": lambda: embedding.workload(*data.clusters(MILLION, 50), None),
+        "umap_transform Fashion-MNIST": lambda: place_fashion(fashion),
     }
 
 
@@ -91,6 +98,7 @@ def cpu_workloads(fashion: str) -> Table:
         "knn 1Mx3 normal": lambda: neighbors.workload(normal(MILLION, 3)),
         "umap digits": lambda: embed_dataset("digits", None, (0.987, 0.53, 0.988)),
         "umap Fashion-MNIST 10,000": lambda: embed_dataset(fashion, 10_000, (0.977, 0.28, 0.75)),
+        "umap_transform Fashion-MNIST": lambda: place_fashion(fashion),
     }
 
 

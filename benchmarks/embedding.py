@@ -1,7 +1,7 @@
-"""UMAP with umap-learn's defaults, from data in device memory to the embedding."""
+"""UMAP with umap-learn's defaults, from data in device memory to the embedding or new places."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -42,3 +42,29 @@ def workload(x: Array, labels: Any, umap_learn: tuple[float, float, float] | Non
         return right, str(scores)
 
     return Workload(_contenders(x), judge)
+
+
+def placing(x: Array, labels: Any, fitted: int, umap_learn: tuple[float, float]) -> Workload:
+    """Places the rows after the first ``fitted``, each library in its own embedding of those.
+
+    ``umap_learn`` is its recall and accuracy on them.
+    """
+    old, new, key = x[:fitted], x[fitted:], jax.random.key(0)
+
+    def contenders() -> Iterator[Contender]:
+        embedding, transform = jo.umap(old, key), jax.jit(jo.umap_transform)
+        yield Contender("jaxops", lambda: (embedding, transform(new, old, embedding, key)))
+        if not harness.on_gpu() and harness.installed("umap"):
+            from umap.umap_ import UMAP
+
+            model = cache(lambda: UMAP().fit(np.asarray(old)))
+            yield Contender(
+                "umap-learn", lambda: (model().embedding_, model().transform(np.asarray(new)))
+            )
+
+    def judge(result: Any) -> tuple[bool, str]:
+        embedding, placed = result
+        scores = quality.of_placed(old, embedding, labels[:fitted], new, placed, labels[fitted:])
+        return bool((np.add(scores, ALLOWED_LOSS[1:]) >= umap_learn).all()), str(scores)
+
+    return Workload(contenders(), judge)

@@ -28,6 +28,12 @@ def in_mesh_of(*operands: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh)
 
 
+def look_up(table: Array, indices: Array) -> Array:
+    """``table[indices]``, also where ``vmap`` maps only the indices along an explicit axis."""
+    sharding = jax.typeof(indices).sharding
+    return table.at[indices].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+
 def split_of(x: Array) -> tuple[Any, ...]:
     """For each dimension, the explicit mesh axes that split it."""
     spec = tuple(jax.typeof(x).sharding.spec)

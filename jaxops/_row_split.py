@@ -56,6 +56,17 @@ class RowSplit(NamedTuple):
         """
         return self.spread(x) if isinstance(self.mesh, Mesh) else x
 
+    def share(self, operands: Any) -> Any:
+        """Copies to the mesh's devices what is tied to others, which ``jit`` would refuse."""
+
+        def move(x: Any) -> Any:
+            is_tied = isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.committed
+            if is_tied and isinstance(self.mesh, Mesh) and x.devices() != {*self.mesh.devices.flat}:
+                return self.place(x, PartitionSpec())
+            return x
+
+        return jax.tree.map(move, operands)
+
     def gather(self, x: Array, rows: int) -> Array:
         """The inverse of ``spread``, with the result on every device."""
         return self.place(x, PartitionSpec())[:rows]
@@ -82,11 +93,29 @@ def row_axes(x: Any) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
 
 
+def free_axes(mesh: Mesh | AbstractMesh) -> set[str]:
+    """Those that neither a ``shard_map`` nor the batch of a ``vmap`` around the call has taken."""
+
+    def is_free(axis: str) -> bool:
+        # JAX tells of vmap's axes only by refusing them.
+        try:
+            probe = jax.shard_map(
+                lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names={axis}
+            )
+            jax.eval_shape(probe)
+        except ValueError:
+            return False
+        return True
+
+    return {*mesh.auto_axes, *filter(is_free, mesh.explicit_axes)}
+
+
 def find_split(check: Checks, mesh: Any, axis_name: Any, *operands: Any) -> RowSplit | None:
     """The split that the caller names, or else that of the first operand whose type has one."""
     if mesh is None and axis_name is None:
         x = next(filter(row_axes, operands), None)
-        return None if x is None else RowSplit(jax.typeof(x).sharding.mesh, row_axes(x), False)
+        split = None if x is None else RowSplit(jax.typeof(x).sharding.mesh, row_axes(x), False)
+        return split if split and free_axes(split.mesh) >= set(split.axes) else None
     current = jax.sharding.get_abstract_mesh()
     if mesh is not None and (not isinstance(mesh, Mesh | AbstractMesh) or mesh.empty):
         raise check.type_error(f"mesh must be a Mesh with axes, got {mesh!r}; use jax.make_mesh")
@@ -109,7 +138,12 @@ def find_split(check: Checks, mesh: Any, axis_name: Any, *operands: Any) -> RowS
         raise check.value_error(
             f"axis_name={axes} mixes types of axes in {mesh}; name axes of one AxisType"
         )
-    return RowSplit(mesh, axes, True)
+    split = RowSplit(mesh, axes, True)
+    if not split.is_manual and not free_axes(mesh) >= set(axes):
+        raise check.value_error(
+            f"the rows cannot be split along {axes}, since vmap's batch is; name another axis"
+        )
+    return split
 
 
 def matrix_for(split: RowSplit | None, check: Checks, name: str, value: Any) -> Any:

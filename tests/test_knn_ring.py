@@ -115,9 +115,9 @@ def test_an_explicit_sharding_needs_no_arguments(data_spec, query_spec, current)
     mesh, data, where = mesh_of(AxisType.Explicit, a=4, b=2), points(64, 4), np.arange(64) % 5 > 0
     queries = None if query_spec is None else points(24, 4)
     expected = oracles.knn(data, 3, queries, where=where)
-    searchers = data = put(data, mesh, *data_spec)
+    data = put(data, mesh, *data_spec)
     if query_spec is not None:
-        searchers = queries = put(queries, mesh, *query_spec)
+        queries = put(queries, mesh, *query_spec)
 
     def search(data, queries):
         return jo.knn(data, 3, queries=queries, where=where)
@@ -125,7 +125,8 @@ def test_an_explicit_sharding_needs_no_arguments(data_spec, query_spec, current)
     with jax.set_mesh(mesh if current else None):
         for found in (search(data, queries), jax.jit(search)(data, queries)):
             assert_exact(found, expected)
-            assert jax.typeof(found.indices).sharding.spec[0] == (*searchers.sharding.spec, None)[0]
+            # JAX would refuse to index or sort lists that are explicitly split.
+            assert found.indices.sharding.is_fully_replicated
 
 
 @both_axis_types
@@ -181,6 +182,66 @@ def test_vmap(axis_type):
     assert_same_bits(found, jax.vmap(lambda x: jo.knn(x, 3))(batch))
 
 
+KEYS = jax.random.key_data(jax.random.split(jax.random.key(0), 4))
+
+
+def quick_umap(x, key=KEYS[0], **options):
+    return jo.umap(x, key, n_neighbors=4, n_epochs=0, init="random", **options)
+
+
+def start_of(new, x):
+    return jo.umap_transform(new, x, points(16, 2), KEYS[0], n_epochs=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "batch_spec", "row_axis"),
+    [
+        (lambda x, _: jo.knn(x, 3), points(64).reshape(4, 16, 5), ("a", "b"), None),
+        (lambda x, _: quick_umap(x), points(64).reshape(4, 16, 5), ("a", "b"), None),
+        (lambda q, x: jo.knn(x, 3, queries=q[None]), points(4), ("a",), "a"),
+        (lambda q, x: jo.knn(x, 3, queries=q[None]), points(4), ("a",), "b"),
+        (lambda key, x: quick_umap(x, key), KEYS, ("a",), "a"),
+        (lambda q, x: start_of(q[None], x), points(4), ("a",), None),
+        (lambda q, x: start_of(q[None], x), points(4), ("a",), "b"),
+        (
+            lambda x, _: jo.fuzzy_graph(jo.knn(x, 3), labels=np.arange(16) % 3 - 1),
+            points(64).reshape(4, 16, 5),
+            ("a",),
+            None,
+        ),
+    ],
+)
+def test_vmap_along_an_explicit_axis(function, batch, batch_spec, row_axis):
+    def mapped(batch, x):
+        return jax.vmap(lambda element: function(element, x))(batch)
+
+    mesh, expected = mesh_of(AxisType.Explicit, a=2, b=2), mapped(batch, points(16))
+    operands = put(batch, mesh, *batch_spec), put(points(16), mesh, row_axis)
+    assert_close(mapped(*operands), expected, 1e-5)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(mapped)(*operands), expected, 1e-5)
+
+
+def test_the_axis_of_a_batch_cannot_be_named_for_the_rows():
+    mesh = mesh_of(AxisType.Explicit)
+    with pytest.raises(ValueError, match=r"knn: .*\('rows',\), since vmap's batch is"):
+        jax.vmap(lambda x: jo.knn(x, 1, mesh=mesh))(put(points(64).reshape(8, 8, 5), mesh, "rows"))
+
+
+@both_axis_types
+def test_operands_that_are_tied_to_another_device_follow_the_rows(axis_type):
+    def calls(x, where, labels, embedding, key, **split):
+        return (
+            jo.knn(x, 3, where=where, **split),
+            quick_umap(x, key, where=where, labels=labels, **split),
+            jo.umap_transform(x + 1, x, embedding, key, n_epochs=3, **split),
+        )
+
+    operands = points(24), np.arange(24) > 2, np.arange(24) % 2, points(24, 2), KEYS[0]
+    operands = jax.device_put(operands, jax.devices("cpu")[7])
+    assert_same_bits(calls(*operands, mesh=mesh_of(axis_type, rows=4)), calls(*operands))
+
+
 @both_axis_types
 @pytest.mark.parametrize("queries", [None, 3, 40])
 def test_gradients_are_one_devices(axis_type, queries):
@@ -223,20 +284,21 @@ def most_rows_held(text):
 
 
 @both_axis_types
-def test_blocks_go_round_and_nothing_is_gathered(axis_type):
+def test_blocks_go_round_and_the_data_is_not_gathered(axis_type):
     text = compiled_text(functools.partial(jo.knn, k=5), axis_type)
     assert 'custom_call_target="jaxops_knn"' in text
-    assert received(text) == {"collective-permute": {BLOCK, ()}}
+    lists = {"all-gather": {(ROWS, 5)}} if axis_type == AxisType.Explicit else {}
+    assert received(text) == {"collective-permute": {BLOCK, ()}} | lists
     assert most_rows_held(text) == ROWS // 8
 
 
 @both_axis_types
-def test_a_gradient_gathers_nothing(axis_type):
+def test_a_gradient_gathers_no_data(axis_type):
     def loss(data, **named):
         return jo.knn(data, 5, **named).distances.sum()
 
     text = compiled_text(jax.grad(loss), axis_type)
-    assert set(received(text)) == {"collective-permute"}
+    assert BLOCK in received(text)["collective-permute"]
     assert most_rows_held(text) < ROWS
 
 
@@ -289,7 +351,8 @@ def test_umap_has_one_devices_bits(axis_type, rows, metric):
         embedding = jo.umap(x, key, where=where, labels=labels, **options)
         return embedding, jo.umap_transform(new, x, embedding, key, **options)
 
-    expected, mesh = embed(x), mesh_of(axis_type)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected, mesh = embed(x), mesh_of(axis_type)
     assert_same_bits(embed(x, mesh=mesh), expected)
     if axis_type == AxisType.Explicit and rows % 8 == 0:
         assert_same_bits(jax.jit(embed)(put(x, mesh, "rows")), expected)

@@ -41,7 +41,7 @@ def work(process, address, folder):
         split = {"mesh": mesh} if axis_type == AxisType.Auto else {}
         # Neither process ever makes the other's rows.
         x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("rows")), rows_of(process))
-        search = functools.partial(jo.knn, k=K, **split)
+        search = functools.partial(jo.knn, k=K, mesh=mesh)
         text = jax.jit(search).lower(x).compile().as_text()
         assert received(text) == {"collective-permute": {(ROWS // 4, DIMS), ()}}
         own = [np.vstack([shard.data for shard in part.addressable_shards]) for part in search(x)]

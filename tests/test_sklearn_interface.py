@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import jaxops as jo
 from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors
 from tests.compare import assert_close, assert_same_bits
-from tests.meshes import mesh_of, put
+from tests.meshes import both_axis_types, mesh_of, put
 
 # Small integers, which every dtype holds.
 X = np.random.default_rng(0).integers(30, size=(64, 9)).clip(10).astype(np.float32) - 10
@@ -88,7 +88,9 @@ def test_a_cuda_tensor_stays_on_the_gpu(device, kind):
     tensor = torch_tensor(X, device="cuda")
     fitted = make(kind).fit(tensor)
     assert fitted._rows.devices() == {device}
-    assert_same_bits(answers(fitted, tensor + 1), answers(make(kind).fit(X), X + 1))
+    expected = answers(make(kind).fit(X), X[1:])
+    for new in (tensor[1:], torch_tensor(X[1:]).pin_memory()):  # The first is unaligned.
+        assert_same_bits(answers(fitted, new), expected)
 
 
 @each_kind
@@ -96,7 +98,18 @@ def test_rows_that_are_split_among_devices(kind):
     with jax.default_device(jax.devices("cpu")[0]):
         fitted = make(kind).fit(put(X, mesh_of(AxisType.Explicit), "rows"))
         assert len(fitted._rows.addressable_shards[0].data) == 8
-        assert_same_bits(answers(fitted, X[:5] + 1), answers(make(kind).fit(X), X[:5] + 1))
+        expected = answers(make(kind).fit(X), X[:5] + 1)
+    for new in (X[:5] + 1, jax.device_put(X[:5] + 1, jax.devices("cpu")[3])):
+        assert_same_bits(answers(fitted, new), expected)
+
+
+@each_kind
+@both_axis_types
+def test_sparse_rows_under_a_current_mesh(kind, axis_type):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = answers(make(kind).fit(X), X + 1)
+    with jax.set_mesh(mesh_of(axis_type)):
+        assert_same_bits(answers(make(kind).fit(scipy.sparse.csr_matrix(X)), X + 1), expected)
 
 
 @each_kind

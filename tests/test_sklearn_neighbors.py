@@ -19,6 +19,7 @@ X, NEW = _RNG.normal(size=(120, 7)), _RNG.normal(size=(30, 7))
 METRICS = [
     {},
     {"p": 1},
+    {"metric": "l1", "p": 1},
     *({"metric": name} for name in ("l2", "sqeuclidean", "cosine", "cityblock", "manhattan")),
 ]
 

@@ -116,6 +116,13 @@ def test_every_format_version_opens_whole(device, version):
         assert_same_bits(answers(opened, new)[1], answers(fresh, new)[1])
 
 
+def test_the_state_has_not_changed_without_a_new_version():
+    for name, (opened, _, data, *_) in pickle.loads(stored(FORMAT_VERSION).read_bytes()).items():
+        then, now = (x.__getstate__() for x in (opened, fit(name, opened, data)))
+        for part in ("attributes", "matrices"):
+            assert set(now[part]) == set(then[part]), name
+
+
 def test_a_later_format_is_refused():
     state = small_umap().fit(X).__getstate__() | {"format_version": FORMAT_VERSION + 1}
     with pytest.raises(ValueError, match=f"format version {FORMAT_VERSION + 1}.*upgrade jaxops"):

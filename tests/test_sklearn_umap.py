@@ -85,7 +85,10 @@ def test_labels_pull_classes_apart(device):
 def test_labels_may_be_of_any_kind():
     some = np.where(np.arange(150) % 4 > 0, LABELS, -1)
     names = np.array(["a", "b", "c", -1], object)
-    for same in ([LABELS, names[LABELS].astype(str), LABELS[:, None] * 2**40], [some, names[some]]):
+    for same in (
+        [LABELS, names[LABELS].astype(str), LABELS[:, None] * 2**40],
+        [some, names[some], list(names[some])],
+    ):
         first, *others = (model().fit_transform(X, y) for y in same)
         assert_same_bits(others, [first] * len(others))
 
@@ -115,8 +118,9 @@ def test_starts():
         lambda: (INDICES, DISTANCES),
         lambda: (INDICES[:, 1:], DISTANCES[:, 1:], None),
         lambda: jo.knn(X, 30),
+        lambda: [part[:, ::-1] for part in oracles.knn(X, 30)[::-1]],
     ],
-    ids=["with self", "without self", "Neighbors"],
+    ids=["with self", "without self", "Neighbors", "farthest first"],
 )
 def test_precomputed_knn_is_used_in_place_of_a_search(given):
     other = np.random.default_rng(1).normal(size=X.shape).astype(np.float32)
@@ -189,6 +193,9 @@ def test_verbose_shows_a_bar_and_changes_nothing(capsys):
         ({"precomputed_knn": (INDICES[:9], DISTANCES[:9])}, r"precomputed_knn.*\(150, k\)"),
         ({"precomputed_knn": (INDICES[:, :14], DISTANCES[:, :14])}, "precomputed_knn has 13"),
         ({"precomputed_knn": (INDICES + 1, DISTANCES)}, "precomputed_knn.*to 150"),
+        ({"precomputed_knn": (INDICES, DISTANCES * np.nan)}, "precomputed_knn.*distance of nan"),
+        ({"precomputed_knn": (INDICES, DISTANCES - 1)}, "precomputed_knn.*distance of -1"),
+        ({"init": "pca", "n_components": 7}, "init='pca' gives at most 6"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -21,7 +21,7 @@ from jaxops._knn.lists import keep, nearest
 from jaxops._knn.local import Self, search_locally
 from jaxops._metrics import Metric, distance
 from jaxops._primitive import Implementation
-from jaxops._row_split import RowSplit, row_axes
+from jaxops._row_split import RowSplit, free_axes, row_axes
 
 
 class Search(NamedTuple):
@@ -53,23 +53,19 @@ class _Block(NamedTuple):
 def search_split(
     search: Search, split: RowSplit, data: Any, queries: Any, where: Array | None
 ) -> Neighbors:
-    """Searches whole arrays. The lists are split like the rows that searched."""
-    searchers = data if queries is None else queries
-    rows, count, home = len(data), len(searchers), row_axes(searchers)
+    """Searches whole arrays. The lists stay split only if the caller named an even split."""
+    rows, count = len(data), len(data if queries is None else queries)
     splits_data = split.is_named or bool(row_axes(data))
-    if split.is_named:
-        home = split.axes if split.total(count) == count else ()
     data, queries = jax.tree.map(split.send, (data, queries))
-    return _search_split(search, split, rows, count, home, splits_data, data, queries, where)
+    return _search_split(search, split, rows, count, splits_data, data, queries, split.share(where))
 
 
-@functools.partial(jax.jit, static_argnums=range(6))
+@functools.partial(jax.jit, static_argnums=range(5))
 def _search_split(
     search: Search,
     split: RowSplit,
     rows: int,
     count: int,
-    home: tuple[str, ...],
     splits_data: bool,
     data: Array,
     queries: Array | None,
@@ -84,9 +80,9 @@ def _search_split(
             (whole(data), queries, where),
             are_split=(False, True, False),
         )
-    if home == split.axes:
+    if split.is_named and split.total(count) == count:
         return found
-    return Neighbors(*(split.place(split.gather(x, count), PartitionSpec(home)) for x in found))
+    return Neighbors(*(split.gather(x, count) for x in found))
 
 
 def search_spread(
@@ -126,9 +122,8 @@ def _for_each_device(
             return block
         return jnp.zeros((len(x) // (split.size if is_split else 1), *x.shape[1:]), x.dtype)
 
-    axes = set(split.mesh.axis_names) - set(split.mesh.manual_axes)
     return jax.shard_map(
-        run, mesh=split.mesh, in_specs=specs, out_specs=split.spec, axis_names=axes
+        run, mesh=split.mesh, in_specs=specs, out_specs=split.spec, axis_names=free_axes(split.mesh)
     )(*jax.tree.map(lambda x: x if x.size else None, placed))
 
 

@@ -43,8 +43,9 @@ def knn(
         include_self: without ``queries``, whether a row stands in its own column 0 or is left out.
             Under ``"precomputed"`` the diagonal just competes.
         where: ``(n,)`` bool. Only these rows are found, and without ``queries`` only they search.
-        mesh: splits the rows among its devices, which pass their blocks round a ring. Rows with
-            an ``Explicit`` sharding need neither this nor ``axis_name``.
+        mesh: splits the rows among its devices, which pass their blocks round a ring. The lists
+            are split alike. Rows with an ``Explicit`` sharding go round without this or
+            ``axis_name``, and every device then gets all the lists.
         axis_name: the axis or axes to split the rows along, by default all of ``mesh``. Without
             ``mesh`` it names axes of the current one. Inside a ``shard_map`` over them, the arrays
             are each device's own rows, and the indices count those of all.

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
-from jaxops._batches import in_mesh_of
+from jaxops._batches import in_mesh_of, look_up
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors
 from jaxops._knn.local import Self
@@ -107,7 +107,9 @@ def umap(
     key, given = check_key(check, key), _check_init(check, init, shape)
     classes = check_classes(check, labels, target_weight, rows)
     mask = check.where(where, rows)
-    operands = split.send(data) if split else data, key, given, neighbors, mask, classes
+    operands = data, key, given, neighbors, mask, classes
+    if split:
+        operands = split.send(data), *split.share(operands[1:])
     with in_mesh_of(operands):
         return _embed(
             *operands,
@@ -179,7 +181,7 @@ def _embed(
         )
     else:
         distances, indices = neighbors
-        kept = members[:, None] & members[indices]
+        kept = members[:, None] & look_up(members, indices)
         neighbors = Neighbors(distances, jnp.where(kept, indices, -1))
     graph = build_graph(neighbors, classes, n_neighbors, implementation)
     graph = graph._replace(weights=graph.weights.astype(x.dtype))

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
-from jaxops._batches import in_mesh_of, whole
+from jaxops._batches import in_mesh_of, look_up, whole
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors
 from jaxops._knn.lists import keep, nearest
@@ -99,6 +99,8 @@ def umap_transform(
         epochs=settings.epochs // 3, learning_rate=settings.learning_rate / 4
     )
     key = check_key(check, key)
+    if split:
+        points, key = split.share((points, key))
     members = jnp.isfinite(points).all(axis=1)
     others = max(min(n_neighbors - 1, len(data)), 1)
     if neighbors is None:
@@ -142,10 +144,10 @@ def _transform(
     if distances.dtype == jnp.float64:
         # Their last bits depend on the method of search, and so on the number of new rows.
         distances = lax.reduce_precision(distances, exponent_bits=11, mantissa_bits=23)
-    usable = (indices >= 0) & (indices < len(members)) & members[indices] & jnp.isfinite(distances)
     # With the ignored rows taken out, they do not even change the random numbers.
-    ranks = jnp.cumsum(members, dtype=jnp.int32) - 1
-    found = nearest(keep(Neighbors(distances, ranks[indices]), usable), n_neighbors - 1)
+    ranks = look_up(jnp.where(members, jnp.cumsum(members, dtype=jnp.int32) - 1, -1), indices)
+    usable = (indices >= 0) & (indices < len(members)) & (ranks >= 0) & jnp.isfinite(distances)
+    found = nearest(keep(Neighbors(distances, ranks), usable), n_neighbors - 1)
     # Only their ratios matter, so they fit into the embedding's dtype at any scale.
     scaled, _ = normalise_range(jnp.where(found.indices < 0, 0, found.distances))
     found = found._replace(distances=scaled.astype(embedding.dtype))

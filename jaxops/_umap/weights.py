@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._batches import whole
+from jaxops._batches import look_up, whole
 from jaxops._checks import Checks
 
 UNKNOWN_CLASS = -1
@@ -44,10 +44,11 @@ class Classes(NamedTuple):
     def reweigh(self, heads: Array, tails: Array, weights: Array) -> Array:
         """For a symmetric graph whose ``heads`` are sorted. Its padding has weight 0."""
         labels = self.labels
+        head, tail = look_up(labels, heads), look_up(labels, tails)
+        known = jnp.where(head == tail, weights, weights * self.crossing)
         is_signed = jnp.issubdtype(labels.dtype, jnp.signedinteger)
-        unknown = labels == UNKNOWN_CLASS if is_signed else jnp.zeros(labels.shape, bool)
-        known = jnp.where(labels[heads] == labels[tails], weights, weights * self.crossing)
-        weights = jnp.where(unknown[heads] | unknown[tails], weights * math.exp(-1), known)
+        unknown = (head == UNKNOWN_CLASS) | (tail == UNKNOWN_CLASS) if is_signed else False
+        weights = jnp.where(unknown, weights * math.exp(-1), known)
         # Each row's strongest edge goes back to 1, so that no row comes loose.
         strongest = jnp.zeros_like(weights, shape=labels.shape)
         strongest = strongest.at[heads].max(weights, mode="drop", indices_are_sorted=True)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,9 @@ def resolve_metric(check: Checks, metric: Any, p: Any) -> str:
 class Estimator(BaseEstimator):  # type: ignore[misc]
     """Its subclasses are dataclasses, whose fields are their parameters."""
 
+    if TYPE_CHECKING:
+        _rows: Any = dataclasses.field(init=False)
+
     @property
     def _check(self) -> Checks:
         return Checks(f"sklearn.{type(self).__name__}")
@@ -69,9 +72,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fitted_rows(self) -> Any:
         """On the device. After unpickling they wait on the host until they are needed."""
-        if isinstance(self._rows, np.ndarray):  # type: ignore[has-type]
+        if isinstance(self._rows, np.ndarray):
             with jax.enable_x64():
-                self._rows = jnp.asarray(self._rows)  # type: ignore[has-type]
+                self._rows = jnp.asarray(self._rows)
         return self._rows
 
     def __sklearn_tags__(self) -> Tags:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from sklearn.utils.validation import check_array, check_non_negative, validate_data
 
 from jaxops._batches import whole
@@ -14,6 +15,9 @@ from jaxops._checks import Checks
 from jaxops._umap.weights import UNKNOWN_CLASS
 from jaxops.sklearn._estimator import Estimator
 from jaxops.sklearn._sparse import densify
+
+_DLPACK_HOSTS = (1, 3)  # kDLCPU, and kDLCUDAHost for pinned memory.
+_ALIGNMENT = 256
 
 
 def read_rows(
@@ -37,6 +41,7 @@ def read_rows(
         if isinstance(x, Array):
             x = _check_on_device(check, x)
             validate_data(estimator, x, reset=fitting, skip_check_array=True)
+            x = x if fitting else _beside(x, estimator._rows)
         else:
             options = {"accept_sparse": "csr", "ensure_all_finite": finite}
             x = validate_data(estimator, x, reset=fitting, **options)
@@ -64,6 +69,8 @@ def read_rows(
 def read_labels(check: Checks, y: Any, rows: int) -> np.ndarray[Any, Any]:
     """Numbers the classes from 0. The unknown class stays as it is."""
     labels = to_numpy(check, y)
+    if isinstance(y, list | tuple) and labels.dtype.kind in "SU":
+        labels = np.array(y, object)  # NumPy has turned any -1 among them into text.
     if labels.shape not in ((rows,), (rows, 1)):
         raise check.value_error(
             f"y must have shape {(rows,)}, got {labels.shape}; give one class for each row"
@@ -103,8 +110,22 @@ def _from_dlpack(check: Checks, value: Any) -> Any:
             "pass a dense, contiguous one on a device that JAX has, or a NumPy array"
         ) from error
     # An import is tied to its device, and would keep the work on the CPU where there is a GPU.
-    (device,) = x.devices()
-    return jnp.asarray(np.asarray(x)) if device.platform == "cpu" else x
+    if compact.__dlpack_device__()[0] in _DLPACK_HOSTS:
+        return jnp.asarray(np.asarray(x))
+    # XLA refuses an unaligned buffer, as that of a slice may be.
+    return jax.device_put(x, may_alias=False) if x.unsafe_buffer_pointer() % _ALIGNMENT else x
+
+
+def _beside(x: Array, fitted: Any) -> Array:
+    """Moves ``x`` to the devices of the fitted rows, if each is tied to its own."""
+    if not (isinstance(fitted, Array) and fitted.committed and x.committed):
+        return x
+    if x.devices() == fitted.devices():
+        return x
+    there = fitted.sharding
+    return jax.device_put(
+        x, there.update(spec=PartitionSpec()) if isinstance(there, NamedSharding) else there
+    )
 
 
 def _check_on_device(check: Checks, x: Array) -> Array:

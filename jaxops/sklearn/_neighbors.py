@@ -33,7 +33,8 @@ class _Searcher(Estimator):
         self._refuse_unsupported()
         check.integer("n_neighbors", self.n_neighbors, 1)
         metric = resolve_metric(check, self.metric, self.p)
-        if self.metric != "minkowski" and self.p not in (2, None):
+        agrees = self.p == 1 and metric == "manhattan"
+        if self.metric != "minkowski" and self.p not in (2, None) and not agrees:
             raise check.value_error(f"p={self.p!r} goes with metric='minkowski' only; leave it out")
         with self._fitting():
             self._rows, _ = read_rows(self, X, metric, fitting=True)

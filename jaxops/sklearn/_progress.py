@@ -20,7 +20,7 @@ def stages(title: str, count: int, shown: bool, options: dict[str, Any] | None) 
     if not shown:
         yield lambda _, run: run()
         return
-    with tqdm(total=count, **{"desc": title, "bar_format": _FORMAT, **(options or {})}) as bar:
+    with tqdm(**{"total": count, "desc": title, "bar_format": _FORMAT} | (options or {})) as bar:
 
         def stage(name: str, run: Callable[[], Any]) -> Any:
             bar.set_postfix_str(name)

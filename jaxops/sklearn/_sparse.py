@@ -20,7 +20,7 @@ _COPIES_ON_DEVICE = 3
 def densify(check: Checks, matrix: Any, dtype: np.dtype[Any]) -> NumPyArray:
     rows, columns = matrix.shape
     size = rows * columns * dtype.itemsize
-    (device,) = jnp.zeros(()).devices()
+    device = jnp.zeros(()).addressable_shards[0].device
     needs = [("the host", _COPIES_ON_DEVICE * size, free_host_bytes())]
     if limit := (stats := device.memory_stats() or {}).get("bytes_limit"):
         needs = [

@@ -13,6 +13,7 @@ from sklearn.decomposition import PCA
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
 from jaxops._knn import Neighbors
+from jaxops._knn.lists import nearest
 from jaxops._knn.search import knn
 from jaxops._umap.arguments import check_layout
 from jaxops._umap.embed import umap
@@ -30,6 +31,7 @@ _LAYOUT = (
     *("learning_rate", "negative_sample_rate", "repulsion_strength"),
 )
 _SEEDS = 2**32
+_ROUNDING = 1e-5  # Other libraries' cosine distances fall this far below 0.
 _RandomState = np.random.RandomState | np.random.Generator | None
 
 
@@ -178,6 +180,11 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             )
         points = to_numpy(check, x)
         finite = np.isfinite(points).all(axis=1)
+        if self.n_components > (most := min(finite.sum(), points.shape[1])):
+            raise check.value_error(
+                f"init='pca' gives at most {most} components of this X, and n_components is "
+                f"{self.n_components}; choose another init"
+            )
         start = np.zeros((len(points), self.n_components), np.float32)
         start[finite] = PCA(self.n_components, random_state=int(seed)).fit_transform(points[finite])
         return start
@@ -220,7 +227,14 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 f"precomputed_knn has indices from {indices.min()} to {indices.max()}, and X has "
                 f"{rows} rows; pass the neighbors of X"
             )
-        return Neighbors(jnp.asarray(distances, np.float32), jnp.asarray(indices, np.int32))
+        distances = np.where(indices < 0, np.inf, distances).astype(np.float32)
+        if not (least := distances.min()) >= -_ROUNDING:
+            raise check.value_error(
+                f"precomputed_knn has a distance of {least}; mark an empty place with the index -1"
+            )
+        return nearest(
+            Neighbors(jnp.asarray(distances), jnp.asarray(indices, np.int32)), indices.shape[1]
+        )
 
 
 def _bare(matrix: Any) -> Array:

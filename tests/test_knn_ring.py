@@ -20,6 +20,13 @@ from tests.compare import assert_close, assert_exact, assert_same_bits
 from tests.meshes import both_axis_types, mesh_of, put, received, shapes_in
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """What one device gives is then of the mesh's kind, also where there is a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def points(rows, dims=5, make=hard_data.normal, dtype=np.float32):
     return make(np.random.default_rng(rows), rows, dims).astype(dtype)
 
@@ -351,8 +358,7 @@ def test_umap_has_one_devices_bits(axis_type, rows, metric):
         embedding = jo.umap(x, key, where=where, labels=labels, **options)
         return embedding, jo.umap_transform(new, x, embedding, key, **options)
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected, mesh = embed(x), mesh_of(axis_type)
+    expected, mesh = embed(x), mesh_of(axis_type)
     assert_same_bits(embed(x, mesh=mesh), expected)
     if axis_type == AxisType.Explicit and rows % 8 == 0:
         assert_same_bits(jax.jit(embed)(put(x, mesh, "rows")), expected)

@@ -7,7 +7,7 @@ from jaxops import flax as flax
 from jaxops._attention.cache import KVCache, cached_attention
 from jaxops._attention.dot_product import dot_product_attention
 from jaxops._distances import pairwise_distances
-from jaxops._fuse.report import explain
+from jaxops._explain import explain
 from jaxops._fuse.transform import fuse
 from jaxops._info import Device, Info, info
 from jaxops._knn import Neighbors

@@ -3,6 +3,7 @@
 The ops first run in order, each on memory of its own, which gives what every array should hold.
 The blocks then follow the program's words, as the kernel does. A tile must find its operands right
 both when it starts and when it ends, and in between its share of the results holds rubbish.
+A tile that reads a mailbox starts once all of that has been posted.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 import jaxops as jo
-from jaxops._fuse import coverage, graph, program, transform
+from jaxops import _jaxprs
+from jaxops._fuse import coverage, program, transform
 from jaxops._fuse.plan import plan
 from jaxops._fuse.stretches import Stretch
 
@@ -30,7 +32,7 @@ def simulated(function, arguments, card, rng, damage=None):
     """The results of ``function``, with each stretch simulated on three numbers of blocks."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     jaxpr = transform.rewrite(jaxpr)
-    inner = graph.opened(jaxpr)
+    inner = _jaxprs.opened(jaxpr)
     known = dict(zip(inner.constvars, jaxpr.consts, strict=True))
     known |= zip(inner.invars, jax.tree.leaves(arguments), strict=True)
 
@@ -39,8 +41,8 @@ def simulated(function, arguments, card, rng, damage=None):
 
     for eqn in inner.eqns:
         operands = list(map(read, eqn.invars))
-        if eqn.primitive.name == graph.STRETCH:
-            kernel = Kernel(graph.opened(eqn.params["ops"]), operands, card, damage)
+        if eqn.primitive.name == _jaxprs.STRETCH:
+            kernel = Kernel(_jaxprs.opened(eqn.params["ops"]), operands, card, damage)
             for blocks in (1, 2, card.multiprocessors):
                 results = kernel.run(blocks, rng)
         else:
@@ -71,6 +73,7 @@ def _seen(view, memory, start=None):
 
 
 class Decoded(NamedTuple):
+    reports: bool
     pauses_stream: bool
     first_block: int
     waits: list
@@ -81,6 +84,7 @@ def decode(words):
     while header := words[0] >> 40:
         waits = words[0] >> 32 & 0xFF
         yield Decoded(
+            bool(words[0] & 0x4000),
             bool(words[0] & 0x8000),
             words[0] >> 16 & 0xFFFF,
             [divmod(word, 1 << 32) for word in words[1 : 1 + waits]],
@@ -110,7 +114,9 @@ class Kernel:
         self.caches = {}
         for op in (op for step in self.plan.steps for op in step.ops):
             reads = [_seen(x, truth[x.storage]) for x in op.reads if x]
-            if op.eqn is None:
+            if op.template in ("Send", "Receive"):
+                results = [truth[op.reads[0].storage].view(np.int32)]
+            elif op.eqn is None:
                 results = reads
             elif op.template.endswith("Merge"):
                 results = [reads[-1][: op.writes[0].size].astype(op.writes[0].dtype)]
@@ -134,6 +140,7 @@ class Kernel:
             number = len(self.operands) + self.plan.written[i] if i in self.plan.written else i
             self.buffers[1 + number] = _bytes(operand)
         self.counters = [0] * len(self.steps)
+        self.posted = {x: np.zeros(x.bytes, bool) for x in self.plan.mailboxes}
         running = {self.block(i, blocks): () for i in range(blocks)}
         # Some blocks are far slower than others.
         speeds = dict(zip(running, rng.random(blocks) ** 6 + 1e-9, strict=True))
@@ -151,7 +158,7 @@ class Kernel:
         return [memory.view(x.dtype).reshape(x.shape) for memory, x in arrays][len(self.operands) :]
 
     def is_full(self, wait):
-        return self.counters[wait[0]] == wait[1]
+        return self.posted[wait].all() if wait in self.posted else self.counters[wait[0]] == wait[1]
 
     def block(self, number, blocks):
         """Yields what it waits for, wherever another block may get ahead."""
@@ -167,23 +174,26 @@ class Kernel:
             )
             for op, (reads, writes) in zip(step.prologue, prologue, strict=True):
                 shared[: op.memory_bytes] = RUBBISH
-                yield from self.tile(reads, writes if tiles[0] == 0 else writes[:1], 0, 1)
+                own = [x for x in writes if tiles[0] == 0 or x[1] is shared]
+                yield from self.tile(op, reads, own, 0, 1)
             for tile in tiles:
                 shared[: step.main.memory_bytes] = RUBBISH
-                yield from self.tile(*main, tile, step.main.tiles)
-            self.counters[index] += len(tiles)
+                yield from self.tile(step.main, *main, tile, step.main.tiles)
+            self.counters[index] += len(tiles) * words.reports
 
     def places(self, op, step, shared, addresses):
         def place(x):
             if x.storage in step.local:
                 return x, shared, step.local[x.storage] + x.offset * x.dtype.itemsize
             number, start = next(addresses)
-            assert number < len(self.buffers) - 1 or start >= self.program.counter_bytes
+            if number == len(self.buffers) - 1:
+                assert start >= 128 * len(self.steps), "on the counters"
+                assert (start < self.program.cleared_bytes) == (x.storage in self.posted)
             return x, self.buffers[number], start
 
         return [[place(x) for x in arrays if x] for arrays in (op.reads, op.writes)]
 
-    def tile(self, reads, writes, index, count):
+    def tile(self, op, reads, writes, index, count):
         def check():
             for x, memory, start in reads:
                 bits = f"u{x.dtype.itemsize}"
@@ -194,6 +204,9 @@ class Kernel:
             (memory[start : start + x.storage.bytes][index::count], self.truth[x.storage])
             for x, memory, start in writes
         ]
+        mailboxes = [x.storage for x, *_ in reads if x.storage in self.posted]
+        assert bool(mailboxes) == (op.template == "Receive" or op.constants.get("kWaits", False))
+        yield mailboxes
         check()
         for share, _ in shares:
             share[:] = RUBBISH
@@ -201,3 +214,7 @@ class Kernel:
         check()
         for share, right in shares:
             share[:] = right[index::count]
+        for posted in (self.posted[x.storage] for x, *_ in writes if x.storage in self.posted):
+            assert op.template == "Send" or op.constants["kSends"]
+            assert not posted[index::count].any(), "posted twice"
+            posted[index::count] = True

@@ -67,6 +67,20 @@ def test_a_product_that_ends_with_swiglu(device, rows, inner, gate, dtype):
     assert_same_bits(jo.fuse(function)(*operands), function(*operands))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_message_may_hold_any_bits(any_card, dtype):
+    def function(x, weight, residual):
+        normed, total = jo.add_rms_norm(jo.linear(x, weight), residual)
+        return jo.add_rms_norm(jo.linear(normed, weight), total)
+
+    ones = np.ones((2, 64), jnp.dtype(dtype))
+    # All zeros and all ones are what could be taken for an empty mailbox.
+    residual = np.zeros_like(ones)
+    residual[1].view(np.uint8)[:] = 0xFF
+    operands = 0 * ones, np.ones((64, 64), ones.dtype), residual
+    assert_close(jo.fuse(function)(*operands), [np.float32([[0] * 64, [np.nan] * 64])] * 2)
+
+
 def test_weights_and_caches_may_serve_twice(device):
     def function(x, cache):
         heads = jo.linear(x, jnp.broadcast_to(x[0], (64, 64)))[:, None, None] * 0.125

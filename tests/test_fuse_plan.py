@@ -7,7 +7,8 @@ import pytest
 
 import jaxops as jo
 from examples import llama
-from jaxops._fuse import graph, program, views
+from jaxops import _jaxprs
+from jaxops._fuse import program, views
 from jaxops._fuse.plan import plan
 from jaxops._run_time import cards, compiler
 from tests.compare import assert_same_bits
@@ -40,7 +41,7 @@ def large(layers):
 
 
 def planned(function, *arguments, card=HOPPER):
-    return [plan(graph.opened(x.ops), card) for x in stretches_of(function, *arguments)]
+    return [plan(_jaxprs.opened(x.ops), card) for x in stretches_of(function, *arguments)]
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -61,6 +62,10 @@ def overlap_all(made):
     made.workspace.update(dict.fromkeys(made.workspace, 0))
 
 
+def one_mailbox(made):
+    made.mailboxes.update(dict.fromkeys(made.mailboxes, 0))
+
+
 def wait_for_the_last(made):
     made.steps[0].waits = [len(made.steps) - 1]
 
@@ -71,6 +76,7 @@ def wait_for_the_last(made):
         (None, None),
         (forget_waits, "wrong operand"),
         (overlap_all, "wrong operand"),
+        (one_mailbox, "wrong operand"),
         (wait_for_the_last, "deadlock"),
     ],
 )
@@ -86,11 +92,14 @@ def test_the_simulator_passes_a_llama_and_finds_faults(damage, fault):
         assert_same_bits(run(), one_by_one(function, arguments))
 
 
-def test_a_llama_is_one_kernel_of_five_steps_a_layer():
+def test_a_llama_is_one_kernel_of_six_steps_a_layer():
     (few,), (many,) = (planned(*llama_step(large(n), 1)) for n in (4, 16))
-    assert len(many.steps) - len(few.steps) == 5 * 12
+    assert len(many.steps) - len(few.steps) == 6 * 12
     assert len(many.written) == 2 * 16
     assert many.workspace_bytes == few.workspace_bytes
+    # All else is small enough to be a message.
+    awaited = {many.steps[i].main.name for step in many.steps[9:] for i in step.waits}
+    assert awaited == {"add", "linear + swiglu"}
     # The layers share their code.
     sources = [program.write(x, HOPPER, len(x.buffers), traces=False).source for x in (few, many)]
     assert sources[0].count("using Kind") == sources[1].count("using Kind")
@@ -104,7 +113,7 @@ def test_a_deep_model_is_cut_into_kernels_that_fit(card, rows, dtype):
     for ops, operands, results in stretches:
         buffers = len(operands) + len(results)
         assert 8 * (buffers + 2) <= 4096
-        written = program.write(plan(graph.opened(ops), card), card, buffers, traces=False)
+        written = program.write(plan(_jaxprs.opened(ops), card), card, buffers, traces=False)
         assert written.shared_bytes <= card.shared_bytes
 
 
@@ -144,10 +153,11 @@ def test_a_product_ends_with_the_swiglu_of_its_halves(function, is_joined):
     assert_same_bits(simulated(program, arguments, SMALL, rng), one_by_one(program, arguments))
 
 
-def test_the_stream_pauses_except_between_two_large_weights():
-    (made,) = planned(*llama_step(large(2), 1))
+def test_the_stream_pauses_before_a_report_except_between_two_large_weights():
+    (made,) = planned(*llama_step(large(2), 8))
     words = decode(program.write(made, HOPPER, len(made.buffers), traces=False).words)
-    going = [x.main.name for x, own in zip(made.steps, words, strict=True) if not own.pauses_stream]
+    reporting = [(x, own) for x, own in zip(made.steps, words, strict=True) if own.reports]
+    going = [x.main.name for x, own in reporting if not own.pauses_stream]
     # The last product down is followed by the head.
     assert going == ["linear + swiglu", "linear + swiglu", "linear"]
 

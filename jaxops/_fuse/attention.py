@@ -7,13 +7,14 @@ import numpy as np
 
 from jaxops._fuse.op import WARPS, Builder, Op, axes_of, ceil_div, round_up, tiles_for, type_of
 from jaxops._fuse.views import View
+from jaxops._run_time.cards import Card
 
 _PARTS, _MERGE = "cached_attention", "cached_attention_merge"
 _STEP_KEYS, _BUNDLE = 16, 16
 _MOST_SHORT_GROUP, _MOST_SHORT_DIMS, _MOST_SHORT_PARTS = 8, 128, 16
-_SHORT_STEPS = 2
-"""For each warp, in a full cache. More parts have shorter walks, and take longer to merge."""
-_MOST_PROLOGUE_BYTES = 64 << 10
+_MOST_PROLOGUE_BYTES = 16 << 10
+_MERGE_PIECE = 2
+"""As a step of its own, the merge is quickest with a thread for each word."""
 
 
 class _Call(NamedTuple):
@@ -23,13 +24,42 @@ class _Call(NamedTuple):
     keys: View
     values: View
     lengths: View
-    page_table: View | None
-    new_lengths: View | None
+    page_table: View | None = None
+    new_lengths: View | None = None
+    covers: View | None = None
+
+
+def masked_decode(to: Builder, eqn: Any, *arrays: Any) -> None:
+    covers = to.arranged(arrays[6], arrays[6].is_dense(1))
+    _attention(to, eqn, _Call(*arrays[:6])._replace(covers=covers), arrays[7])
 
 
 def cached_attention(to: Builder, eqn: Any, *arrays: Any) -> None:
-    call, out, static = _Call(*arrays[:8]), arrays[8], dict(eqn.params["static"])
-    (rows, tokens, heads, key_dims), (*_, key_heads, value_dims) = (
+    _attention(to, eqn, _Call(*arrays[:8]), arrays[8])
+
+
+def are_few(tiles: int, card: Card) -> bool:
+    """Whether the other blocks alone can keep the memory busy."""
+    return 3 * tiles <= card.multiprocessors
+
+
+def is_short(query: Any, keys: Any, values: Any, scale: float) -> bool:
+    """Whether cuda/ops/attention/short_decode.cuh takes a call, given no pages and no softcap."""
+    (rows, tokens, heads, key_dims), (*_, key_heads, value_dims) = query.shape, values.shape
+    return bool(
+        query.dtype.itemsize == 2
+        and tokens == 1
+        and heads <= _MOST_SHORT_GROUP * key_heads
+        and max(key_dims, value_dims) <= _MOST_SHORT_DIMS
+        and math.gcd(key_dims, value_dims) % 8 == 0
+        and max(keys.size, values.size) < rows << 31
+        and 1e-30 < scale < 1e30
+    )
+
+
+def _attention(to: Builder, eqn: Any, call: _Call, out: View) -> None:
+    static = {"left": -1, "softcap": 0} | dict(eqn.params["static"])
+    (rows, tokens, _, key_dims), (*_, key_heads, value_dims) = (
         call.query.shape,
         call.value.shape,
     )
@@ -46,20 +76,11 @@ def cached_attention(to: Builder, eqn: Any, *arrays: Any) -> None:
         "kDims": max(64, _power_of_two(max(key_dims, value_dims))),
         "kLeft": left,
     }
-    is_short = (
-        out.dtype.itemsize == 2
-        and tokens == 1
-        and heads <= _MOST_SHORT_GROUP * key_heads
-        and constants["kDims"] <= _MOST_SHORT_DIMS
-        and math.gcd(key_dims, value_dims) % 8 == 0
-        and max(call.keys.size, call.values.size) < rows << 31
-        and call.page_table is None
-        and not static["softcap"]
-        and 1e-30 < static["scale"] < 1e30
-    )
+    short = not (call.page_table or static["softcap"])
+    short &= is_short(call.query, call.keys, call.values, static["scale"])
     seen = min(left + tokens, capacity)
     moved_bytes = rows * seen * key_heads * (key_dims + value_dims) * call.keys.dtype.itemsize
-    (_short if is_short else _any)(to, eqn, call, out, constants, seen, moved_bytes)
+    (_short if short else _any)(to, eqn, call, out, constants, seen, moved_bytes)
 
 
 def _short(
@@ -68,13 +89,17 @@ def _short(
     rows, _, heads, _ = out.shape
     key_heads, dims = constants["kKeyHeads"], constants["kDims"]
     room = min(max(to.card.multiprocessors // (rows * key_heads), 1), _MOST_SHORT_PARTS)
-    parts = min(ceil_div(seen, WARPS * _SHORT_STEPS * _STEP_KEYS), room)
+    # One step for each warp of a full cache, or two if that would take many blocks.
+    parts = ceil_div(seen, WARPS * _STEP_KEYS)
+    parts = min(parts if are_few(rows * key_heads * parts, to.card) else ceil_div(parts, 2), room)
     query, key, value = (to.arranged(x, x.has_whole_pieces(1)) for x in call[:3])
     constants |= {
         "kLeft": seen - 1,
         "kGroup": heads // key_heads,
         "kQueries": rows * heads,
         "kParts": parts,
+        "kIsMasked": call.covers is not None,
+        "kSends": False,
         "kUnitLog2": dict(eqn.params["static"])["scale"] * math.log2(math.e),
     }
     layouts = {
@@ -83,6 +108,7 @@ def _short(
         "NewValue": axes_of(value, 1),
         "Lengths": axes_of(call.lengths),
         "NewLengths": axes_of(call.new_lengths),
+        "Covers": axes_of(call.covers, 1),
     }
     results = View.new([rows * heads * _partial_bytes(parts, dims) // 4], np.float32)
     is_small = results.storage.bytes <= _MOST_PROLOGUE_BYTES
@@ -91,23 +117,36 @@ def _short(
             _PARTS,
             "ShortParts",
             constants | layouts,
-            [query, key, value, call.keys, call.values, call.lengths, call.new_lengths],
+            [
+                query,
+                key,
+                value,
+                call.keys,
+                call.values,
+                call.lengths,
+                call.new_lengths,
+                call.covers,
+            ],
             [results],
             rows * key_heads * parts,
             eqn,
             memory_bytes=heads // key_heads * _partial_bytes(WARPS, dims),
             moved_bytes=moved,
             takes_local=[0, 1, 2],
+            awaits=[0, 1, 2],
+            can_send=True,
         ),
         Op(
             _MERGE,
             "ShortMerge",
-            constants,
+            constants | {"kWaits": False, "kPiece": _MERGE_PIECE},
             [results],
             [out],
-            tiles_for(out.size // 8, to.card),
+            tiles_for(out.size // _MERGE_PIECE, to.card),
             eqn,
-            as_prologue={} if is_small else None,
+            as_prologue={"kPiece": 8} if is_small else None,
+            awaits=[0],
+            can_send=True,
         ),
     ]
 
@@ -116,7 +155,7 @@ def _any(
     to: Builder, eqn: Any, call: _Call, out: View, constants: dict[str, Any], seen: int, moved: int
 ) -> None:
     (rows, tokens, heads, value_dims), static = out.shape, dict(eqn.params["static"])
-    reads = [x and to.arranged(x, x.is_dense()) for x in call]
+    reads = [x and to.arranged(x, x.is_dense()) for x in call[:8]]
     tile_bytes = _BUNDLE * out.dtype.itemsize + 4 * _STEP_KEYS * call.keys.dtype.itemsize
     warp_bytes = tile_bytes * constants["kDims"]
     warps = min(max(to.card.shared_bytes * 2 // 5 // warp_bytes, 1), WARPS)

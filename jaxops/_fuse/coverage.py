@@ -15,7 +15,8 @@ MOST_ELEMENTS = 1 << 18
 _LONGEST_AXIS = 1 << 30
 
 _OURS = ("add_rms_norm", "cached_attention", "linear", "rms_norm", "rope", "swiglu", "take")
-MAIN = frozenset(f"jaxops_{name}" for name in _OURS)
+_DECODE = "jaxops_cached_attention", "jaxops_masked_decode"
+MAIN = frozenset({*(f"jaxops_{name}" for name in _OURS), *_DECODE})
 LIGHT = frozenset({"add", "convert_element_type", "iota", "mul"})
 """XLA would fuse these with its own ops, so they join a kernel only beside one of ``MAIN``."""
 
@@ -36,12 +37,12 @@ def is_view(eqn: Any) -> bool:
 
 def read_in_place(eqn: Any) -> tuple[int, ...]:
     """The operands that must exist before the kernel starts: weights are loaded ahead."""
-    return {"jaxops_linear": (1,), "jaxops_cached_attention": (3, 4)}.get(eqn.primitive.name, ())
+    return (1,) if eqn.primitive.name == "jaxops_linear" else tuple(written_in_place(eqn))
 
 
 def written_in_place(eqn: Any) -> dict[int, int]:
     """For each such operand, the result that takes its buffer."""
-    return {3: 1, 4: 2} if eqn.primitive.name == "jaxops_cached_attention" else {}
+    return {3: 1, 4: 2} if eqn.primitive.name in _DECODE else {}
 
 
 def refusal(eqn: Any) -> str | None:
@@ -73,12 +74,12 @@ def _refusal_of_ours(eqn: Any) -> str | None:
     name, params = name_of(eqn), eqn.params
     if params["implementation"] == "xla":
         return 'implementation="xla"'
-    if params["batch_rank"] and name in ("cached_attention", "linear", "take"):
+    if params["batch_rank"] and (name == "take" or read_in_place(eqn)):
         return "vmap maps it as separate problems"
     x, *rest = in_places([x.aval for x in eqn.invars], params)
     if name == "linear" and math.prod(x.shape[:-1]) > MOST_ROWS:
         return f"more than {MOST_ROWS} rows"
-    if name == "cached_attention":
+    if eqn.primitive.name in _DECODE:
         if math.prod(x.shape[:2]) > MOST_ROWS:
             return f"more than {MOST_ROWS} new tokens"
         # A warp's tiles of keys must fit beside the weights, in the smallest card's shared memory.

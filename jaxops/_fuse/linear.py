@@ -7,9 +7,8 @@ from typing import Any
 
 from jaxops._fuse.op import WARPS, Builder, Op, axes_of, ceil_div, round_up, type_of
 from jaxops._fuse.views import PIECE_BYTES, Storage, View
-from jaxops._run_time.cards import Card
 
-_STAGE_BYTES, _LINE_BYTES = 16 << 10, 128
+_LINE_BYTES = 128
 _MOST_STAGE_GROUPS = 4
 _MOST_TILE_COLUMNS, _MOST_TILE_SUMS = 256, 512
 _RAGGED_COLUMNS = 16
@@ -19,7 +18,7 @@ def linear(to: Builder, eqn: Any, x: View, weight: View, bias: View | None, out:
     bias = bias and to.arranged(bias, bias.is_dense())
     if weight.has_whole_pieces(1):
         x = to.arranged(x, x.has_whole_pieces(len(x.shape) - 1))
-        to.ops.append(_streamed(eqn, [x, weight, bias], out, to.card))
+        to.ops.append(_streamed(eqn, [x, weight, bias], out, to))
         return
     reads = [to.arranged(x, x.is_dense()), weight, bias]
     constants, spacing = _extents(weight, bias, out), PIECE_BYTES // weight.dtype.itemsize
@@ -29,7 +28,7 @@ def linear(to: Builder, eqn: Any, x: View, weight: View, bias: View | None, out:
     to.ops.append(dataclasses.replace(op, takes_local=[0]))
 
 
-def with_gates(ops: Sequence[Op], wanted: Container[Storage], card: Card) -> list[Op]:
+def with_gates(ops: Sequence[Op], wanted: Container[Storage], to: Builder) -> list[Op]:
     """Lets a product end with the swiglu of its two halves, if nothing else reads them."""
     readers = collections.defaultdict(list)
     for op in ops:
@@ -43,9 +42,17 @@ def with_gates(ops: Sequence[Op], wanted: Container[Storage], card: Card) -> lis
         match readers[both.storage]:
             case [Op(template="Gate", reads=[View() as gate, View() as up]) as reader]:
                 if (half := _gate_half(both, gate, up)) is not None:
-                    changed[op] = _streamed(op.eqn, op.reads, reader.writes[0], card, half)
+                    changed[op] = _streamed(op.eqn, op.reads, reader.writes[0], to, half)
                     changed[reader] = None
     return [kept for op in ops if (kept := changed.get(op, op))]
+
+
+def sparing(product: Op, blocks: int, to: Builder) -> Op:
+    """The same product on fewer blocks, unless those would need several tiles each."""
+    if product.template != "Linear" or product.constants["kHalves"] != 1:
+        return product
+    changed = _streamed(product.eqn, product.reads, product.writes[0], to, spared=blocks)
+    return changed if changed.tiles + blocks <= to.card.multiprocessors else product
 
 
 def _gate_half(both: View, gate: View, up: View) -> int | None:
@@ -73,7 +80,12 @@ def _extents(weight: View, bias: View | None, out: View, halves: int = 1) -> dic
 
 
 def _streamed(
-    eqn: Any, reads: Sequence[Any], out: Any, card: Card, gate_half: int | None = None
+    eqn: Any,
+    reads: Sequence[Any],
+    out: Any,
+    to: Builder,
+    gate_half: int | None = None,
+    spared: int = 0,
 ) -> Op:
     (x, weight, bias), halves = reads, 1 if gate_half is None else 2
     constants, size = _extents(weight, bias, out, halves), weight.dtype.itemsize
@@ -83,12 +95,12 @@ def _streamed(
     # Every block gets the same number of tiles.
     groups = ceil_div(constants["kColumns"], group)
     most = min(_MOST_TILE_COLUMNS, _MOST_TILE_SUMS // rows) // (halves * group)
-    tiles = min(groups, round_up(ceil_div(groups, most), card.multiprocessors))
+    tiles = min(groups, round_up(ceil_div(groups, most), to.card.multiprocessors - spared))
     tile_groups = ceil_div(groups, tiles)
 
-    panels = ceil_div(group * depth * size, _STAGE_BYTES)
+    panels = ceil_div(group * depth * size, to.tiling.stage)
     panel = min(round_up(ceil_div(depth, panels), _LINE_BYTES // size), depth)
-    stage_groups = min(_STAGE_BYTES // (group * panel * size), _MOST_STAGE_GROUPS, tile_groups)
+    stage_groups = min(to.tiling.stage // (group * panel * size), _MOST_STAGE_GROUPS, tile_groups)
     # An odd number of fours keeps the rows' sums on different banks.
     tile_columns = round_up(tile_groups, stage_groups) * group | 4
     constants |= {
@@ -100,6 +112,7 @@ def _streamed(
         "kTileColumns": tile_columns,
         "kPanel": panel,
         "kStageColumns": stage_groups * group,
+        "kSends": False,
     }
     return Op(
         "linear" if halves == 1 else "linear + swiglu",
@@ -112,4 +125,7 @@ def _streamed(
         memory_bytes=WARPS * halves * rows * tile_columns * 4,
         stage_bytes=stage_groups * group * panel * size,
         takes_local=[0],
+        awaits=[0],
+        # A message consists of words.
+        can_send=constants["kColumns"] * out.dtype.itemsize % 4 == 0,
     )

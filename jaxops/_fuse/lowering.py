@@ -7,24 +7,26 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxops._fuse import graph, program
-from jaxops._fuse.op import Op
-from jaxops._fuse.plan import Step, plan
+from jaxops import _jaxprs
+from jaxops._fuse import program
+from jaxops._fuse.op import Op, Tiling
+from jaxops._fuse.plan import plan
+from jaxops._fuse.step import Step
 from jaxops._lowering import device_count
 from jaxops._run_time import call, cards, compiler
 from jaxops._trace import labels
 
 
-def one_by_one(ctx: Any, *operands: Any, ops: Any) -> Sequence[Any]:
+def one_by_one(ctx: Any, *operands: Any, ops: Any, **_: Any) -> Sequence[Any]:
     return mlir.lower_fun(jaxpr_as_fun(ops), multiple_results=True)(ctx, *operands)
 
 
-def as_kernel(ctx: Any, *operands: Any, ops: Any) -> Sequence[Any]:
+def as_kernel(ctx: Any, *operands: Any, ops: Any, tiling: Tiling) -> Sequence[Any]:
     if device_count(ctx) > 1:
         # XLA can split the single ops, and would gather all operands of the kernel.
         return one_by_one(ctx, *operands, ops=ops)
     card, buffers = cards.card_for(ctx), len(operands) + len(ctx.avals_out)
-    planned = plan(graph.opened(ops), card)
+    planned = plan(_jaxprs.opened(ops), card, tiling)
     written = program.write(planned, card, buffers, traces=labels.is_tracing())
     steps = [_label(step) for step in planned.steps]
     if not planned.written:
@@ -43,7 +45,7 @@ def as_kernel(ctx: Any, *operands: Any, ops: Any) -> Sequence[Any]:
         pointers=[(call.POINTER_BYTES * (1 + i), i) for i in range(buffers + 1)],
         written=planned.written,
         scratch_bytes=written.scratch_bytes,
-        cleared_bytes=written.counter_bytes,
+        cleared_bytes=written.cleared_bytes,
         cooperative=True,
         attributes=labels.attributes(
             "fused", sum(step.bytes for step in steps), steps, written.records_at
@@ -52,7 +54,7 @@ def as_kernel(ctx: Any, *operands: Any, ops: Any) -> Sequence[Any]:
 
 
 def _label(step: Step) -> labels.Step:
-    name = " + ".join(op.name for op in step.ops)
+    name = step.name
     if step.main.name.startswith("linear") and (weight := step.main.reads[1]):
         name += " {}x{}".format(*weight.shape)
     return labels.Step(name, step.main.tiles, sum(_moved_bytes(op, step) for op in step.ops))

@@ -2,13 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxops._fuse.views import View
 from jaxops._run_time.cards import Card
 
 WORKERS, WARP = 256, 32
 WARPS = WORKERS // WARP
+
+
+class Tiling(NamedTuple):
+    """How a multiprocessor loads weights, in bytes."""
+
+    stage: int = 16 << 10
+    under_way: int = 80 << 10
+    """For the step that it runs."""
+    ahead: int = 32 << 10
+    """For later ones."""
+
+
+USUAL = Tiling()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +34,7 @@ class Type:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     name: str
+    """Empty if it only moves a message."""
     template: str
     constants: dict[str, Type | bool | int | float]
     reads: Sequence[View | None]
@@ -39,6 +53,10 @@ class Op:
     """If one block can quickly do all of it, the constants that then differ."""
     takes_local: Sequence[int] = ()
     """The reads that a prologue may provide."""
+    awaits: Sequence[int] = ()
+    """The reads that may be messages: in shared memory, unless it has the constant ``kWaits``."""
+    can_send: bool = False
+    """Whether the constant ``kSends`` makes its result a message."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -67,8 +85,8 @@ def axes_of(view: View | None, stop: int | None = None) -> Type:
 class Builder:
     """Collects the ops of a stretch."""
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
+    def __init__(self, card: Card, tiling: Tiling) -> None:
+        self.card, self.tiling = card, tiling
         self.ops: list[Op] = []
 
     def copy(self, x: View, out: View, eqn: Any = None) -> View:

@@ -2,16 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._fuse import attention, coverage, linear, small_ops, views
-from jaxops._fuse.op import Builder, Op, round_up
+from jaxops._fuse import attention, coverage, linear, messages, small_ops, views
+from jaxops._fuse.op import USUAL, Builder, Op, Tiling, round_up
+from jaxops._fuse.step import ALIGNMENT, Step
 from jaxops._fuse.views import Storage, View
 from jaxops._primitive import in_places
 from jaxops._run_time.cards import Card
-
-ALIGNMENT = 128
 
 _DESCRIBE: dict[str, Callable[..., None]] = {
     "add": small_ops.arithmetic,
@@ -20,6 +20,7 @@ _DESCRIBE: dict[str, Callable[..., None]] = {
     "convert_element_type": small_ops.convert,
     "iota": small_ops.iota,
     "linear": linear.linear,
+    "masked_decode": attention.masked_decode,
     "mul": small_ops.arithmetic,
     "reshape": small_ops.reshape,
     "rms_norm": small_ops.norm,
@@ -29,57 +30,39 @@ _DESCRIBE: dict[str, Callable[..., None]] = {
 }
 
 
-@dataclasses.dataclass
-class Step:
-    main: Op
-    prologue: list[Op] = dataclasses.field(default_factory=list)
-    local: dict[Storage, int] = dataclasses.field(default_factory=dict)
-    """Where the prologue's results lie in shared memory."""
-    waits: list[int] = dataclasses.field(default_factory=list)
-    """The steps that must have ended, less those that the others imply."""
-
-    @property
-    def ops(self) -> list[Op]:
-        return [*self.prologue, self.main]
-
-    @property
-    def memory_bytes(self) -> int:
-        ends = (at + storage.bytes for storage, at in self.local.items())
-        return max([*ends, *(op.memory_bytes for op in self.ops)])
-
-    def reads(self) -> list[Storage]:
-        return self._global(x for op in self.ops for x in op.reads)
-
-    def writes(self) -> list[Storage]:
-        return self._global(x for op in self.ops for x in op.writes)
-
-    def _global(self, arrays: Iterator[View | None]) -> list[Storage]:
-        return [x.storage for x in arrays if x and x.storage not in self.local]
-
-
 class Plan(NamedTuple):
     steps: list[Step]
     buffers: dict[Storage, int]
     """Operands are numbered first, and then results."""
     written: dict[int, int]
     """For each operand that is updated in place, the result that takes its buffer."""
+    mailboxes: dict[Storage, int]
+    """Where the messages arrive."""
+    mailbox_bytes: int
     workspace: dict[Storage, int]
     """Where everything else lies."""
     workspace_bytes: int
+    tiling: Tiling
 
 
-def plan(jaxpr: Any, card: Card) -> Plan:
+def plan(jaxpr: Any, card: Card, tiling: Tiling = USUAL) -> Plan:
     known = {x: View.new(x.aval.shape, x.aval.dtype) for x in jaxpr.invars}
-    ops, written = _describe(jaxpr, known, card)
+    builder = Builder(card, tiling)
+    written = _describe(jaxpr, known, builder)
     # A cache's later number wins, which is that of the result.
     buffers = {known[x].storage: i for i, x in enumerate([*jaxpr.invars, *jaxpr.outvars])}
-    steps = _with_prologues(linear.with_gates(ops, buffers, card), buffers, card)
-    workspace, workspace_bytes = _place(steps, _order(steps), buffers)
-    return Plan(steps, buffers, written, workspace, workspace_bytes)
+    steps = _with_prologues(linear.with_gates(builder.ops, buffers, builder), buffers, card)
+    _spare_blocks_for_attention(steps, builder)
+    mailboxes, mailbox_bytes = messages.arrange(steps, buffers, card)
+    _set_waits(steps, mailboxes)
+    workspace, workspace_bytes = _place(steps, _ancestors(steps), buffers | mailboxes)
+    return Plan(
+        steps, buffers, written, mailboxes, mailbox_bytes, workspace, workspace_bytes, tiling
+    )
 
 
-def _describe(jaxpr: Any, known: dict[Any, View], card: Card) -> tuple[list[Op], dict[int, int]]:
-    builder, written = Builder(card), {}
+def _describe(jaxpr: Any, known: dict[Any, View], builder: Builder) -> dict[int, int]:
+    written = {}
     for eqn in jaxpr.eqns:
         operands: Sequence[Any] = [known[x] for x in eqn.invars]
         results = views.of_results(eqn, operands[0]) if coverage.is_view(eqn) else None
@@ -92,7 +75,7 @@ def _describe(jaxpr: Any, known: dict[Any, View], card: Card) -> tuple[list[Op],
                 operands = in_places(operands, eqn.params)
             _DESCRIBE[coverage.name_of(eqn)](builder, eqn, *operands, *results)
         known.update(zip(eqn.outvars, results, strict=True))
-    return builder.ops, written
+    return written
 
 
 def _with_prologues(ops: Sequence[Op], buffers: dict[Storage, int], card: Card) -> list[Step]:
@@ -112,39 +95,58 @@ def _with_prologues(ops: Sequence[Op], buffers: dict[Storage, int], card: Card) 
         if (
             not uses
             or any(place not in ops[j].takes_local for j, place in uses)
-            or any(_free_from(host) + result.storage.bytes > room for host in hosts)
+            or any(host.free_from + result.storage.bytes > room for host in hosts)
             # The first host writes the other results, so nothing before it may need them.
             or any(j <= uses[0][0] for x in others if x for j, _ in readers[x.storage])
         ):
             continue
         for host in hosts:
             writes = op.writes if host is hosts[0] else [result, *[None] * len(others)]
-            host.local[result.storage] = _free_from(host)
+            host.local[result.storage] = host.free_from
             constants = op.constants | op.as_prologue
             host.prologue.append(dataclasses.replace(op, constants=constants, writes=writes))
         del steps[i]
     return list(steps.values())
 
 
-def _free_from(step: Step) -> int:
-    """The ops of a step share the start of the memory, and the prologue's results follow."""
-    return round_up(max(step.memory_bytes, small_ops.MOST_MEMORY_BYTES), ALIGNMENT)
+def _spare_blocks_for_attention(steps: Sequence[Step], to: Builder) -> None:
+    """Blocks without a share of the product before it can load their keys in the meantime."""
+    for before, step in itertools.pairwise(steps):
+        if step.main.template == "ShortParts" and attention.are_few(step.main.tiles, to.card):
+            changed = linear.sparing(before.main, step.main.tiles, to)
+            shift = round_up(max(changed.memory_bytes - before.main.memory_bytes, 0), ALIGNMENT)
+            before.main, before.local = changed, {x: at + shift for x, at in before.local.items()}
 
 
-def _order(steps: Sequence[Step]) -> list[set[int]]:
-    """Sets what each step waits for, and gives all the steps that have then ended."""
-    writers = {storage: i for i, step in enumerate(steps) for storage in step.writes()}
+def _set_waits(steps: Sequence[Step], messages: Container[Storage]) -> None:
+    """A full counter also shows what its step had waited for. A message shows only itself."""
+    writers = {x: i for i, step in enumerate(steps) for x in step.writes() if x not in messages}
     ended: list[set[int]] = []
     for step in steps:
         producers = {writers[storage] for storage in step.reads() if storage in writers}
         implied = set[int]().union(*(ended[i] for i in producers))
         step.waits = sorted(producers - implied)
         ended.append(producers | implied)
-    return ended
+
+
+def _ancestors(steps: Sequence[Step]) -> list[set[int]]:
+    """For each step, those that have done all their reading before it writes.
+
+    A whole message proves that of its sender as a counter does, since it is made of what was read.
+    """
+    writers = {x.storage: i for i, step in enumerate(steps) for x in step.main.writes if x}
+    known: list[set[int]] = []
+    before = []
+    for step in steps:
+        producers = {*step.waits, *(writers[x] for x in step.reads() if x in writers)}
+        known.append(producers.union(*(known[i] for i in producers)))
+        # Its tiles watch only their own shares of a message.
+        before.append(set() if step.main.constants.get("kWaits") else known[-1])
+    return before
 
 
 def _place(
-    steps: Sequence[Step], ended: Sequence[set[int]], buffers: dict[Storage, int]
+    steps: Sequence[Step], ended: Sequence[set[int]], placed: Container[Storage]
 ) -> tuple[dict[Storage, int], int]:
     """First fit. Memory is used again by a step that waits, in any case, for all who touch it."""
     users: dict[Storage, set[int]] = collections.defaultdict(set)
@@ -153,7 +155,7 @@ def _place(
             users[storage].add(i)
     places: dict[Storage, int] = {}
     for step, before in zip(steps, ended, strict=True):
-        for storage in (x for x in step.writes() if x not in buffers):
+        for storage in (x for x in step.writes() if x not in placed):
             taken = [(at, at + x.bytes) for x, at in places.items() if not users[x] <= before]
             place = 0
             for start, end in sorted(taken):

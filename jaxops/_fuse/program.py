@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxops._fuse.op import WARP, WORKERS, Op, Type, round_up
-from jaxops._fuse.plan import ALIGNMENT, Plan, Step
+from jaxops._fuse.plan import Plan
+from jaxops._fuse.step import ALIGNMENT, Step
 from jaxops._fuse.views import View
 from jaxops._run_time.cards import Card
 from jaxops._trace.labels import RECORD_BYTES
 
 KERNEL = "jaxops::fuse::Fused"
-THREADS = WORKERS + WARP
-_BYTES_UNDER_WAY, _BYTES_AHEAD = 64 << 10, 32 << 10
-"""For each multiprocessor: of the step that it runs, and of later ones."""
+THREADS = WORKERS + 2 * WARP
 _COUNTER_BYTES, _BARRIER_BYTES, _MOST_STAGES = 128, 16, 32
-_NO_KIND, _PAUSES_STREAM = 0x7FFF, 0x8000
+_REPORTS, _PAUSES_STREAM = 0x4000, 0x8000
 
 _SOURCE = """\
 #define JAXOPS_BLOCK_THREADS {workers}
@@ -46,8 +45,8 @@ class Program(NamedTuple):
     source: str
     words: list[int]
     shared_bytes: int
-    counter_bytes: int
-    """The scratch has the counters, the workspace, and in a trace the tiles' records."""
+    cleared_bytes: int
+    """The scratch has the counters and mailboxes, the workspace, and a trace's records."""
     records_at: int
     scratch_bytes: int
 
@@ -55,27 +54,32 @@ class Program(NamedTuple):
 def write(plan: Plan, card: Card, buffers: int, *, traces: bool) -> Program:
     """``buffers`` counts the operands and the results."""
     counter_bytes = len(plan.steps) * _COUNTER_BYTES
-    records_at = counter_bytes + round_up(plan.workspace_bytes, ALIGNMENT)
+    cleared_bytes = counter_bytes + plan.mailbox_bytes
+    starts = {x: counter_bytes + at for x, at in plan.mailboxes.items()}
+    starts |= {x: cleared_bytes + at for x, at in plan.workspace.items()}
+    awaited = {i for step in plan.steps for i in step.waits}
+    records_at = cleared_bytes + round_up(plan.workspace_bytes, ALIGNMENT)
     records = sum(step.main.tiles for step in plan.steps) if traces else 0
 
     def address(x: View) -> int:
         number, start = plan.buffers.get(x.storage), 0
         if number is None:
-            number, start = buffers, counter_bytes + plan.workspace[x.storage]
+            number, start = buffers, starts[x.storage]
         return (1 + number) << 48 | start + x.offset * x.dtype.itemsize
 
     names, words, first_block = _Names(), [], 0
-    for step, pauses in zip(plan.steps, _pauses(plan, card), strict=True):
+    for number, (step, pauses) in enumerate(zip(plan.steps, _pauses(plan, card), strict=True)):
         arrays: list[View] = []
         calls = [_call(op, step, arrays, names) for op in (step.main, *step.prologue)]
         kind = names.kinds.setdefault(
             f"Kind<{step.main.tiles}, {', '.join(calls)}>", len(names.kinds)
         )
         body = [*(i << 32 | plan.steps[i].main.tiles for i in step.waits), *map(address, arrays)]
-        header = kind | pauses * _PAUSES_STREAM | first_block << 16 | len(step.waits) << 32
+        flags = _REPORTS | pauses * _PAUSES_STREAM if number in awaited else 0
+        header = kind | flags | first_block << 16 | len(step.waits) << 32
         words += [header | (1 + len(body)) << 40, *body]
         first_block = (first_block + step.main.tiles) % card.multiprocessors
-    words.append(_NO_KIND)
+    words.append(0)
 
     layout = _shared_layout(plan, card, len(words)) | {
         "kBuffers": buffers + 2,
@@ -99,11 +103,11 @@ def write(plan: Plan, card: Card, buffers: int, *, traces: bool) -> Program:
     )
     shared_bytes = layout["kStreamAt"] + layout["kStages"] * layout["kStageBytes"]
     scratch_bytes = records_at + records * RECORD_BYTES
-    return Program(source, words, shared_bytes, counter_bytes, records_at, scratch_bytes)
+    return Program(source, words, shared_bytes, cleared_bytes, records_at, scratch_bytes)
 
 
 def _pauses(plan: Plan, card: Card) -> list[bool]:
-    """Whether a block loads no later weights while it runs a step, so that it can report quickly.
+    """Whether a block loads no later weights during a step that reports, so that it can quickly.
 
     Between two weights that are too large for the rings, it matters more to keep the memory busy.
     """
@@ -138,9 +142,10 @@ def _call(op: Op, step: Step, arrays: list[View], names: _Names) -> str:
 
 
 def _shared_layout(plan: Plan, card: Card, words: int) -> dict[str, int]:
-    """The tiles' memory, the words, the barriers, and as many stages as then fit."""
+    """The tiles' memory, the words, the progress, the barriers, and as many stages as then fit."""
     words_at = round_up(max(step.memory_bytes for step in plan.steps), 8)
-    barriers_at = words_at + 8 * words
+    progress_at = words_at + 8 * words
+    barriers_at = round_up(progress_at + 4 + len(plan.steps), 8)
     # The ring's barriers are followed by the loader's pace.
     stream_at = round_up(barriers_at + (_MOST_STAGES + 1) * _BARRIER_BYTES, ALIGNMENT)
     stage_bytes = round_up(
@@ -154,12 +159,13 @@ def _shared_layout(plan: Plan, card: Card, words: int) -> dict[str, int]:
         )
     return {
         "kWordsAt": words_at,
+        "kProgressAt": progress_at,
         "kBarriersAt": barriers_at,
         "kStreamAt": stream_at,
         "kStageBytes": stage_bytes,
         "kStages": stages,
-        "kMostUnderWay": min(round(_BYTES_UNDER_WAY / stage_bytes), stages),
-        "kMostAhead": min(round(_BYTES_AHEAD / stage_bytes), stages),
+        "kMostUnderWay": min(round(plan.tiling.under_way / stage_bytes), stages),
+        "kMostAhead": min(round(plan.tiling.ahead / stage_bytes), stages),
     }
 
 

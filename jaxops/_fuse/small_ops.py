@@ -90,7 +90,7 @@ def norm(
         eqn,
         MOST_MEMORY_BYTES,
     )
-    _add(to, op, {"kTeam": team if rows <= 2 else WARP})
+    _add(to, op, {"kTeam": team if rows <= 2 else WARP}, awaits=[0, 1])
 
 
 def swiglu(to: Builder, eqn: Any, gate: View, up: View, out: View) -> None:
@@ -108,7 +108,7 @@ def swiglu(to: Builder, eqn: Any, gate: View, up: View, out: View) -> None:
     op = Op(
         "swiglu", "Gate", constants, [gate, up], [out], tiles_for(out.size // piece, to.card), eqn
     )
-    _add(to, op, {"kAtOnce": min(ceil_div(out.size, piece * WORKERS), 4)})
+    _add(to, op, {"kAtOnce": min(ceil_div(out.size, piece * WORKERS), 4)}, awaits=[0, 1])
 
 
 def rope(
@@ -138,7 +138,12 @@ def rope(
         "kInverse": bool(static["inverse"]),
     }
     op = Op("rope", "Rope", constants, reads, [out], tiles_for(tasks * heads, to.card), eqn)
-    _add(to, op, {"kGroups": max(min(WORKERS // tasks, heads), ceil_div(heads, _MOST_ROPE_HEADS))})
+    _add(
+        to,
+        op,
+        {"kGroups": max(min(WORKERS // tasks, heads), ceil_div(heads, _MOST_ROPE_HEADS))},
+        awaits=[0],
+    )
 
 
 def _rows(to: Builder, x: View | None, batch: tuple[int, ...]) -> View | None:
@@ -148,6 +153,7 @@ def _rows(to: Builder, x: View | None, batch: tuple[int, ...]) -> View | None:
     return to.arranged(x, x.is_dense(len(batch))).broadcast(batch + x.shape[len(batch) :])
 
 
-def _add(to: Builder, op: Op, as_prologue: dict[str, Any]) -> None:
+def _add(to: Builder, op: Op, as_prologue: dict[str, Any], awaits: list[int]) -> None:
     is_small = op.eqn.outvars[0].aval.size <= _MOST_PROLOGUE_ELEMENTS
-    to.ops.append(dataclasses.replace(op, as_prologue=as_prologue if is_small else None))
+    small = dataclasses.replace(op, as_prologue=as_prologue, awaits=awaits)
+    to.ops.append(small if is_small else op)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
-from jaxops._fuse import coverage, graph, views
+from jaxops import _jaxprs
+from jaxops._fuse import coverage, views
 from jaxops._fuse.views import View
 
 MOST_BUFFERS = 500
@@ -56,7 +57,7 @@ def divide(eqns: Sequence[Any], results: Sequence[Any], debug_info: Any) -> Divi
             if len(group) == 1:
                 reasons[group[0]] = _ALONE
 
-    wanted = {flow.root(x) for x in graph.variables(results)}
+    wanted = {flow.root(x) for x in _jaxprs.variables(results)}
     order = [eqn for eqn in flow.view_eqns if flow.producer(eqn.invars[0]) is None]
     following = collections.defaultdict(list)
     for eqn in flow.view_eqns:
@@ -89,7 +90,7 @@ class _Flow:
                 self.ops.append(eqn)
         self.readers: dict[Any, set[int]] = collections.defaultdict(set)
         for i, eqn in enumerate(self.ops):
-            for root in graph.variables([self.root(x) for x in eqn.invars]):
+            for root in _jaxprs.variables([self.root(x) for x in eqn.invars]):
                 self.readers[root].add(i)
 
     def view(self, x: Any) -> View:

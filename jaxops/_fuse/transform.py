@@ -5,24 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun, new_jaxpr_eqn, no_effects
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._checks import Checks
-from jaxops._fuse import graph, lowering
+from jaxops import _jaxprs
+from jaxops._fuse import lowering
+from jaxops._fuse.op import USUAL, Tiling
 from jaxops._fuse.stretches import Division, Stretch, divide
+from jaxops._static import Static, check_callable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Observer = Callable[[tuple[str, ...], Division], None]
 """Is told of each jaxpr, and of the primitives that it lies within."""
-
-_ENTERED = frozenset(
-    {"checkpoint", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan"}
-    | {"shard_map", "while"}
-)
 
 
 def fuse(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -50,78 +46,41 @@ def fuse(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return fused
 
 
-def check_callable(caller: str, fn: Any) -> None:
-    if not callable(fn):
-        raise Checks(caller).type_error(
-            f"fn must be a function, got {type(fn).__name__}; pass it without calling it"
-        )
-
-
-class Static(tuple[Any, ...]):
-    """The structure of a call's arguments, and the type and value of each leaf but the arrays."""
-
-    @classmethod
-    def split(cls, caller: str, *arguments: Any) -> tuple["Static", list[Any]]:
-        leaves, structure = jax.tree.flatten(arguments)
-        kept = [None if _is_array(x) else (type(x), x) for x in leaves]
-        try:
-            hash(tuple(kept))
-        except TypeError as error:
-            raise Checks(caller).type_error(
-                f"an argument that is no array must be hashable, got {error}; "
-                "bind it with functools.partial"
-            ) from error
-        return cls((structure, *kept)), list(filter(_is_array, leaves))
-
-    def bind(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """``fn`` as a function of the arrays."""
-
-        def of_arrays(*arrays: Any) -> Any:
-            (structure, *kept), rest = self, iter(arrays)
-            args, kwargs = structure.unflatten(next(rest) if x is None else x[1] for x in kept)
-            return fn(*args, **kwargs)
-
-        return of_arrays
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
-
-
 def _call_fused(fn: Callable[..., Any], arrays: Sequence[Array]) -> Any:
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*arrays)
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(rewrite(jaxpr))(*arrays))
 
 
-def rewrite(jaxpr: Any, observe: Observer | None = None, within: tuple[str, ...] = ()) -> Any:
+def rewrite(
+    jaxpr: Any,
+    observe: Observer | None = None,
+    within: tuple[str, ...] = (),
+    tiling: Tiling = USUAL,
+) -> Any:
     """The jaxpr with a primitive for each stretch, also in its loops and branches."""
-    eqns, results = graph.flattened(jaxpr)
-    division = divide(eqns, results, graph.opened(jaxpr).debug_info)
+    eqns, results = _jaxprs.flattened(jaxpr)
+    division = divide(eqns, results, _jaxprs.opened(jaxpr).debug_info)
     if observe:
         observe(within, division)
 
     def equation(item: Any) -> Any:
         if isinstance(item, Stretch):
-            ctx = graph.opened(item.ops).eqns[-1].ctx
-            params = {"ops": item.ops}
+            ctx = _jaxprs.opened(item.ops).eqns[-1].ctx
+            params = {"ops": item.ops, "tiling": tiling}
             return new_jaxpr_eqn(item.operands, item.results, _fused, params, no_effects, ctx=ctx)
-        if item.primitive.name not in _ENTERED:
+        if item.primitive.name not in _jaxprs.ENTERED:
             return item
-        inner = functools.partial(rewrite, observe=observe, within=(*within, item.primitive.name))
-        return item.replace(params={key: _entered(x, inner) for key, x in item.params.items()})
+        inner = (*within, item.primitive.name)
+        return _jaxprs.with_inner(item, lambda x: rewrite(x, observe, inner, tiling))
 
-    return graph.with_body(
-        jaxpr, graph.needed(list(map(equation, division.order)), results), results
+    return _jaxprs.with_body(
+        jaxpr, _jaxprs.needed(list(map(equation, division.order)), results), results
     )
 
 
-def _entered(param: Any, inner: Callable[[Any], Any]) -> Any:
-    if isinstance(param, tuple) and param and all(map(graph.is_jaxpr, param)):
-        return tuple(map(inner, param))
-    return inner(param) if graph.is_jaxpr(param) else param
-
-
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, ops: Any) -> tuple[Any, Any]:
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], *, ops: Any, **_: Any
+) -> tuple[Any, Any]:
     moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
     results, slopes = jax.jvp(
         lambda moved: jaxpr_as_fun(ops)(*(moved.get(i, x) for i, x in enumerate(operands))),
@@ -129,7 +88,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, ops: Any) -> tup
         [moving],
     )
     # An op that follows may have no derivative, so a zero must stay known as one.
-    inner = graph.opened(ops)
+    inner = _jaxprs.opened(ops)
     moves = {inner.invars[i] for i in moving}
     for eqn in inner.eqns:
         if not moves.isdisjoint(eqn.invars):
@@ -140,7 +99,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, ops: Any) -> tup
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, ops: Any) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, ops: Any, **_: Any) -> list[Array | None]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     wanted = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
@@ -152,15 +111,17 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, ops: Any) -> list[Arra
     return [found.get(i) for i in range(len(operands))]
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, ops: Any) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, ops: Any, **_: Any
+) -> tuple[Any, Any]:
     results = _call_fused(jax.vmap(jaxpr_as_fun(ops), tuple(axes)), operands)
     return results, [0] * len(results)
 
 
-_fused = Primitive(graph.STRETCH)
+_fused = Primitive(_jaxprs.STRETCH)
 _fused.multiple_results = True
 _fused.def_impl(functools.partial(xla.apply_primitive, _fused))
-_fused.def_abstract_eval(lambda *_, ops: ops.out_avals)
+_fused.def_abstract_eval(lambda *_, ops, tiling: ops.out_avals)
 ad.primitive_jvps[_fused] = _jvp
 ad.primitive_transposes[_fused] = _transpose
 batching.primitive_batchers[_fused] = _batch

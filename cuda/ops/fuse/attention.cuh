@@ -6,7 +6,7 @@
 #include "ops/attention/decode_merge.cuh"
 #include "ops/attention/decode_part.cuh"
 #include "ops/attention/short_decode.cuh"
-#include "ops/fuse/tile.cuh"
+#include "ops/fuse/messages.cuh"
 #include "ops/transformer/pieces.cuh"
 
 namespace jaxops::fuse {
@@ -16,27 +16,40 @@ template <class S>
 struct ShortParts {
   using T = typename S::T;
   using Results = PartialResults<S::kParts, S::kDims>;
+  using Attention = ShortWarp<T, S::kDims, S::kIsMasked>;
+
+  static constexpr int kTurns = kWorkerWarps * S::kParts;
+  // The registers hold all of a warp's keys while it waits for the query, or none.
+  static constexpr int kSteps = CeilDiv(S::kLeft + 1, kTurns* Attention::Job::kStepKeys);
+  static constexpr int kAhead = kSteps * S::kDims <= 128 ? kSteps : 0;
+
+  struct Early {
+    Attention attention;
+    typename Attention::Tokens ahead[Max(kAhead, 1)];
+  };
 
   const T *query, *new_key, *new_value;
   T *keys, *values;
   const int32_t *lengths, *new_lengths;
+  const float* covers;
   Results* results;  // For each query.
 
   // The lengths may not be written yet. Then this fetches the wrong keys, which does no harm.
   __device__ void Hint() const {
     constexpr int kMostKeys = kMostHintedBytes / (S::kRows * (kKeySlot + kValueSlot) * sizeof(T));
     for (int row = 0; row < S::kRows; ++row) {
-      const int end = Clamp(__ldcg(lengths + S::Lengths::Offset(row)), 0, S::kCapacity);
-      const int begin = Max(end - S::kLeft, 0), count = Min(end - begin, kMostKeys);
+      const int end = S::kIsMasked
+                          ? S::kCapacity
+                          : Clamp(__ldcg(lengths + S::Lengths::Offset(row)), 0, S::kCapacity);
+      const int begin = Max(end - S::kLeft - S::kIsMasked, 0), count = Min(end - begin, kMostKeys);
       const int64_t slot = int64_t{row} * S::kCapacity + begin;
       Prefetch(keys + slot * kKeySlot, count * kKeySlot * sizeof(T));
       Prefetch(values + slot * kValueSlot, count * kValueSlot * sizeof(T));
     }
   }
 
-  __device__ void Run(const Tile& tile) const {
-    const int part = tile.index % S::kParts, head = tile.index / S::kParts;
-    const int row = head / S::kKeyHeads;
+  __device__ Early Begin(const Tile& tile) const {
+    const int head = tile.index / S::kParts, row = head / S::kKeyHeads;
     // A job for this row alone, since the rows may have any stride.
     const ShortDecoding<T> job{
         .query = query + S::Query::Offset(row),
@@ -52,18 +65,27 @@ struct ShortParts {
         .key_dims = S::kKeyDims,
         .value_dims = S::kValueDims,
         .left = S::kLeft,
-        .unit_log2 = S::kUnitLog2};
+        .unit_log2 = S::kUnitLog2,
+        .covers = S::kIsMasked ? covers + S::Covers::Offset(row) : nullptr};
+    Early early{{job, 0, head % S::kKeyHeads}};
+    early.attention.template LoadAhead<kAhead>(Turn(tile), kTurns, early.ahead);
+    return early;
+  }
+
+  __device__ void Run(const Tile& tile, Early& early) const {
+    const int part = tile.index % S::kParts, head = tile.index / S::kParts;
     auto* of_warps = reinterpret_cast<PartialResults<kWorkerWarps, S::kDims>*>(tile.memory);
-    ShortWarp<T, S::kDims>(job, 0, head % S::kKeyHeads)
-        .Run(Warp() * S::kParts + part, kWorkerWarps * S::kParts, of_warps, Warp());
+    early.attention.template Run<kAhead>(Turn(tile), kTurns, of_warps, Warp(), early.ahead);
+    // Not later: once the message is out, the new token's memory may be used again.
+    if (kAhead > 0 && part == 0 && Warp() == kWorkerWarps - 1) early.attention.StoreNew();
     SyncBlock();
     for (int i = threadIdx.x; i < S::kGroup * S::kDims; i += kWorkers) {
       const int member = i / S::kDims, dim = i % S::kDims;
       const auto joined =
-          Joined::Of<kWorkerWarps>(of_warps[member], 0, kWorkerWarps, dim, job.unit_log2);
+          Joined::Of<kWorkerWarps>(of_warps[member], 0, kWorkerWarps, dim, S::kUnitLog2);
       Results& to = results[head * S::kGroup + member];
-      to.sums[part][dim] = joined.sum;
-      if (dim == 0) to.totals[part] = joined.total;
+      Put<S::kSends>(&to.sums[part][dim], joined.sum);
+      if (dim == 0) Put<S::kSends>(&to.totals[part], joined.total);
     }
   }
 
@@ -72,32 +94,67 @@ struct ShortParts {
   static constexpr int kMostHintedBytes = 8 << 20;
   static constexpr int64_t kKeySlot = S::kKeyHeads * S::kKeyDims,
                            kValueSlot = S::kKeyHeads * S::kValueDims;
+
+  __device__ static int Turn(const Tile& tile) {
+    return Warp() * S::kParts + tile.index % S::kParts;
+  }
 };
 
+// It watches its mailbox itself, since shared memory has no room for all parts.
 template <class S>
 struct ShortMerge {
   using T = typename S::T;
+  using Results = PartialResults<S::kParts, S::kDims>;
+  static constexpr bool kWaits = S::kWaits;
 
-  const PartialResults<S::kParts, S::kDims>* results;
+  const Results* results;
   T* out;
 
+  __device__ void Hint() const {
+    if (kWaits) Prefetch(results, S::kQueries * sizeof(Results));
+  }
+
   __device__ void Run(const Tile& tile) const {
-    constexpr int kSize = transformer::kWholePiece<T>;
     tile.ForOwn(S::kQueries * S::kValueDims / kSize, [&](unsigned i) {
-      const auto& own = results[i * kSize / S::kValueDims];
-      // In registers first, by wide loads.
-      PartialResults<S::kParts, kSize> loaded;
-#pragma unroll
-      for (int part = 0; part < S::kParts; ++part) {
-        const auto sums =
-            transformer::Piece<float, kSize>::Load(own.sums[part] + i * kSize % S::kValueDims);
-        loaded.totals[part] = own.totals[part];
-        for (int j = 0; j < kSize; ++j) loaded.sums[part][j] = sums[j];
-      }
-      transformer::Piece<T, kSize>::Of([&](int j) {
-        return Joined::Of<S::kParts>(loaded, 0, S::kParts, j, S::kUnitLog2).result();
-      }).Store(out + i * kSize);
+      const Own own = Load(results[i * kSize / S::kValueDims], i * kSize % S::kValueDims);
+      Put<S::kSends>(out + i * kSize, transformer::Piece<T, kSize>::Of([&](int j) {
+                       return Joined::Of<S::kParts>(own, 0, S::kParts, j, S::kUnitLog2).result();
+                     }));
     });
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kSize = S::kPiece;
+  using Own = PartialResults<S::kParts, kSize>;
+  using Sums = Vector<float, kSize>;
+
+  // Into registers first, by wide loads.
+  __device__ static Own Load(const Results& from, int dim) {
+    Glance<Sums> sums[S::kParts];
+    Glance<Total> totals[S::kParts];
+    for (bool waits = kWaits; waits;) {
+      waits = false;
+      bool is_missing[S::kParts];
+#pragma unroll
+      for (int i = 0; i < S::kParts; ++i) {
+        waits |= is_missing[i] = !sums[i].has_arrived() | !totals[i].has_arrived();
+      }
+      if (!waits) break;
+#pragma unroll
+      for (int i = 0; i < S::kParts; ++i) {
+        if (is_missing[i]) totals[i].At(from.totals + i), sums[i].At(from.sums[i] + dim);
+      }
+    }
+    Own own;
+#pragma unroll
+    for (int i = 0; i < S::kParts; ++i) {
+      const Sums loaded =
+          kWaits ? sums[i].value() : *reinterpret_cast<const Sums*>(from.sums[i] + dim);
+      own.totals[i] = kWaits ? totals[i].value() : from.totals[i];
+      for (int j = 0; j < kSize; ++j) own.sums[i][j] = loaded.at[j];
+    }
+    return own;
   }
 };
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "ops/fuse/column_group.cuh"
+#include "ops/fuse/messages.cuh"
 #include "ops/fuse/stream.cuh"
 #include "ops/transformer/swiglu.cuh"
 
@@ -46,14 +47,25 @@ struct Linear {
     Multiply(columns, stream, sums + Warp() * kWarpSums);
     SyncBlock();
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < kHalfSums; i += kWorkers) {
+    for (unsigned i = threadIdx.x; i < CeilDiv(kHalfSums, kWarp) * kWarp; i += kWorkers) {
       const int row = i / S::kTileColumns, column = begin + i % S::kTileColumns;
-      if (column >= begin + columns) continue;
-      auto result = Finish(sums + i, row, S::kGateHalf, column);
-      if constexpr (S::kHalves == 2) {
-        result = transformer::Gated(result, Finish(sums + i, row, 1 - S::kGateHalf, column));
+      const bool exists = row < S::kRows && column < begin + columns;
+      transformer::Piece<T, 1> result = {};
+      if (exists) {
+        result = Finish(sums + i, row, S::kGateHalf, column);
+        if constexpr (S::kHalves == 2) {
+          result = transformer::Gated(result, Finish(sums + i, row, 1 - S::kGateHalf, column));
+        }
       }
-      result.Store(out + row * S::kColumns + column);
+      T* to = out + row * S::kColumns + column;
+      if constexpr (!S::kSends) {
+        if (exists) result.Store(to);
+      } else if constexpr (kIsNarrow<T>) {
+        const uint32_t own = result.words.at[0], next = __shfl_down_sync(kAllLanes, own, 1);
+        if (exists && i % 2 == 0) Post(to, __byte_perm(own, next, 0x5410));
+      } else {
+        if (exists) Post(to, result.words.at[0]);
+      }
     }
   }
 

@@ -84,24 +84,43 @@ struct Rope {
   const float *frequencies, *residues;
   T* rotated;
 
-  __device__ void Run(const Tile& tile) const {
-    constexpr int kTasks = S::kDims - S::kPairs;
-    const auto bytes = [](const float* from) { return reinterpret_cast<const char*>(from); };
-    tile.ForOwn(S::kTokens * S::kGroups * kTasks, [&](unsigned item) {
-      const unsigned i = item / kTasks / S::kGroups;
-      const transformer::RopeToken<T, 1, CeilDiv(S::kHeads, S::kGroups)> token{
-          x + S::X::Offset(i),
-          rotated + i * S::kHeads * S::kDims,
-          {bytes(frequencies + S::Frequencies::Offset(i)), bytes(residues + S::Residues::Offset(i)),
-           false},
-          S::kHeads,
-          S::kDims,
-          S::kPairs,
-          S::kInterleaved};
-      const auto position = positions[S::Positions::Offset(i)];
-      token.Run(item % kTasks, item / kTasks % S::kGroups, S::kGroups,
-                [&] { return (S::kInverse ? -1.0 : 1.0) * position; });
+  using Token = transformer::RopeToken<T, 1, CeilDiv(S::kHeads, S::kGroups)>;
+  // The angles of a thread's first item.
+  using Early = typename Token::Angles;
+
+  __device__ Early Begin(const Tile& tile) const {
+    const unsigned item = tile.index * kWorkers + threadIdx.x;
+    return kIsOneTurn && item < kItems ? AnglesOf(item) : Early{};
+  }
+
+  __device__ void Run(const Tile& tile, const Early& early) const {
+    tile.ForOwn(kItems, [&](unsigned item) {
+      TokenOf(item).Run(item % kTasks, item / kTasks % S::kGroups, S::kGroups,
+                        [&] { return kIsOneTurn ? early : AnglesOf(item); });
     });
+  }
+
+ private:
+  static constexpr int kTasks = S::kDims - S::kPairs, kItems = S::kTokens * S::kGroups * kTasks;
+  static constexpr bool kIsOneTurn = kItems <= kWorkers;
+
+  __device__ Token TokenOf(unsigned item) const {
+    const auto bytes = [](const float* from) { return reinterpret_cast<const char*>(from); };
+    const unsigned i = item / kTasks / S::kGroups;
+    return {x + S::X::Offset(i),
+            rotated + i * S::kHeads * S::kDims,
+            {bytes(frequencies + S::Frequencies::Offset(i)),
+             bytes(residues + S::Residues::Offset(i)), false},
+            S::kHeads,
+            S::kDims,
+            S::kPairs,
+            S::kInterleaved};
+  }
+
+  __device__ Early AnglesOf(unsigned item) const {
+    const auto position = positions[S::Positions::Offset(item / kTasks / S::kGroups)];
+    return TokenOf(item).AnglesOf(item % kTasks,
+                                  [&] { return (S::kInverse ? -1.0 : 1.0) * position; });
   }
 };
 

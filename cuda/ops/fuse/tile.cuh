@@ -43,16 +43,13 @@ struct Axes {
   }
 };
 
-// The first warp watches the counters, and the last adds to them. The others have time for hints.
-__device__ inline bool GivesHints() { return 0 < Warp() && Warp() < kWorkerWarps - 1; }
-
-// Fetches into the L2 cache, with those warps of all blocks sharing the work.
+// Fetches into the L2 cache, with one warp of each block sharing the work.
 __device__ inline void Prefetch(const void* first, int64_t bytes) {
-  constexpr int kLine = 128, kThreads = kWorkers - 2 * kWarp;
+  constexpr int kLine = 128;
   if (!first) return;
-  const int64_t own = int64_t{blockIdx.x} * kThreads + threadIdx.x - kWarp;
+  const int64_t own = int64_t{blockIdx.x} * kWarp + Lane();
 #pragma unroll 1
-  for (int64_t at = own * kLine; at < bytes; at += int64_t{gridDim.x} * kThreads * kLine) {
+  for (int64_t at = own * kLine; at < bytes; at += int64_t{gridDim.x} * kWarp * kLine) {
     PrefetchToL2(static_cast<const char*>(first) + at);
   }
 }

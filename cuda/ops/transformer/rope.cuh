@@ -38,11 +38,20 @@ struct RopeToken {
   // A task turns kSize pairs, or copies kSize elements from behind the pairs.
   JAXOPS_HD int64_t tasks() const { return (dims - pairs) / kSize; }
 
-  // For up to kMostHeads heads, `head_step` apart. position() is called once the loads are under
-  // way.
+  struct Angles {
+    float cos[kSize], sin[kSize];
+  };
+
   template <class Position>
+  __device__ Angles AnglesOf(int64_t task, Position position) const {
+    return task * kSize < pairs ? AnglesAt(task * kSize, position) : Angles{};
+  }
+
+  // For up to kMostHeads heads, `head_step` apart. get_angles() is called once the loads are under
+  // way.
+  template <class GetAngles>
   __device__ void Run(int64_t task, int64_t first_head, int64_t head_step,
-                      Position position) const {
+                      GetAngles get_angles) const {
     const int64_t pair = task * kSize;
     const bool turns = pair < pairs, are_adjacent = interleaved && kSize == 1;
     const int64_t start = first_head * dims + (!turns         ? pairs + pair
@@ -56,7 +65,7 @@ struct RopeToken {
       first[i] = Values::LoadOrZeros(x + start + i * step, has(i));
       second[i] = Values::LoadOrZeros(x + start + i * step + apart, has(i) && turns);
     }
-    const Angles angles = turns ? AnglesAt(pair, position) : Angles{};
+    const Angles angles = get_angles();
 #pragma unroll
     for (int i = 0; i < kMostHeads; ++i) {
       if (!has(i)) break;
@@ -71,10 +80,6 @@ struct RopeToken {
  private:
   using Values = Piece<T, kSize>;
   static constexpr int kHalf = kSize / 2;
-
-  struct Angles {
-    float cos[kSize], sin[kSize];
-  };
 
   // Interleaved pieces lie where the others do, and each then holds half of the task's pairs whole.
   __device__ bool pieces_hold_pairs() const { return kSize > 1 && interleaved; }

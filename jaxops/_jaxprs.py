@@ -1,8 +1,8 @@
-"""Flattens a jaxpr, so that a stretch can reach across the jitted functions within it."""
+"""Flattens a jaxpr, so that a rewrite can reach across the jitted functions within it."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, new_jax
 from jax.interpreters import mlir
 
 STRETCH = "jaxops_fused"
+ENTERED = frozenset(
+    {"checkpoint", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan"}
+    | {"shard_map", "while"}
+)
+"""The primitives whose jaxprs may be rewritten."""
+_spliced = Primitive("jaxops_spliced")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,9 +42,13 @@ def opened(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
-def with_body(jaxpr: Any, eqns: Sequence[Any], results: Sequence[Any]) -> Any:
-    changed = opened(jaxpr).replace(eqns=list(eqns), outvars=list(results))
+def with_body(jaxpr: Any, eqns: Sequence[Any], results: Sequence[Any], **more: Any) -> Any:
+    changed = opened(jaxpr).replace(eqns=list(eqns), outvars=list(results), **more)
     return changed if isinstance(jaxpr, Jaxpr) else ClosedJaxpr(changed, jaxpr.consts)
+
+
+def with_flat_body(jaxpr: Any, eqns: Sequence[Any], results: Sequence[Any]) -> Any:
+    return with_body(jaxpr, *flattened(with_body(jaxpr, eqns, results)))
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -52,13 +62,46 @@ def flattened(jaxpr: Any) -> tuple[list[Any], list[Any]]:
     return needed(eqns, results), results
 
 
-def needed(eqns: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def needed(eqns: Sequence[Any], results: Sequence[Any], given: Container[Any] = ()) -> list[Any]:
     live, kept = set(variables(results)), []
     for eqn in reversed(eqns):
-        if eqn.effects or not live.isdisjoint(eqn.outvars):
+        if eqn.effects or any(x in live and x not in given for x in eqn.outvars):
             live.update(variables(eqn.invars))
             kept.append(eqn)
     return kept[::-1]
+
+
+def holding_constants(jaxpr: Any) -> Any:
+    """The jaxpr with an equation for each constant whose value it has."""
+    inner = opened(jaxpr)
+    if not getattr(jaxpr, "consts", None):
+        return jaxpr
+    results = [Var(x.aval) for x in inner.outvars]
+    eqn = spliced(jaxpr, inner.invars, results)
+    outer = Jaxpr([], inner.invars, results, [eqn], inner.effects, inner.debug_info)
+    return ClosedJaxpr(outer, [])
+
+
+def spliced(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    """An equation that ``flattened`` turns into those of ``jaxpr``."""
+    return new_jaxpr_eqn(operands, results, _spliced, {"ops": jaxpr}, no_effects)
+
+
+def within(eqn: Any) -> list[Any]:
+    """The jaxprs among an equation's parameters."""
+    each = (y for x in eqn.params.values() for y in (x if isinstance(x, tuple) else [x]))
+    return list(filter(is_jaxpr, each))
+
+
+def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The equation, with each of its jaxprs changed."""
+
+    def changed(param: Any) -> Any:
+        if isinstance(param, tuple) and param and all(map(is_jaxpr, param)):
+            return tuple(map(change, param))
+        return change(param) if is_jaxpr(param) else param
+
+    return eqn.replace(params={key: changed(x) for key, x in eqn.params.items()})
 
 
 def _inline(jaxpr: Any, renamed: dict[Any, Any], eqns: list[Any]) -> list[Any]:
@@ -86,7 +129,7 @@ def _read(renamed: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
 def _called(eqn: Any) -> Any:
     """The jaxpr of a call that means nothing but its body."""
     params = eqn.params
-    if eqn.primitive.name == STRETCH:
+    if eqn.primitive.name in (STRETCH, _spliced.name):
         return params["ops"]
     if eqn.primitive.name != "jit" or params["compiler_options_kvs"]:
         return None

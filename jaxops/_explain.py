@@ -1,0 +1,26 @@
+"""``explain``: what runs as what, and why."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxops._fuse import report
+from jaxops._static import check_callable
+
+
+class _Text(str):
+    """Shows as itself at a prompt too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """A report on ``fn`` for these arguments. It is for people, and its wording may change.
+
+    For a function, fused already or not: what ``fuse`` runs as one kernel, what it leaves
+    to XLA, and why.
+
+    ``fn`` itself is traced and not run, so an argument may be a ``jax.ShapeDtypeStruct``.
+    """
+    check_callable("explain", fn)
+    return _Text(report.of_function(fn, args, kwargs))

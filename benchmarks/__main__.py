@@ -22,6 +22,7 @@ from benchmarks import (
     llama,
     masks,
     neighbors,
+    optimizing,
     rows,
     selection,
     slices,
@@ -258,6 +259,27 @@ def llama_workloads() -> Table:
     }
 
 
+def optimized_workloads() -> Table:
+    on_gpu = harness.on_gpu()
+    rows, tokens = (20_000, 4096) if on_gpu else (4000, 1024)
+    case, dtype = (
+        (llama.Case(), jnp.bfloat16) if on_gpu else (llama.Case(llama.SMOL_135M), jnp.float32)
+    )
+    table: Table = {
+        f"kNN {rows:,}x128, expanded": partial(optimizing.nearest, rows, 128, True),
+        f"kNN {rows:,}x128, by differences": partial(optimizing.nearest, rows, 128, False),
+        "compress 2^24": partial(optimizing.compress, 2**24),
+        f"causal attention T={tokens:,}": partial(
+            optimizing.attention, 4 if on_gpu else 1, tokens, dtype
+        ),
+        "nothing to find": partial(optimizing.nothing_to_find, 4096 if on_gpu else 1024),
+        "nothing to find, tiny": partial(optimizing.nothing_to_find, 8),
+        "Llama step, from the host": partial(optimizing.decoding, case, False),
+        "Llama step, in a scan": partial(optimizing.decoding, case, True),
+    }
+    return {f"optimized {name}": workload for name, workload in table.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads whose names hold one of these")
@@ -268,7 +290,7 @@ def main() -> None:
     power = 27 if harness.on_gpu() else 24
     table |= mask_workloads(power) | slice_workloads(power) | attention_workloads()
     table |= row_workloads(2**power // 4096) | linear_workloads(8192 if harness.on_gpu() else 4096)
-    table |= llama_workloads()
+    table |= llama_workloads() | optimized_workloads()
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

@@ -52,7 +52,7 @@ def random_weights(config: Config) -> Weights:
     return llama.build_weights(config, tensor)
 
 
-def _random_caches(case: Case) -> Caches:
+def random_caches(case: Case) -> Caches:
     config = case.config
     shape = case.rows, case.cached + case.steps, config.num_key_value_heads, config.head_dim
     draw = partial(independent_normal, shape=shape, dtype=jnp.bfloat16)
@@ -67,20 +67,20 @@ def _ours(case: Case, weights: Weights, caches: Caches, logits: Array) -> Any:
     return state.caches, state.logits, tokens
 
 
-def _plain(
-    backend: plain_llama.Backend, case: Case, weights: Weights, caches: Caches, logits: Array
+def greedily(
+    model: Callable[..., Any], case: Case, weights: Weights, caches: Caches, logits: Array
 ) -> Any:
     def step(carry: Any, _: None) -> Any:
         tokens = jnp.argmax(carry[0], axis=1)
-        return plain_llama.step(case.config, backend, weights, tokens, carry[1]), tokens
+        return model(weights, tokens, carry[1]), tokens
 
     (logits, caches), tokens = lax.scan(step, (logits, caches), length=case.steps)
     return caches, logits, tokens
 
 
-def _decoding(name: str, decode: Decode, case: Case, weights: Weights) -> Contender:
+def decoding(name: str, decode: Decode, case: Case, weights: Weights) -> Contender:
     """Each call takes over the keys and values of the one before, and starts at the same length."""
-    layers, lengths = _random_caches(case)
+    layers, lengths = random_caches(case)
     first = independent_normal(0, (case.rows, case.config.vocab_size), jnp.bfloat16)
     loop = jax.jit(
         lambda layers, lengths, weights, logits: decode(weights, Caches(layers, lengths), logits),
@@ -96,13 +96,14 @@ def _decoding(name: str, decode: Decode, case: Case, weights: Weights) -> Conten
 
 
 def _contenders(case: Case, weights: Weights) -> Iterator[Contender]:
-    yield _decoding("jaxops", partial(_ours, case), case, weights)
+    yield decoding("jaxops", partial(_ours, case), case, weights)
     if case.config.fuse:
         unfused = case._replace(config=case.config._replace(fuse=False))
-        yield _decoding("jaxops unfused", partial(_ours, unfused), case, weights)
-    if on_gpu():
-        yield _decoding("JAX with cuDNN", partial(_plain, "cudnn", case), case, weights)
-    yield _decoding("JAX", partial(_plain, "xla", case), case, weights)
+        yield decoding("jaxops unfused", partial(_ours, unfused), case, weights)
+    peers: dict[str, plain_llama.Backend] = {"JAX with cuDNN": "cudnn"} if on_gpu() else {}
+    for name, backend in [*peers.items(), ("JAX", "xla")]:
+        model = partial(plain_llama.step, case.config, backend)
+        yield decoding(name, partial(greedily, model, case), case, weights)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -116,7 +117,15 @@ def _exact_logits(case: Case, weights: Weights, caches: Caches, tokens: Array) -
 
 
 def workload(case: Case) -> Workload:
-    weights, caches = random_weights(case.config), _random_caches(case)
+    weights = random_weights(case.config)
+    return judged(_contenders(case, weights), case, weights)._replace(
+        note=f"one of {case.steps} steps"
+    )
+
+
+def judged(contenders: Iterator[Contender], case: Case, weights: Weights) -> Workload:
+    """Each contender gives its last logits, and the tokens that led to them."""
+    caches = random_caches(case)
 
     def judge(results: list[Array]) -> tuple[bool, str]:
         logits, tokens = results
@@ -124,4 +133,4 @@ def workload(case: Case) -> Workload:
 
     least_bytes = sum(x.nbytes for x in jax.tree.leaves((weights, caches)))
     floor = least_bytes / bytes_per_second()
-    return Workload(_contenders(case, weights), judge, floor, f"one of {case.steps} steps")
+    return Workload(contenders, judge, floor)

@@ -16,6 +16,7 @@ from jaxops._masks.count import masked_count, masked_prefix_sum
 from jaxops._masks.fill import masked_fill
 from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_select
 from jaxops._native import VERSION as __version__
+from jaxops._optimize.transform import optimize
 from jaxops._run_time.user_kernel import Buffer, Launch, kernel
 from jaxops._slices import slice_assign, take
 from jaxops._top_k import TopK, top_k
@@ -57,6 +58,7 @@ __all__ = [
     "masked_prefix_sum",
     "masked_scatter",
     "masked_select",
+    "optimize",
     "pairwise_distances",
     "rms_norm",
     "rope",

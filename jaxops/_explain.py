@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxops._fuse import report
+from jaxops._optimize.transform import optimizer_of
 from jaxops._static import check_callable
 
 
@@ -17,10 +18,15 @@ class _Text(str):
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """A report on ``fn`` for these arguments. It is for people, and its wording may change.
 
-    For a function, fused already or not: what ``fuse`` runs as one kernel, what it leaves
+    For a result of ``optimize``: what was found, every candidate's time, and the winner. If no
+    choice is stored and the arrays are concrete, this searches as a call would.
+
+    For any other function, fused already or not: what ``fuse`` runs as one kernel, what it leaves
     to XLA, and why.
 
     ``fn`` itself is traced and not run, so an argument may be a ``jax.ShapeDtypeStruct``.
     """
     check_callable("explain", fn)
+    if optimizer := optimizer_of(fn):
+        return _Text(optimizer.explain(args, kwargs))
     return _Text(report.of_function(fn, args, kwargs))

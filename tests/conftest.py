@@ -1,5 +1,7 @@
+import math
 import os
 import tempfile
+import types
 
 # Idle BLAS threads spin, which slows the oracles tenfold where test processes share the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -90,3 +92,24 @@ def variant(request, monkeypatch):
         jax.enable_x64(chosen.dtype == "float64"),
     ):
         yield chosen
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A candidate of ``optimize`` takes a second, times the price of each of our ops in it."""
+    from jaxops._optimize import timing
+
+    def seconds(runnable):
+        clock.runs += 1
+        text = runnable._compiled.as_text()
+        return math.prod(x for op, x in clock.prices.items() if f'"jaxops_{op}"' in text)
+
+    clock = types.SimpleNamespace(runs=0, prices={"rms_norm": 0.5, "knn": 0.5, "attention": 0.5})
+    monkeypatch.setattr(timing.Runnable, "seconds", seconds)
+    return clock

@@ -3,6 +3,7 @@
 Arguments name the families to run. By default, all do.
 """
 
+import functools
 import itertools
 import os
 import sys
@@ -15,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops as jo
+from benchmarks import plain_llama
 from tests import attention_checks as checks
-from tests import oracles, own_kernels
+from tests import llama_models, oracles, own_kernels, rewriting
 from tests import random_arrays as random
 from tests import transformer_checks as rows
 from tests.compare import assert_as_numpy, assert_close, assert_exact
@@ -216,6 +218,14 @@ def fuse(rng):
             found = jo.fuse(function)(function.arrays)
             expected = one_by_one(function, [function.arrays])
             assert_as_unfused(found, expected, jax.tree.leaves(found)[0].dtype)
+        # Its caches are held in registers, and then too long for that.
+        weights, _ = llama_models.random_model(llama_models.PLAIN, "bfloat16")
+        step = functools.partial(plain_llama.step, llama_models.PLAIN, "xla", weights)
+        for capacity in (40, 9000):
+            layers = [tuple(rewriting.normals(*[(2, capacity, 2, 32)] * 2, dtype="bfloat16"))] * 2
+            operands = np.int32([3, 7]), plain_llama.Caches(layers, np.int32([capacity] * 2))
+            fused = rewriting.rewritten(step, operands, tiling="usual tiles")
+            assert_close(fused(*operands), step(*operands), 0.08)
 
 
 if __name__ == "__main__":

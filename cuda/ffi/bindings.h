@@ -356,7 +356,11 @@ struct LinearBinding {
     if (bias.present && bias.dtype.bytes < x.dtype.bytes) {
       throw std::invalid_argument("the bias is narrower than x");
     }
-    return {.x = x, .weight = call.operand(1), .bias = bias, .out = call.result(0)};
+    return {.x = x,
+            .weight = call.operand(1),
+            .bias = bias,
+            .out = call.result(0),
+            .tile = call.has("tile") ? call.integer("tile") : 0};
   }
 };
 

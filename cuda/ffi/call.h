@@ -12,6 +12,7 @@ namespace jaxops {
 struct Call {
   std::vector<Array> operands;  // In the op's order, with the absent ones in their places.
   std::vector<Array> results;
+  std::function<bool(std::string_view)> has;
   std::function<int64_t(std::string_view)> integer;
   std::function<double(std::string_view)> real;
 

@@ -44,6 +44,7 @@ inline DType ToDType(ffi::DataType type) {
 inline Call ReadCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
                      const ffi::Dictionary& attrs) {
   Call call;
+  call.has = [&attrs](std::string_view name) { return attrs.contains(name); };
   call.integer = [&attrs](std::string_view name) { return Unwrap(attrs.get<int64_t>(name)); };
   call.real = [&attrs](std::string_view name) { return Unwrap(attrs.get<double>(name)); };
   const auto view = [rank = call.integer("batch_rank")](ffi::AnyBuffer buffer) {

@@ -24,6 +24,9 @@ Call DescribeCall(const Described& operands, const Described& results, const nb:
   const auto attribute = [&attrs](std::string_view name) -> nb::object {
     return attrs[nb::str(name.data(), name.size())];
   };
+  call.has = [&attrs](std::string_view name) {
+    return attrs.contains(nb::str(name.data(), name.size()));
+  };
   call.integer = [=](std::string_view name) { return nb::cast<int64_t>(attribute(name)); };
   call.real = [=](std::string_view name) { return nb::cast<double>(attribute(name)); };
   const auto views = [rank = call.integer("batch_rank")](const Described& described) {

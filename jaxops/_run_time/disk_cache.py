@@ -1,22 +1,16 @@
 """Keeps compiled code between processes. An entry is a checksum, and then its content."""
 
-import contextlib
 import hashlib
-import os
-import uuid
-import warnings
 from pathlib import Path
+
+from jaxops import _files
 
 _FORMAT = "kernels-v1"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_unwritable: set[Path] = set()
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("JAXOPS_CACHE_DIR"):
-        return Path(chosen, _FORMAT)
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "jaxops", _FORMAT)
+    return _files.cache_folder() / _FORMAT
 
 
 def read(key: str) -> bytes | None:
@@ -30,23 +24,9 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    """Other processes see the whole entry or none. After a crash, the checksum decides."""
-    home = folder()
-    draft = home / f".{uuid.uuid4().hex}"
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(key, content) + content)
-        draft.replace(home / key)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        if home not in _unwritable:
-            _unwritable.add(home)
-            warnings.warn(
-                f"jaxops cannot keep compiled kernels in {home} ({error.strerror}), so each "
-                "process compiles them again. Set JAXOPS_CACHE_DIR to a writable folder.",
-                stacklevel=2,
-            )
+    """After a crash, the checksum decides."""
+    entry = _checksum(key, content) + content
+    _files.write_whole(folder() / key, entry, "compiled kernels", "compiles them")
 
 
 def _checksum(key: str, content: bytes) -> bytes:

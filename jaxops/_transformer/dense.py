@@ -19,7 +19,9 @@ from jaxops._partitioner import Axes
 from jaxops._primitive import Default, Implementation, from_operands
 from jaxops._transformer.kernels import RowOp, rows, vector
 
-_FEW_ROWS = 16
+FEW_ROWS = 16
+TILES = (1, 2), (2, 4), (8, 8), (16, 16)
+"""The rows and columns of the tiles in cuda/ops/transformer/linear.cu, numbered from 1."""
 
 
 def linear(
@@ -51,14 +53,14 @@ def linear(
     bias = vector(check, "bias", bias, len(weight), f"weight of shape {weight.shape}")
     return split_as(
         _split_of_product(x, weight),
-        lambda x, *rest: _product(x, *rest, implementation=implementation).astype(x.dtype),
+        lambda x, *rest: product(x, *rest, implementation=implementation).astype(x.dtype),
         x,
         weight,
         bias,
     )
 
 
-def _product(x: Array, weight: Array, bias: Array | None = None, **keywords: Any) -> Array:
+def product(x: Array, weight: Array, bias: Array | None = None, **keywords: Any) -> Array:
     """Widens ``x`` until the kernels take the others as they are."""
     wide = wide_dtype(*(each.dtype for each in (x, weight, bias) if each is not None))
     dtype = x.dtype if x.dtype == weight.dtype and wide == wide_dtype(x.dtype) else wide
@@ -104,6 +106,7 @@ def _outer_reference(d_out: Array, x: Array, xla_rounds: bool = False) -> list[A
 def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> list[Array]:
     """Each factor is kept only if the other one moves."""
     (x, weight, _), (d_x, d_weight, d_bias), (out,) = operands, tangents, results
+    keywords.pop("tile", None)
     terms: list[Array] = []
     if d_x is not None:
         terms += _along_x(weight, d_x, **keywords)
@@ -125,7 +128,7 @@ def _broadcast_like(out: Array, term: Array) -> Array:
 
 
 def _x_gradient(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> list[Array]:
-    return [_product(cotangents[0], saved[0].mT, **_for_gradients(keywords))]
+    return [product(cotangents[0], saved[0].mT, **_for_gradients(keywords))]
 
 
 def _weight_gradient(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> list[Array]:
@@ -147,7 +150,7 @@ def _for_gradients(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords | {"implementation": keywords["implementation"] or "xla"}
 
 
-def _results(x: Any, weight: Any, *_: Any) -> list[ShapeDtypeStruct]:
+def _results(x: Any, weight: Any, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct((*x.shape[:-1], weight.shape[0]), x.dtype)]
 
 
@@ -194,11 +197,11 @@ class _Outer(_Product):
     def _lower_whole(
         self, platform: str, ctx: Any, *operands: Any, batch_rank: int, **_: Any
     ) -> Sequence[Any]:
-        def product(*factors: Array) -> Sequence[Array]:
+        def multiply(*factors: Array) -> Sequence[Array]:
             columns = (y.reshape(*y.shape[:batch_rank], -1, y.shape[-1]).mT for y in factors)
             return _linear(*columns, None, batch_rank=batch_rank, implementation="native")
 
-        return mlir.lower_fun(product, multiple_results=True)(ctx, *operands)
+        return mlir.lower_fun(multiply, multiple_results=True)(ctx, *operands)
 
 
 class _Linear(_Product):
@@ -218,7 +221,7 @@ class _Linear(_Product):
         # A GPU's block has a few whole columns, so it would have far too much or too little to do.
         if platform == "cuda" and min(columns, depth) < 512 and max(columns, depth) > 2**14:
             return False
-        return super()._defaults_to_native(platform, ctx) and out.size <= _FEW_ROWS * columns
+        return super()._defaults_to_native(platform, ctx) and out.size <= FEW_ROWS * columns
 
 
 _linear = _Linear(

@@ -67,18 +67,26 @@ void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
 }
 
 // The fewer the rows, the more quads can share a column. float32 is slower that way.
+// As TILES in jaxops/_transformer/dense.py. A tile that has too few rows gives way to the usual
+// one.
+int64_t ChooseTile(int64_t rows, int64_t depth, int64_t wanted) {
+  const int64_t least = rows > 8 ? 4 : rows > 2 ? 3 : rows;
+  return wanted >= least ? wanted : Max<int64_t>(least, depth < 4096 ? 2 : 1);
+}
+
 template <class T, class Stored>
-void ChooseThin(const Gpu& gpu, const Products<T, Stored>& products) {
+void ChooseThin(const Gpu& gpu, const Products<T, Stored>& products, int64_t wanted_tile) {
   const Product<T, Stored>& product = products.first;
+  const int64_t tile = ChooseTile(product.rows, product.depth, wanted_tile);
   if (!product.is_aligned()) {
     LaunchThin<ThinProduct<T, Stored, 16, 32, 1, 2, false>, 16, 1>(gpu, products);
   } else if constexpr (!kIsNarrow<T>) {
     LaunchThin<ThinProduct<T, Stored, 16, 16, 1, 4>, 16, 1>(gpu, products);
-  } else if (product.rows > 8) {
+  } else if (tile >= 4) {
     LaunchThin<ThinProduct<T, Stored, 16, 16, 2, 2>, 16, 1>(gpu, products);
-  } else if (product.rows > 2) {
+  } else if (tile == 3) {
     LaunchThin<ThinProduct<T, Stored, 8, 8, 2, 2>, 16, 2>(gpu, products);
-  } else if (product.rows > 1 || product.depth < 4096) {
+  } else if (tile == 2) {
     LaunchThin<ThinProduct<T, Stored, 2, 4, 4, 2>, 16, 2>(gpu, products);
   } else {
     LaunchThin<ThinProduct<T, Stored, 1, 2, 8, 4>, 8, 3>(gpu, products);
@@ -103,7 +111,7 @@ void Linear::Run(const Gpu& gpu, Arena) const {
   WithTypeAndWider(weight.dtype, x.dtype, [&]<class Stored, class T>(Stored, T) {
     const Products<T, Stored> products(*this);
     const bool is_thin = rows() <= kFragmentRows && Max(columns(), depth()) <= kMostThinExtent;
-    is_thin ? ChooseThin(gpu, products) : LaunchTiled(gpu, products);
+    is_thin ? ChooseThin(gpu, products, tile) : LaunchTiled(gpu, products);
   });
 }
 

@@ -12,6 +12,7 @@ struct Linear {
   Array weight;  // (columns, depth) in the type of x, or narrower if that is wide.
   Array bias;    // Absent, or (columns,) in the type of x, or wide.
   Array out;     // (..., columns) in the type of x.
+  int64_t tile;  // Of the GPU's thin kernel in half precision: 1 to 4, or 0 to choose by the shape.
 
   int64_t depth() const { return weight.dim(1); }
   int64_t columns() const { return weight.dim(0); }

@@ -1,0 +1,1 @@
+"""``optimize``: finds our ops in plain JAX, times the alternatives, and keeps the fastest."""

@@ -1,0 +1,146 @@
+"""A traced function, and the programs that a search makes of it."""
+
+import collections
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun, no_effects
+
+from jaxops import _jaxprs
+from jaxops._fuse import transform
+from jaxops._fuse.op import USUAL
+from jaxops._fuse.stretches import Stretch
+from jaxops._optimize.finding import Scope
+from jaxops._optimize.place import Place
+from jaxops._optimize.precision import at_highest_precision
+from jaxops._patterns.rules import Function, Needs
+
+TILINGS = {
+    "usual tiles": USUAL,
+    "larger stages": USUAL._replace(stage=2 * USUAL.stage),
+    "more loaded ahead": USUAL._replace(ahead=USUAL.ahead + USUAL.stage),
+}
+
+
+class Choice(NamedTuple):
+    ways: Mapping[str, str]
+    """For each kind of place that is rewritten, the name of its way."""
+    tiling: str | None = None
+    """Of ``fuse``, or None without it."""
+
+
+ORIGINAL = Choice({})
+
+
+class Program:
+    def __init__(self, jaxpr: Any, *, on_gpu: bool, can_fuse: bool) -> None:
+        self.jaxpr, self._scope, self._on_gpu = jaxpr, Scope(jaxpr), on_gpu
+        self.selects = self._scope.selects
+        self.donated = sorted(_donated(jaxpr))
+        self.kinds: dict[str, list[Place]] = collections.defaultdict(list)
+        for place in self._scope.places():
+            self.kinds[place.kind].append(place)
+        self.can_fuse = can_fuse and _has_stretch(self.rewritten(self.all_at_once(fused=True))[0])
+
+    @property
+    def fingerprint(self) -> str:
+        """It leaves out the values of constant arrays, on which only the places depend."""
+        text = f"{self.jaxpr}{[(kind, len(x)) for kind, x in self.kinds.items()]}"
+        return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", text).encode()).hexdigest()
+
+    @property
+    def has_alternatives(self) -> bool:
+        return self.can_fuse or bool(self.all_at_once(fused=False).ways)
+
+    def ways(self, kind: str, *, fused: bool) -> list[str]:
+        met = {Needs.NOTHING, *([Needs.GPU] * self._on_gpu)}
+        met |= {Needs.FUSE} if fused else {Needs.SINGLE_OPS_ON_GPU} if self._on_gpu else set()
+        ways = {
+            name: x for place in self.kinds.get(kind, ()) for name, x in place.site.ways.items()
+        }
+        return [name for name, way in ways.items() if way.needs in met]
+
+    def all_at_once(self, *, fused: bool) -> Choice:
+        ways = {kind: names[0] for kind in self.kinds if (names := self.ways(kind, fused=fused))}
+        return Choice(ways)
+
+    def allows(self, choice: Choice) -> bool:
+        fused = choice.tiling is not None
+        known = all(name in self.ways(kind, fused=fused) for kind, name in choice.ways.items())
+        return known and (not fused or (self.can_fuse and choice.tiling in TILINGS))
+
+    def rewritten(self, choice: Choice) -> tuple[Any, list[Place]]:
+        """The jaxpr, and the places that were replaced."""
+        replaced = []
+
+        def replace(place: Place) -> Function | None:
+            if (name := choice.ways.get(place.kind)) is None:
+                return None
+            replaced.append(place)
+            return place.by(name)
+
+        jaxpr = self._scope.rewritten(replace) if choice.ways else self.jaxpr
+        if choice.tiling:
+            jaxpr = transform.rewrite(jaxpr, tiling=TILINGS[choice.tiling])
+        return jaxpr, replaced
+
+    def refereed(self, kinds: frozenset[str], *, in_blocks: bool) -> Any:
+        """The original, with the places of those kinds at the highest precision and refereed."""
+
+        def replace(place: Place) -> Function | None:
+            function = place.as_reference(in_blocks=in_blocks) if place.kind in kinds else None
+            if function is None:
+                return None
+            return lambda *xs: jaxpr_as_fun(at_highest_precision(jax.make_jaxpr(function)(*xs)))(
+                *xs
+            )
+
+        return self._scope.rewritten(replace)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Also those of the jaxprs within."""
+    for eqn in _jaxprs.opened(jaxpr).eqns:
+        yield eqn
+        for inner in _jaxprs.within(eqn):
+            yield from equations(inner)
+
+
+def needed_effect(jaxpr: Any) -> str | None:
+    """The name of an op with a side effect that the results may depend on."""
+    effectful = (x for x in equations(jaxpr) if x.effects and not _jaxprs.within(x))
+    return next((x.primitive.name for x in effectful if not _only_tells(x)), None)
+
+
+def _only_tells(eqn: Any) -> bool:
+    is_callback = eqn.primitive.name in ("debug_callback", "debug_print", "io_callback")
+    return is_callback and not eqn.outvars
+
+
+def silenced(jaxpr: Any) -> Any:
+    """Without its prints and callbacks, for a jaxpr that has no ``needed_effect``."""
+    if not jaxpr.effects:
+        return jaxpr
+    inner = _jaxprs.opened(jaxpr)
+    eqns = [_jaxprs.with_inner(x, silenced) for x in inner.eqns if not _only_tells(x)]
+    eqns = [x.replace(effects=no_effects) for x in eqns]
+    return _jaxprs.with_body(jaxpr, eqns, inner.outvars, effects=no_effects)
+
+
+def _donated(jaxpr: Any) -> set[int]:
+    """The inputs that the function passes straight to a ``jit`` that donates them."""
+    inner, given = _jaxprs.opened(jaxpr), set[Any]()
+    for eqn in (x for x in inner.eqns if x.primitive.name == "jit"):
+        places = _donated(eqn.params["jaxpr"])
+        places |= {i for i, gives in enumerate(eqn.params["donated_invars"]) if gives}
+        given.update(_jaxprs.variables([eqn.invars[i] for i in places]))
+    return {i for i, x in enumerate(inner.invars) if x in given}
+
+
+def _has_stretch(jaxpr: Any) -> bool:
+    orders = []
+    transform.rewrite(jaxpr, lambda _, division: orders.append(division.order))
+    return any(isinstance(x, Stretch) for order in orders for x in order)

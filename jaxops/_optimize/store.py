@@ -1,0 +1,76 @@
+"""Keeps the outcomes of searches between processes, in a JSON file for each."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+
+from jaxops import _files, _native
+from jaxops._optimize.program import Choice, Program
+from jaxops._optimize.search import Outcome, Trial
+
+_FORMAT, _VERSION = "jaxops choice", 1
+
+
+def key_of(program: Program, devices: Sequence[Any]) -> str:
+    cards = [_native.INSTRUCTION_SET if x.platform == "cpu" else x.device_kind for x in devices]
+    versions = _native.VERSION, jax.__version__, jaxlib.version.__version__
+    return hashlib.sha256(json.dumps([program.fingerprint, cards, versions]).encode()).hexdigest()
+
+
+def path_of(key: str) -> Path:
+    return _files.cache_folder() / f"choices-v{_VERSION}" / f"{key}.json"
+
+
+def write(key: str, outcome: Outcome) -> None:
+    trials = [
+        {**x.choice._asdict(), "seconds": x.seconds, "fault": x.fault} for x in outcome.trials
+    ]
+    content = {
+        "key": key,
+        "winner": outcome.winner,
+        "complete": outcome.is_complete,
+        "trials": trials,
+    }
+    entry = {"format": _FORMAT, "version": _VERSION, "checksum": _checksum(content), **content}
+    _files.write_whole(path_of(key), json.dumps(entry, indent=1).encode(), "choices", "searches")
+
+
+def read(key: str, program: Program) -> Outcome | None:
+    path = path_of(key)
+    try:
+        outcome = parse(path.read_bytes(), key)
+        if not program.allows(outcome.choice):
+            raise ValueError("its choice does not fit the program")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        message = f"jaxops ignores the stored choice {path}: {error}. The next search replaces it."
+        warnings.warn(message, stacklevel=2)
+        return None
+    return outcome
+
+
+def parse(text: bytes, key: str) -> Outcome:
+    entry = json.loads(text)
+    if not isinstance(entry, dict) or entry.pop("format", None) != _FORMAT:
+        raise ValueError("it is some other file")
+    if (version := entry.pop("version", None)) != _VERSION:
+        raise ValueError(f"it has version {version} of the format, and not {_VERSION}")
+    if entry.pop("checksum", None) != _checksum(entry):
+        raise ValueError("it is damaged")
+    if entry["key"] != key:
+        raise ValueError("it is for another program, card or version")
+    trials = [
+        Trial(Choice(x["ways"], x["tiling"]), x["seconds"], x["fault"]) for x in entry["trials"]
+    ]
+    return Outcome(trials, entry["winner"], entry["complete"])
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

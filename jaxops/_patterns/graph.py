@@ -1,0 +1,104 @@
+"""A flat jaxpr as a graph: what makes each variable, and the values of those that are constant."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+
+from jaxops import _jaxprs
+
+VIEWS = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})
+ELEMENTWISE = frozenset(
+    {"abs", "add", "and", "convert_element_type", "cos", "div", "eq", "exp", "ge", "gt", "le", "lt"}
+    | {"integer_pow", "max", "min", "mul", "ne", "neg", "not", "or", "pow", "rem", "rsqrt", "sign"}
+    | {"select_n", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh"}
+)
+_MERGED = VIEWS | ELEMENTWISE | {"concatenate", "iota", "reduce_max", "reduce_sum", "slice", "sort"}
+
+
+def merged(eqns: Sequence[Any], results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Without the simple equations that repeat an earlier one, so that one value has one name."""
+    renamed: dict[Any, Any] = {}
+    first: dict[Any, Any] = {}
+    kept = []
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [x if isinstance(x, Literal) else renamed.get(x, x) for x in atoms]
+
+    for eqn in (x.replace(invars=read(x.invars)) for x in eqns):
+        if eqn.primitive.name in _MERGED:
+            operands = [
+                (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, Literal) else x
+                for x in eqn.invars
+            ]
+            earlier = first.setdefault((eqn.primitive, *operands, *eqn.params.items()), eqn)
+            if earlier is not eqn:
+                renamed.update(zip(eqn.outvars, earlier.outvars, strict=True))
+                continue
+        kept.append(eqn)
+    return kept, read(results)
+
+
+class Graph:
+    def __init__(self, eqns: Sequence[Any], debug_info: Any) -> None:
+        self._eqns, self._debug_info = eqns, debug_info
+        self._makers = {x: eqn for eqn in eqns for x in eqn.outvars}
+        self._constants: set[Any] = set()
+        self._numbers: dict[Any, Any] = {}
+        for eqn in eqns:
+            held = getattr(eqn.params.get("held"), "value", None)
+            is_known = not eqn.effects and not isinstance(held, jax.core.Tracer)
+            if is_known and all(map(self.is_constant, eqn.invars)):
+                self._constants.update(eqn.outvars)
+
+    def maker(self, x: Any) -> Any:
+        return None if isinstance(x, Literal) else self._makers.get(x)
+
+    def is_constant(self, x: Any) -> bool:
+        return isinstance(x, Literal) or x in self._constants
+
+    def number(self, x: Any) -> float | None:
+        """The value of a scalar constant, or of a broadcast of one."""
+        value = self._scalar(x)
+        return None if value is None or np.iscomplexobj(value) else float(value)
+
+    def _scalar(self, x: Any) -> Any:
+        if not self.is_constant(x) or jax.numpy.issubdtype(x.aval.dtype, jax.dtypes.extended):
+            return None
+        if self.maker(x) is None:
+            return np.asarray(x.val, x.aval.dtype).reshape(()) if x.aval.size == 1 else None
+        if x not in self._numbers:
+            self._numbers[x] = self._made_scalar(self._makers[x])
+        return self._numbers[x]
+
+    def _made_scalar(self, eqn: Any) -> Any:
+        name, aval = eqn.primitive.name, eqn.outvars[0].aval
+        if eqn.primitive is _jaxprs.constant and aval.size == 1:
+            return np.asarray(eqn.params["held"].value, aval.dtype).reshape(())
+        if name in VIEWS:
+            return self._scalar(eqn.invars[0])
+        operands = list(map(self._scalar, eqn.invars)) if name in ELEMENTWISE else [None]
+        if any(x is None for x in operands):
+            return None
+        with jax.core.eval_context():
+            return np.asarray(eqn.primitive.bind(*operands, **eqn.params))
+
+    def function(self, operands: Sequence[Any], results: Sequence[Any]) -> Callable[..., Any]:
+        """The equations that lead from distinct variables and constants to ``results``."""
+        given = set(operands)
+        eqns = _jaxprs.needed([x for x in self._eqns if not x.effects], results, given)
+        names = self._debug_info._replace(arg_names=None, result_paths=None)
+        return jaxpr_as_fun(ClosedJaxpr(Jaxpr([], operands, results, eqns, debug_info=names), []))
+
+    def needs(self, operands: Sequence[Any], results: Sequence[Any]) -> bool:
+        """Whether one of ``operands`` depends on one of ``results``."""
+        eqns = _jaxprs.needed([x for x in self._eqns if not x.effects], operands)
+        read = _jaxprs.variables([*operands, *(x for eqn in eqns for x in eqn.invars)])
+        return not set(results).isdisjoint(read)
+
+    def evaluate(self, function: Callable[..., Any], constants: Sequence[Any]) -> Any:
+        """In one program, so that a large mask need never be stored."""
+        with jax.core.eval_context():
+            return jax.device_get(jax.jit(lambda: function(*self.function([], constants)()))())

@@ -1,0 +1,82 @@
+"""A rule is a pattern, and a function that says what can take the place of a match."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._checks import INT32_MAX
+from jaxops._patterns.algebra import Found, Pattern
+from jaxops._patterns.terms import Layout, Term
+
+Function = Callable[..., Sequence[Array]]
+
+
+class Needs(enum.Enum):
+    """When a way is worth timing. All of them run anywhere."""
+
+    NOTHING = enum.auto()
+    GPU = enum.auto()
+    SINGLE_OPS_ON_GPU = enum.auto()
+    FUSE = enum.auto()
+
+
+class Way(NamedTuple):
+    function: Function
+    needs: Needs = Needs.NOTHING
+
+
+class Guard(NamedTuple):
+    """For an op that differs from plain JAX on purpose, at some values."""
+
+    is_safe: Callable[..., Array]
+    """Takes the operands."""
+    in_blocks: Callable[..., Sequence[Array]]
+    """The original in little memory. It takes ``Values``, and perhaps a count of rows."""
+    rows_axis: int
+    """Of the results."""
+
+
+class Site(NamedTuple):
+    """The functions go from the operands to the results, in those layouts and in any dtype."""
+
+    op: str
+    operands: Sequence[Layout | None]
+    results: Sequence[Layout]
+    ways: Mapping[str, Way]
+    """The likeliest to win comes first."""
+    is_exact: bool = False
+    guard: Guard | None = None
+    referee: Function | None = None
+    """Takes the original's results, ours and the operands. Gives the first, with our near ties."""
+
+
+class Rule(NamedTuple):
+    pattern: Pattern
+    site: Callable[[Term, Found], Site | None]
+    """Gets the whole expression and what was found in it, and refuses a near miss."""
+    rounds: bool = True
+    """Whether the expression may round to a narrower type on its way."""
+
+    def apply(self, root: Term) -> Site | None:
+        sites = (self.site(root, x) for x in self.pattern.match(root, {"rounds": self.rounds}))
+        return next(filter(None, sites), None)
+
+
+def rule(pattern: Pattern, *, rounds: bool = True) -> Callable[[Any], Rule]:
+    return lambda site: Rule(pattern, site, rounds)
+
+
+def widest(*terms: Term) -> Any:
+    """An op that computes in this type rounds no more than the original does."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*(x.dtype for x in terms))
+
+
+def peak(x: Array) -> Array:
+    """The greatest magnitude, or NaN. On a CPU, the maximum of many floats would drop that."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.int32)
+    return lax.bitcast_convert_type(jnp.max(bits & INT32_MAX), jnp.float32)

@@ -219,13 +219,15 @@ def fuse(rng):
             expected = one_by_one(function, [function.arrays])
             assert_as_unfused(found, expected, jax.tree.leaves(found)[0].dtype)
         # Its caches are held in registers, and then too long for that.
-        weights, _ = llama_models.random_model(llama_models.PLAIN, "bfloat16")
+        weights = jax.device_get(llama_models.random_model(llama_models.PLAIN, "bfloat16")[0])
         step = functools.partial(plain_llama.step, llama_models.PLAIN, "xla", weights)
         for capacity in (40, 9000):
             layers = [tuple(rewriting.normals(*[(2, capacity, 2, 32)] * 2, dtype="bfloat16"))] * 2
             operands = np.int32([3, 7]), plain_llama.Caches(layers, np.int32([capacity] * 2))
             fused = rewriting.rewritten(step, operands, tiling="usual tiles")
-            assert_close(fused(*operands), step(*operands), 0.08)
+            found = jax.device_get(fused(*operands))
+            with jax.default_device(jax.devices("cpu")[0]):
+                assert_close(found, jax.jit(step)(*operands), 0.08)
 
 
 if __name__ == "__main__":

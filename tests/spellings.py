@@ -108,7 +108,7 @@ table(
     {
         "last_axis": lambda x: lax.top_k(x, 5),
         "first_axis": lambda x: lax.top_k(x, 5, axis=0),
-        "half": halved(lambda x: lax.top_k(x, 5)),
+        "half": (lambda x: lax.top_k(x, 5), normals((20, 20), dtype="bfloat16")),
         "integers": lambda x: lax.top_k((3 * x).astype("int32"), 5),
         "argsort": lambda x: jnp.argsort(x)[:, 1:7:2],
         "descending": lambda x: jnp.argsort(x, axis=0, descending=True)[:4],
@@ -437,8 +437,9 @@ table(
         "matmul": lambda x, w: x @ w.T,
         "weight_first": lambda x, w: w @ x.T,
         "vector": lambda x, w: w @ x[0] + x[1],
-        "einsum": halved(
-            lambda x, w: jnp.einsum("od,rd->ro", w, x, preferred_element_type="float32")
+        "einsum": (
+            lambda x, w: jnp.einsum("od,rd->ro", w, x, preferred_element_type="float32"),
+            normals((3, 24), (24, 24), dtype="bfloat16"),
         ),
         "by_hand": lambda x, w: (x[:, None] * w).sum(-1),
         "heads": lambda x, w: jnp.einsum("rnh,onh->ro", x.reshape(3, 4, 6), w.reshape(24, 4, 6)),

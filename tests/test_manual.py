@@ -1,4 +1,4 @@
-"""The manual's examples of kernels that are compiled at run time."""
+"""The manual's examples of the functions that compile or search at run time."""
 
 import re
 from pathlib import Path
@@ -29,4 +29,12 @@ def test_fuse(device, capsys):
     printed = capsys.readouterr().out.splitlines()
     # The numbers of tiles depend on the card.
     assert all(line in text for line in printed if not re.search("tiles|no GPU", line))
+    assert len(printed) > 5
+
+
+def test_optimize(device, own_cache, capsys):
+    text = page("optimize.md")
+    assert_close(run(text)["indices"][:, 0], np.arange(2000))
+    printed = capsys.readouterr().out.splitlines()
+    assert all(line in text for line in printed if " ms " not in line)
     assert len(printed) > 5

@@ -8,7 +8,10 @@ from jax import lax
 
 from benchmarks import plain_llama
 from examples import llama
-from jaxops import _native
+from jaxops import _metrics, _native
+from jaxops._attention import textbook as attention_textbook
+from jaxops._knn import textbook as knn_textbook
+from jaxops._optimize import place
 from jaxops._transformer import dense
 from tests.compare import assert_close, assert_same_bits
 from tests.llama_models import PLAIN, random_model
@@ -116,6 +119,18 @@ def test_neighbours_on_ties_and_infinity(device, key):
         assert_close(ours(*changed), theirs(*changed), 1e-6)
 
 
+@each(key for key in MATCHES if key[0] in ("attention", "knn"))
+def test_a_large_original_is_run_in_blocks(device, monkeypatch, key):
+    function, operands = MATCHES[key]
+    monkeypatch.setattr(place, "MOST_WHOLE_SCORES", 0)
+    monkeypatch.setattr(_metrics, "_STEP_ELEMENTS", 1)
+    for module in (knn_textbook, attention_textbook):
+        monkeypatch.setattr(module, "peak", lambda _: jnp.float32(np.nan))
+    with jax.default_matmul_precision("highest"):
+        found, expected = rewritten(function, operands, key[0])(*operands), function(*operands)
+    assert_close(found, expected, tolerance_for(operands, expected))
+
+
 def test_one_nan_among_many_rows_is_seen(device):
     function, operands = MATCHES["knn", "descending"][0], normals((9, 64), (5000, 64))
     operands[1][1234, 5] = np.nan
@@ -129,6 +144,7 @@ def test_selection_on_zeros_and_nan_of_either_sign(device, key):
     x = np.random.default_rng(0).choice(
         special, (20, 20), p=[0.35, 0.35, 0.05, 0.05, 0.05, 0.1, 0.05]
     )
+    x = x.astype(operands[0].dtype)
     assert_close(rewritten(function, operands, "top_k")(x), jax.jit(function)(x))
 
 

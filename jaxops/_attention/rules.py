@@ -142,7 +142,13 @@ def attention(root: Term, found: Found) -> Site | None:
         ]
 
     results = [root.by(rows, tokens, heads, roles.value_dims)]
-    return Site("attention", operands, results, ways, guard=Guard(textbook.is_safe, in_blocks, 1))
+    return Site(
+        "attention",
+        operands,
+        results,
+        ways,
+        guard=Guard(textbook.is_safe, in_blocks, 1, size_of(rows + heads + tokens + keys)),
+    )
 
 
 def _as_band(term: Term, roles: Roles, hides: bool) -> tuple[Band, Group, float | None] | None:

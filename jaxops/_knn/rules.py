@@ -137,7 +137,7 @@ def search(root: Term, found: Found) -> Site | None:
         [queries.by(*leading, rows, dims), data.by(*leading, rivals, dims)],
         ranking.results(*leading, rows, best),
         {"native": Way(batched(textbook.by_knn))},
-        guard=Guard(textbook.is_safe, in_blocks, len(leading)),
+        guard=Guard(textbook.is_safe, in_blocks, len(leading), width * size_of(rows)),
         referee=batched(textbook.referee),
     )
 

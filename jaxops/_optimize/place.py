@@ -13,6 +13,8 @@ from jax.interpreters import batching, mlir, xla
 from jaxops import _jaxprs
 from jaxops._patterns.rules import Function, Site
 
+MOST_WHOLE_SCORES = 1 << 24
+"""Up to here a guard runs the original as it stands, and its memory is always set aside."""
 _CHECKED_ROWS = 1024
 """Of a place whose original has run out of memory. To compute all in blocks could take minutes."""
 
@@ -45,8 +47,7 @@ class Place:
                 first = zip(ours, self._in_blocks(values, count), strict=True)
                 theirs = [lax.dynamic_update_slice_in_dim(*x, 0, guard.rows_axis) for x in first]
             else:
-                made = self.graph.function(self.operands, self.results)(*values)
-                theirs = [x.from_variable(y) for x, y in zip(site.results, made, strict=True)]
+                theirs = list(self._original(values))
             return site.referee(theirs, ours, *self._laid_out(values)) if site.referee else theirs
 
         return self._giving_variables(run)
@@ -61,7 +62,16 @@ class Place:
         if guard is None:
             return fast(*values)
         is_safe = _for_all.bind(guard.is_safe(*self._laid_out(values)))
-        return lax.cond(is_safe, fast, jax.checkpoint(lambda *xs: self._in_blocks(xs)), *values)
+        return lax.cond(is_safe, fast, jax.checkpoint(self._careful), *values)
+
+    def _careful(self, *values: Array) -> Sequence[Array]:
+        assert self.site.guard
+        is_small = self.site.guard.scores <= MOST_WHOLE_SCORES
+        return self._original(values) if is_small else self._in_blocks(values)
+
+    def _original(self, values: Sequence[Array]) -> Sequence[Array]:
+        made = self.graph.function(self.operands, self.results)(*values)
+        return [x.from_variable(y) for x, y in zip(self.site.results, made, strict=True)]
 
     def _in_blocks(self, values: Sequence[Array], count: int | None = None) -> Sequence[Array]:
         assert self.site.guard

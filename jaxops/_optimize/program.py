@@ -1,6 +1,7 @@
 """A traced function, and the programs that a search makes of it."""
 
 import collections
+import functools
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
@@ -43,7 +44,11 @@ class Program:
         self.kinds: dict[str, list[Place]] = collections.defaultdict(list)
         for place in self._scope.places():
             self.kinds[place.kind].append(place)
-        self.can_fuse = can_fuse and _has_stretch(self.rewritten(self.all_at_once(fused=True))[0])
+        self._may_fuse = can_fuse
+
+    @functools.cached_property
+    def can_fuse(self) -> bool:
+        return self._may_fuse and _has_stretch(self.rewritten(self.all_at_once(fused=True))[0])
 
     @property
     def fingerprint(self) -> str:
@@ -53,7 +58,7 @@ class Program:
 
     @property
     def has_alternatives(self) -> bool:
-        return self.can_fuse or bool(self.all_at_once(fused=False).ways)
+        return bool(self.all_at_once(fused=False).ways) or self.can_fuse
 
     def ways(self, kind: str, *, fused: bool) -> list[str]:
         met = {Needs.NOTHING, *([Needs.GPU] * self._on_gpu)}

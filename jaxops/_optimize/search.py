@@ -70,7 +70,7 @@ class Search:
         program = self._program
         yield ORIGINAL
         yield program.all_at_once(fused=False)
-        for tiling in TILINGS if program.can_fuse else ():
+        for tiling in TILINGS if self._can_fuse() else ():
             yield program.all_at_once(fused=True)._replace(tiling=tiling)
             if self._best.choice.tiling is None:
                 break
@@ -78,6 +78,13 @@ class Search:
             for name in [*program.ways(kind, fused=bool(self._best.choice.tiling)), None]:
                 ways = {**self._best.choice.ways, kind: name}
                 yield self._best.choice._replace(ways={key: x for key, x in ways.items() if x})
+
+    def _can_fuse(self) -> bool:
+        """To find out takes a rewrite. If that fails, the trial will say why."""
+        try:
+            return self._program.can_fuse
+        except Exception:
+            return True
 
     @property
     def _best(self) -> Trial:

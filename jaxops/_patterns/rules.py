@@ -38,6 +38,8 @@ class Guard(NamedTuple):
     """The original in little memory. It takes ``Values``, and perhaps a count of rows."""
     rows_axis: int
     """Of the results."""
+    scores: int
+    """How many the original holds at once."""
 
 
 class Site(NamedTuple):

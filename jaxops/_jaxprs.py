@@ -97,8 +97,9 @@ def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
     """The equation, with each of its jaxprs changed."""
 
     def changed(param: Any) -> Any:
-        if isinstance(param, tuple) and param and all(map(is_jaxpr, param)):
-            return tuple(map(change, param))
+        if isinstance(param, tuple) and any(map(is_jaxpr, param)):
+            # Some are named tuples.
+            return getattr(param, "_make", tuple)(map(changed, param))
         return change(param) if is_jaxpr(param) else param
 
     return eqn.replace(params={key: changed(x) for key, x in eqn.params.items()})

@@ -63,6 +63,10 @@ table(
             3,
         ),
         "no_own_square": lambda q, x: nearest(0.5 * (x**2).sum(1) - q @ x.T),
+        "absolute": lambda q, x: nearest((jnp.abs(q[:, None] - x) ** 2).sum(-1)),
+        "tiny_floor": lambda q, x: nearest(jnp.sqrt(jnp.maximum(expanded(q, x), 1e-12))),
+        "high_floor": lambda q, x: nearest(jnp.maximum(expanded(q, x), 30)),
+        "cosine": lambda q, x: nearest(1 - q @ x.T),
         "manhattan": lambda q, x: nearest(jnp.abs(q[:, None] - x).sum(-1)),
         "dot": lambda q, x: sorted_and_taken(-(similar := q @ x.T / 3), similar),
         "descending": lambda q, x: jnp.argsort(q @ x.T, descending=True)[:, :3],
@@ -90,7 +94,11 @@ table(
             (q**2).sum(1) + (x**2).sum(1)[:, None] - 2 * q @ x.T
         ),
         "not_transposed": lambda q, x: nearest((q**2).sum(1)[:, None] + (x**2).sum(1) - 2 * q @ x),
-        "floor": lambda q, x: nearest(jnp.maximum(expanded(q, x), 30)),
+        "ceiling": lambda q, x: nearest(jnp.minimum(expanded(q, x), 30)),
+        "floor_of_each": lambda q, x: nearest(jnp.maximum(expanded(q, x), 30 * x)),
+        "plus_the_product": lambda q, x: nearest(1 + q @ x.T),
+        "root_of_each": lambda q, x: nearest((jnp.abs(q[:, None] - x) ** 0.5).sum(-1)),
+        "greatest": lambda q, x: nearest(jnp.abs(q[:, None] - x).max(-1)),
         "weighted": lambda q, x: nearest(jnp.sum((q[:, None] - x) ** 2 * x[0], -1)),
         "rounded": lambda q, x: nearest(squared(q, x).astype("bfloat16").astype("float32")),
         "stopped": lambda q, x: nearest(lax.stop_gradient(squared(q, x))),
@@ -144,6 +152,10 @@ def unnormalized(s, axis=-1):
     return jnp.exp(s - s.max(axis, keepdims=True))
 
 
+def not_shifted(s):
+    return jnp.exp(s) / jnp.exp(s).sum(-1, keepdims=True)
+
+
 def heads_first(q, k, v):
     q, k, v = (x.swapaxes(1, 2) for x in (q * 0.3, k, v))
     weights = unnormalized(q @ k.mT)
@@ -167,6 +179,7 @@ def total_without_the_mask(s):
 
 HEADS, CAUSAL = normals(*[(8, 8, 8, 8)] * 3), np.tri(8, dtype=bool)
 GROUPED = normals((2, 5, 6, 8), (2, 7, 2, 8), (2, 7, 2, 8))
+LONGER = normals((2, 9, 2, 8), (2, 7, 2, 8), (2, 7, 2, 8))
 KEY = jax.random.key(0)
 FLAX_ATTENTION = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
 EQUINOX_ATTENTION = eqx.nn.MultiheadAttention(2, 8, key=KEY)
@@ -187,6 +200,23 @@ table(
         "padded_by_inf": lambda *xs: attend(*xs, lambda s: jnp.where(padded(*xs), s, -jnp.inf)),
         "padded_by_bias": lambda *xs: attend(*xs, lambda s: s + jnp.where(padded(*xs), 0, -1e30)),
         "bias": lambda q, k, v: attend(q, k, v, lambda s: jnp.where(CAUSAL, v[0] + s, -1e9)),
+        "from_the_diagonal": (
+            with_scores(lambda s: jnp.where(np.tri(7, 9).T > 0, s, -1e9)),
+            LONGER,
+        ),
+        "blocks": lambda *xs: attend(
+            *xs, lambda s: jnp.where((xs[0][0, 0, :, :2] > 0).repeat(4, 1) & CAUSAL, s, -1e9)
+        ),
+        "subtracted": lambda *xs: attend(*xs, lambda s: s - 1e9 * (1.0 - padded(*xs))),
+        "scaled_late": lambda q, k, v: attend(
+            q, k, v, lambda s: jnp.where(CAUSAL, s + v[0], -1e9) / 3
+        ),
+        "two_biases": lambda q, k, v: attend(
+            q, k, v, lambda s: s + v[0] + np.float32(1e9) * (CAUSAL - 1.0)
+        ),
+        "not_shifted": lambda *xs: attend(
+            *xs, lambda s: jnp.where(padded(*xs), s, -1e9), not_shifted
+        ),
         "softcap": with_scores(lambda s: 2 * jnp.tanh(s / 2)),
         "repeated": (lambda q, k, v: attend(q, k.repeat(3, 2), v.repeat(3, 2)), GROUPED),
         "tiled": (lambda q, *kv: attend(q, *(jnp.tile(x, (1, 1, 3, 1)) for x in kv)), GROUPED),
@@ -230,6 +260,14 @@ table(
         "weights_transposed": lambda *xs: attend(*xs, out="bnst,bsnh->btnh"),
         "values_of_all_heads": lambda *xs: attend(*xs, out="bnts,bsmh->btnmh"),
         "mild_fill": with_scores(lambda s: jnp.where(CAUSAL, s, -3.0)),
+        "fill_scaled_down": with_scores(lambda s: jnp.where(CAUSAL, s, -1e4) / 4096),
+        "fill_negated": with_scores(lambda s: -jnp.where(CAUSAL, -s, -1e9)),
+        "biased_and_not_shifted": lambda *xs: attend(*xs, lambda s: s + xs[2][0], not_shifted),
+        "subtracted_from_the_bias": lambda *xs: attend(*xs, lambda s: xs[2][0] - s),
+        "shifted_by_the_mean": with_softmax(
+            lambda s: not_shifted(s - s.mean(2, keepdims=True) * s)
+        ),
+        "scaled_by_each_key": lambda *xs: attend(*xs, lambda s: s * xs[2][0, 0, 0]),
         "zero_fill": with_scores(lambda s: jnp.where(CAUSAL, s, 0)),
         "multiplied_mask": with_scores(lambda s: s * CAUSAL),
         "absolute_scores": with_scores(jnp.abs),
@@ -398,6 +436,13 @@ def by_tables(cos, sin):
     return lambda x, _: jnp.concatenate(turned(x[..., :4], x[..., 4:], cos, sin), -1)
 
 
+def by_wide_tables(x, pick, pick_sin=None, second=1):
+    """Position 60 is beyond them."""
+    angles = np.arange(40, dtype="f")[:, None] * np.concatenate([RATES, second * RATES])
+    cos, sin = pick(jnp.asarray(np.cos(angles))), (pick_sin or pick)(jnp.asarray(np.sin(angles)))
+    return x * cos[:, None] + jnp.concatenate([-x[..., 4:], x[..., :4]], -1) * sin[:, None]
+
+
 ANGLES = np.arange(8, dtype="f")[:, None, None] * RATES
 table(
     "rope",
@@ -411,6 +456,12 @@ table(
         "every_other": every_other,
         "a_part_by_periods": by_periods,
         "tables": by_tables(np.cos(ANGLES), np.sin(ANGLES)),
+        "wide_tables": lambda x, _: by_wide_tables(x, lambda table: table[:8]),
+        "indexed_tables": lambda x, at: by_wide_tables(x, lambda table: table[at]),
+        "taken_tables": lambda x, at: by_wide_tables(x, lambda table: table.take(at, 0)),
+        "sliced_tables": lambda x, at: by_wide_tables(
+            x, lambda table: lax.dynamic_slice_in_dim(table, at[7], 8)
+        ),
         "equinox": lambda x, _: jax.vmap(eqx.nn.RotaryPositionalEmbedding(8))(x),
     },
     {
@@ -422,6 +473,13 @@ table(
         "overlapping": lambda x, at: jnp.concatenate(
             turned(x[..., :4], x[..., 3:7], *waves(at)), -1
         ),
+        "half_angles": lambda x, at: plain_llama.rope(x, at, RATES.astype(jnp.bfloat16)),
+        "unequal_halves": lambda x, at: by_wide_tables(x, lambda table: table[at], second=2),
+        "other_rows": lambda x, at: by_wide_tables(x, lambda cos: cos[at], lambda sin: sin[at + 1]),
+        "filled_rows": lambda x, at: by_wide_tables(
+            x, lambda table: table.take(at, 0, fill_value=0)
+        ),
+        "rows_transposed": lambda x, at: by_wide_tables(x, lambda table: table[at].T),
         "longer_tables": by_tables(1.1 * np.cos(ANGLES), 1.1 * np.sin(ANGLES)),
         "shifted_tables": by_tables(np.cos(ANGLES + 1), np.sin(ANGLES + 1)),
         "traced_tables": lambda x, at: by_tables(x[0, :, None, :4], x[1, :, None, :4])(x, at),
@@ -485,6 +543,7 @@ table(
     {
         "flat": lambda x: jnp.flatnonzero(x > 0, size=300),
         "too_small": lambda x: jnp.nonzero(x > 0, size=7),
+        "by_hand": lambda x: jnp.bincount(jnp.int32(x > 0).T.ravel().cumsum(), length=9).cumsum(),
         "filled": lambda x: jnp.argwhere(jnp.round(x), size=300, fill_value=-1),
     },
     {

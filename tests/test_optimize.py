@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
 
@@ -21,7 +22,7 @@ from jaxops._transformer import rules
 from tests.compare import assert_close, assert_same_bits
 from tests.llama_models import PLAIN, random_model
 from tests.rewriting import normals
-from tests.spellings import MATCHES, expanded, nearest
+from tests.spellings import FLAX_ATTENTION, MATCHES, expanded, nearest
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.filterwarnings("error:jaxops")]
 X, WEIGHT = normals((4, 64), (64,))
@@ -79,6 +80,48 @@ def test_a_program_with_nothing_to_find_is_not_searched(device, clock, own_cache
     assert_close((function(X), jax.jit(function)(X)), [np.tanh(X).sum()] * 2, 1e-4)
     assert (clock.runs, list(own_cache.iterdir()), capsys.readouterr().err) == (0, [], "")
     assert "nothing to search" in jo.explain(function, X)
+
+
+def test_other_ops_beside_a_match(clock):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    counted = jax.shard_map(
+        lambda x: x + lax.axis_index("x"), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
+
+    def function(x, key):
+        drift = jnp.zeros(())
+        for _ in range(600):
+            x, drift = 0.9999 * x, drift + 0.01
+        y = norm(x, WEIGHT) * drift
+        return jnp.linalg.solve(y[:, :4], y), counted(y), jax.random.split(key)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        operands = X, jax.random.key(0)
+        assert_close(
+            (optimized := jo.optimize(function))(*operands)[:2],
+            jax.jit(function)(*operands)[:2],
+            1e-3,
+        )
+        assert runs_ours(optimized, *operands)
+
+
+def test_a_training_step_with_a_gradient_that_is_only_noise(device, clock):
+    layer, state = nnx.split(FLAX_ATTENTION)
+    (x,) = normals((2, 20, 8))
+    function = jo.optimize(
+        jax.value_and_grad(lambda state: jnp.sum(nnx.merge(layer, state)(x) ** 2))
+    )
+    function(state)
+    assert runs_ours(function, state, op="attention")
+
+
+def test_a_change_to_an_argument_is_not_lost_silently():
+    @nnx.jit
+    def step(layer):
+        layer.bias[...] += 1
+
+    with pytest.warns(UserWarning, match="step changes an argument"):
+        jo.optimize(step)(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
 
 
 def test_each_shape_and_static_argument_is_searched_once(clock):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._attention.formula import ATTENTION, Formula
 from jaxops._attention.masked_decode import masked_decode
-from jaxops._attention.rules import ATTENTION, Roles, conditions
 from jaxops._fuse.attention import is_short
 from jaxops._patterns.algebra import Found
 from jaxops._patterns.indexing import columns_of
@@ -32,15 +32,17 @@ class _Write(NamedTuple):
 
 @rule(ATTENTION)
 def decode(root: Term, found: Found) -> Site | None:
-    roles, fill = Roles.of(root, found), found.get("fill", -math.inf)
-    if roles is None or "bias" in found or "softcap" in found or fill > _MILDEST_FILL:
+    formula = Formula.of(root, found)
+    if formula is None or formula.biases or formula.softcap or formula.fill > _MILDEST_FILL:
         return None
-    query, keys, values, masks = found["query"], found["key"], found["value"], conditions(found)
-    rows = roles.rows_as_stored(keys)
-    key_heads = without(roles.batch, rows)
-    heads, capacity = key_heads + roles.askers, size_of(roles.keys)
-    of_keys, of_values = ((rows, roles.keys, key_heads, x) for x in (roles.dims, roles.value_dims))
-    key, value = _write(keys, roles.keys), _write(values, roles.keys)
+    query, keys, values, masks = formula.query, formula.key, formula.value, formula.masks
+    rows = formula.rows_as_stored
+    key_heads = without(formula.batch, rows)
+    heads, capacity = key_heads + formula.askers, size_of(formula.keys)
+    of_keys, of_values = (
+        (rows, formula.keys, key_heads, x) for x in (formula.dims, formula.value_dims)
+    )
+    key, value = _write(keys, formula.keys), _write(values, formula.keys)
     if (
         not (key and value)
         or keys.var is values.var
@@ -49,47 +51,51 @@ def decode(root: Term, found: Found) -> Site | None:
         or key.clamps != value.clamps
         or not key.slot.is_same(value.slot)
         or without(key.slot.indices, rows)
-        or any(without(x.indices, rows, roles.keys) for x in masks)
+        or any(without(x.indices, rows, formula.keys) for x in masks)
     ):
         return None
     operands = [
-        query.by(rows, (), heads, roles.dims),
-        key.token.by(rows, (), key_heads, roles.dims),
-        value.token.by(rows, (), key_heads, roles.value_dims),
+        query.by(rows, (), heads, formula.dims),
+        key.token.by(rows, (), key_heads, formula.dims),
+        value.token.by(rows, (), key_heads, formula.value_dims),
         key.before.by(*of_keys),
         value.before.by(*of_values),
         key.slot.by(rows),
-        *(x.by(rows, roles.keys) for x in masks),
+        *(x.by(rows, formula.keys) for x in masks),
     ]
-    if not is_short(operands[0].aval, operands[3].aval, operands[4].aval, found["scale"]):
+    if not is_short(operands[0].aval, operands[3].aval, operands[4].aval, formula.scale):
         return None
 
     def run(*operands: Array) -> Sequence[Array]:
         arrays, (slots, *parts) = operands[:5], operands[5:]
         inside = jnp.clip(slots, 0, capacity - 1)
         slots = jnp.where((inside == slots) | key.clamps, inside.astype(jnp.int32), np.int32(-1))
-        parts = [~x if found["masked"] == "hides" else x for x in parts]
+        parts = [~x if formula.hides else x for x in parts]
         seen = functools.reduce(jnp.logical_and, parts, jnp.ones((len(slots), capacity), bool))
         # If all keys are hidden, equal scores weigh them alike, and infinite ones give NaN.
         kept, hidden, blind = np.array(
-            [math.nan, -math.inf, 0 if fill > -math.inf else math.inf], np.float32
+            [math.nan, -math.inf, 0 if formula.averages else math.inf], np.float32
         )
         covers = jnp.where(seen, kept, jnp.where(seen.any(1, keepdims=True), hidden, blind))
         return masked_decode(
             *(x.astype(keys.dtype) for x in arrays),
             slots,
             covers,
-            scale=found["scale"],
+            scale=formula.scale,
             implementation=None,
         )
 
-    results = [root.by(rows, (), heads, roles.value_dims), keys.by(*of_keys), values.by(*of_values)]
+    results = [
+        root.by(rows, (), heads, formula.value_dims),
+        keys.by(*of_keys),
+        values.by(*of_values),
+    ]
     return Site("cached attention", operands, results, {"in place": Way(run, Needs.FUSE)})
 
 
 def _write(cache: Term, keys: Group) -> _Write | None:
     """If the cache is the result of writing one whole token into each row."""
-    places = [i for i, x in enumerate(cache.axes) if atoms(x) == keys]
+    places = [i for i, x in enumerate(cache.axes) if atoms(x) == atoms(keys)]
     if not places or cache.primitive not in ("dynamic_update_slice", "scatter"):
         return None
     (axis,), shape = places, cache.var.aval.shape

@@ -1,175 +1,102 @@
 """How ``optimize`` finds softmax attention in plain JAX."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._attention.formula import ATTENTION, MILDEST_FILL, Formula
 from jaxops._attention.textbook import Band, Textbook
-from jaxops._patterns.algebra import (
-    Call,
-    Found,
-    Greatest,
-    Number,
-    OneOf,
-    Operand,
-    Sum,
-    scaled,
-    where,
-)
+from jaxops._patterns.algebra import Found
 from jaxops._patterns.blocks import Values, by_rows
 from jaxops._patterns.indices import Group, atoms, shared, size_of, without
 from jaxops._patterns.rules import Guard, Needs, Site, Way, rule, widest
-from jaxops._patterns.terms import FLOATS, Layout, Term
-
-_MILDEST_FILL = -9000.0
-"""A milder one leaves a hidden key some weight, unless the scores are tiny."""
-
-_PRODUCTS = Sum("dims", scaled("scale", Operand("query") * Operand("key")))
-_CAPPED = OneOf("capped", no=_PRODUCTS, yes=scaled("softcap", Call("tanh", _PRODUCTS)))
-_BIASED = OneOf("biased", no=_CAPPED, yes=_CAPPED + Operand("bias"))
-_MASK, _FILL = Operand("mask"), Number("fill")
-_SCORES = OneOf(
-    "masked", no=_BIASED, shows=where(_MASK, _BIASED, _FILL), hides=where(_MASK, _FILL, _BIASED)
-)
-_TOP = Greatest("keys", _SCORES) | Call("max", Number(-math.inf), Greatest("keys", _SCORES))
-_WEIGHTS = Call("exp", _SCORES - (_TOP | Call("stop_gradient", _TOP)))
-_TOTAL, _VALUE = Sum("keys", _WEIGHTS), Operand("value")
-ATTENTION = Sum("keys", _WEIGHTS / _TOTAL * _VALUE) | Sum("keys", _WEIGHTS * _VALUE) / _TOTAL
-
-
-class Roles(NamedTuple):
-    """What each index of a match is for."""
-
-    batch: Group
-    """In the key's order. They become rows or key heads."""
-    askers: Group
-    """Of the query alone. They become tokens or the heads of a group."""
-    keys: Group
-    dims: Group
-    value_dims: Group
-
-    @classmethod
-    def of(cls, root: Term, found: Found) -> "Roles | None":
-        query, key, value = found["query"], found["key"], found["value"]
-        keys, dims = atoms(found["keys"]), shared(key.indices, found["dims"])
-        batch = without(key.indices, keys, dims)
-        askers = without(query.indices, batch, dims)
-        value_dims = without(value.indices, batch, keys)
-        pairs = [found[name].indices for name in ("bias", "mask") if name in found]
-        is_right = (
-            all(x.dtype.name in FLOATS for x in (query, key, value))
-            and keys
-            and not without(found["dims"], shared(dims, query.indices))
-            and not without(keys, shared(key.indices, value.indices))
-            and not without(batch, shared(query.indices, value.indices))
-            and not shared(askers, atoms(keys, value_dims))
-            and set(root.indices) == {*batch, *askers, *value_dims}
-            and not without(atoms(*pairs), batch, askers, keys)
-            and found.get("fill", -math.inf) <= _MILDEST_FILL
-            and found["scale"] > 0 < found.get("softcap", 1)
-        )
-        return cls(batch, askers, keys, dims, value_dims) if is_right else None
-
-    def rows_as_stored(self, key: Term) -> Group:
-        return shared(key.indices[: key.indices.index(self.keys[0])], self.batch)
-
-
-def conditions(found: Found) -> list[Term]:
-    """The parts of the mask, each with as few indices as it has."""
-    joins = {"shows": "and", "hides": "or"}.get(found["masked"])
-
-    def parts(term: Term) -> Iterator[Term]:
-        if term.primitive == joins:
-            for x in term.operands():
-                yield from parts(x.source())
-        elif term.number != (joins == "and"):
-            yield term
-
-    return list(parts(found["mask"])) if joins else []
+from jaxops._patterns.terms import Term
 
 
 @rule(ATTENTION)
 def attention(root: Term, found: Found) -> Site | None:
-    if (roles := Roles.of(root, found)) is None:
+    if (whole := Formula.of(root, found)) is None:
         return None
-    query, key, value, bias = found["query"], found["key"], found["value"], found.get("bias")
-    masks, hides, fill = conditions(found), found["masked"] == "hides", found.get("fill", -math.inf)
-    band, tokens, adds_fill = None, None, bias is not None and not masks
-    for term in [bias] if adds_fill else masks:
-        if term is not None and (known := _as_band(term, roles, hides)):
-            band, tokens, fill = known[0], known[1], fill if known[2] is None else known[2]
-            masks, bias = [x for x in masks if x is not term], None if adds_fill else bias
-            break
-    if not (masks or band):
-        fill = -math.inf
-    if tokens is None:
-        widest_axis = max((shared(x, roles.askers) for x in query.axes), key=size_of)
-        tokens = shared(roles.askers, widest_axis)
+    formula, band, tokens = _with_band(whole)
+    query, key, value, keys = formula.query, formula.key, formula.value, formula.keys
+    of_pairs = [*(term for term, _ in formula.biases), *formula.masks]
     # A mask that differed within a part of the rows or heads would have to be repeated.
-    varying = [x for x in (*masks, bias) if x and shared(x.indices, roles.batch)]
-    rows = shared(roles.batch, varying[0].indices) if varying else roles.rows_as_stored(key)
-    key_heads, keys = without(roles.batch, rows), roles.keys
-    heads = key_heads + without(roles.askers, tokens)
-    dtype, softcap = widest(root, query, key, value), found.get("softcap")
-    is_blind = band and (
-        band.most < 0 or size_of(tokens) + (band.least or -math.inf) > size_of(keys)
+    varying = [x for term in of_pairs[::-1] if (x := shared(formula.batch, term.indices))]
+    rows = varying[0] if varying else formula.rows_as_stored
+    key_heads = without(formula.batch, rows)
+    heads = key_heads + without(formula.askers, tokens)
+    may_be_blind = bool(of_pairs or (band and band.blinds(size_of(tokens), size_of(keys))))
+    textbook = Textbook(
+        widest(root, query, key, value),
+        formula.scale,
+        formula.softcap,
+        tuple(factor for _, factor in formula.biases),
+        band,
+        formula.hides,
+        formula.fill if band or formula.masks else -math.inf,
+        may_be_blind,
+        formula.averages and bool(band or formula.masks),
     )
-    if adds_fill and is_blind:
-        return None
-    scale, may_be_blind = found["scale"] * (softcap or 1), bool(masks or bias or is_blind)
-    textbook = Textbook(dtype, scale, softcap, band, fill, hides, may_be_blind)
-    operands: list[Layout | None] = [
-        query.by(rows, tokens, heads, roles.dims),
-        key.by(rows, keys, key_heads, roles.dims),
-        value.by(rows, keys, key_heads, roles.value_dims),
-        bias.broadcasting(rows, heads, tokens, keys) if bias else None,
-        *(x.broadcasting(rows, heads, tokens, keys) for x in masks),
-    ]
     ways = {"native": Way(textbook.by_kernel)}
-    is_plain = not (may_be_blind or softcap) and band in (None, Band(None, 0))
-    if is_plain and dtype.itemsize == 2 and size_of(roles.dims) == size_of(roles.value_dims):
+    if textbook.suits_cudnn and size_of(formula.dims) == size_of(formula.value_dims):
         ways["cuDNN"] = Way(textbook.by_cudnn, Needs.GPU)
+    width = size_of(rows + heads + keys)
 
     def in_blocks(values: Values, count: int | None) -> Sequence[Array]:
-        layout, size = root.by(rows, heads, roles.value_dims), size_of(rows + heads + keys)
-        return [
-            by_rows(layout, tokens, values, jnp.asarray, row_elements=size, count=count).swapaxes(
-                0, 1
-            )
-        ]
+        layout = root.by(rows, heads, formula.value_dims)
+        out = by_rows(layout, tokens, values, jnp.asarray, row_elements=width, count=count)
+        return [out.swapaxes(0, 1)]
 
-    results = [root.by(rows, tokens, heads, roles.value_dims)]
-    return Site(
-        "attention",
-        operands,
-        results,
-        ways,
-        guard=Guard(textbook.is_safe, in_blocks, 1, size_of(rows + heads + tokens + keys)),
-    )
+    operands = [
+        query.by(rows, tokens, heads, formula.dims),
+        key.by(rows, keys, key_heads, formula.dims),
+        value.by(rows, keys, key_heads, formula.value_dims),
+        *(x.broadcasting(rows, heads, tokens, keys) for x in of_pairs),
+    ]
+    results = [root.by(rows, tokens, heads, formula.value_dims)]
+    guard = Guard(textbook.is_safe, in_blocks, 1, width * size_of(tokens))
+    return Site("attention", operands, results, ways, guard=guard, settings=band)
 
 
-def _as_band(term: Term, roles: Roles, hides: bool) -> tuple[Band, Group, float | None] | None:
-    """For a constant mask or bias: its band, its tokens, and the fill that a bias adds."""
-    tokens = shared(term.indices, roles.askers)
-    if not (term.is_constant and tokens and set(term.indices) == {*tokens, *roles.keys}):
+def _with_band(formula: Formula) -> tuple[Formula, Band | None, Group]:
+    """Takes out a constant mask or bias that is a band. Also gives the indices of the tokens."""
+    for term in formula.masks:
+        if known := _as_band(term, 1, formula):
+            return formula._replace(masks=[x for x in formula.masks if x is not term]), *known[:2]
+    for term, factor in [] if formula.masks else formula.biases:
+        known = _as_band(term, factor, formula)
+        # Where a fill is added to all scores of a query, their differences may still count.
+        if known and not known[0].blinds(size_of(known[1]), size_of(formula.keys)):
+            others = [x for x in formula.biases if x[0] is not term or x[1] != factor]
+            if len(others) == len(formula.biases) - 1:
+                return formula._replace(biases=others, fill=known[2]), *known[:2]
+    longest = max((shared(axis, formula.askers) for axis in formula.query.axes), key=size_of)
+    return formula, None, shared(formula.askers, longest)
+
+
+def _as_band(term: Term, factor: float, formula: Formula) -> tuple[Band, Group, float] | None:
+    """The band, its tokens, and the fill outside it."""
+    tokens = shared(term.indices, formula.askers)
+    if not (term.is_constant and tokens and set(term.indices) == set(atoms(tokens, formula.keys))):
         return None
 
     def summary(x: Array) -> Sequence[Array]:
-        is_bias = x.dtype != bool
-        seen = x == 0 if is_bias else x != hides
+        if x.dtype == bool:
+            x = jnp.where(x == formula.hides, -math.inf, 0.0)
+        x = factor * x.astype(jnp.float32)
         ahead = jnp.arange(x.shape[1], dtype="int32") - jnp.arange(len(x), dtype="int32")[:, None]
-        least = jnp.min(ahead, where=seen, initial=x.shape[1])
-        most = jnp.max(ahead, where=seen, initial=-len(x))
-        is_band = (seen == (least <= ahead) & (ahead <= most)) & (
-            seen | (x == x.min()) | (not is_bias)
-        )
-        return is_band.all() & seen.any(), least, most, x.min()
+        least = jnp.min(ahead, where=x == 0, initial=x.shape[1])
+        most = jnp.max(ahead, where=x == 0, initial=-len(x))
+        band = jnp.where((least <= ahead) & (ahead <= most), 0, x.min())
+        return jnp.all(x == band) & (least <= most), least, most, x.min()
 
-    is_band, least, most, fill = term.by(tokens, roles.keys).evaluate(summary)
-    fill = None if term.dtype == bool else float(fill)
-    if not is_band or (fill is not None and fill > _MILDEST_FILL):
+    is_band, least, most, fill = term.by(tokens, formula.keys).evaluate(summary)
+    if not is_band or fill > MILDEST_FILL:
         return None
-    return Band(None if least == 1 - size_of(tokens) else int(least), int(most)), tokens, fill
+    return (
+        Band(None if least == 1 - size_of(tokens) else int(least), int(most)),
+        tokens,
+        float(fill),
+    )

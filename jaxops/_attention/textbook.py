@@ -1,7 +1,6 @@
 """Attention as a program spelled it, by our kernels or cuDNN's."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,37 +19,48 @@ class Band(NamedTuple):
     least: int | None
     most: int
 
+    def blinds(self, queries: int, keys: int) -> bool:
+        """Whether some query sees no key."""
+        return self.most < 0 or (self.least is not None and queries + self.least > keys)
+
 
 class Textbook(NamedTuple):
-    """Its functions take a query, a key, a value, a bias or None, and any masks.
-
-    A mask is true where a key is seen, or with ``hides`` where it is not.
-    """
+    """Its functions take a query, a key, a value, the biases and the masks. See ``Formula``."""
 
     dtype: Any
     scale: float
     softcap: float | None
+    bias_factors: tuple[float, ...]
     band: Band | None
-    fill: float
-    """The score of a hidden key."""
     hides: bool
+    fill: float
     may_be_blind: bool
-    """Whether a query may see no key."""
+    averages: bool
 
-    def is_safe(
-        self, query: Array, key: Array, value: Array, bias: Array | None, *masks: Array
-    ) -> Array:
+    @property
+    def suits_cudnn(self) -> bool:
+        is_plain = not (self.may_be_blind or self.softcap) and self.band in (None, Band(None, 0))
+        return is_plain and self.dtype.itemsize == 2
+
+    def _bias(self, of_pairs: Sequence[Array]) -> Array | None:
+        if self.bias_factors in ((), (1,)):
+            return of_pairs[0] if self.bias_factors else None
+        pairs = zip(self.bias_factors, of_pairs, strict=False)
+        return functools.reduce(jnp.add, (x * y.astype(wide_dtype(self.dtype)) for x, y in pairs))
+
+    def is_safe(self, query: Array, key: Array, value: Array, *of_pairs: Array) -> Array:
         """Whether all is finite, and a hidden key's weight is zero."""
-        limit = min(-self.fill / 4, 1e30)
-        safe = peak(query) * peak(key) * (query.shape[-1] * abs(self.scale)) < limit
-        if bias is not None and (self.band or masks):
-            safe &= jnp.min(bias) > self.fill / 4
+        limit, bias = min(-self.fill / 4, 1e30), self._bias(of_pairs)
+        safe = peak(query) * peak(key) * (query.shape[-1] * self.scale) < limit
+        if bias is not None and (self.band or len(of_pairs) > len(self.bias_factors)):
+            safe &= peak(bias) < limit
         return safe & jnp.isfinite(peak(value))
 
     def by_kernel(
-        self, query: Array, key: Array, value: Array, bias: Array | None, *masks: Array
+        self, query: Array, key: Array, value: Array, *of_pairs: Array
     ) -> Sequence[Array]:
         query, key, value = (x.astype(self.dtype) for x in (query, key, value))
+        bias, masks = self._bias(of_pairs), of_pairs[len(self.bias_factors) :]
         options: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap}
         if self.band:
             least, most = self.band
@@ -69,17 +79,16 @@ class Textbook(NamedTuple):
         )
         if not self.may_be_blind:
             return [out]
-        # Equal scores weigh all values alike, and infinite ones give NaN.
         mean = jnp.mean(value, axis=1, keepdims=True, dtype=wide_dtype(self.dtype))
         mean = jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2).astype(self.dtype)
-        blind = mean if math.isfinite(self.fill) else jnp.nan
+        blind = mean if self.averages else jnp.nan
         return [jnp.where(jnp.isneginf(log_sum_exp)[..., None], blind, out)]
 
-    def by_cudnn(self, query: Array, key: Array, value: Array, bias: None) -> Sequence[Array]:
+    def by_cudnn(self, query: Array, key: Array, value: Array) -> Sequence[Array]:
         """cuDNN lacks forward mode, most of ``vmap`` and a CPU, so our kernel serves for those."""
 
         def ours(*operands: Array) -> Array:
-            return self.by_kernel(*operands, None)[0]  # type: ignore[arg-type]
+            return self.by_kernel(*operands)[0]
 
         theirs = functools.partial(
             jax.nn.dot_product_attention,

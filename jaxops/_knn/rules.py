@@ -63,16 +63,17 @@ _DOT = Sum("dims", scaled("of both", _Q * _X))
 _EXPANDED = _DOT + _squares("data") + _squares("queries")
 _SQUARED = OneOf(
     "form",
-    differences=Sum("dims", scaled("of data", _APART**2)),
+    differences=Sum("dims", scaled("of data", _APART**2))
+    | Sum("dims", scaled("of data", Call("abs", _APART) ** 2)),
     expanded=_EXPANDED,
-    clamped=Call("max", _EXPANDED, Number(0)),
+    clamped=Call("max", _EXPANDED, Number("floor")),
 )
 _DISTANCE = OneOf(
     "metric",
     sqeuclidean=_SQUARED,
     euclidean=(_SQUARED | _SQUARED + Number("eps")) ** 0.5,
     manhattan=Sum("dims", Call("abs", _APART)),
-    dot=_DOT,
+    dot=_DOT | _DOT + Number("eps"),
     shifted=_DOT + _squares("data"),
 )
 _MATRIX, _EYE = scaled("inner", _DISTANCE), Operand("eye")
@@ -166,6 +167,7 @@ def _textbook(found: Found, ranking: Ranking, rows: Group, rivals: Group) -> Tex
         Metric["SQEUCLIDEAN" if metric == "shifted" else metric.upper()],
         "shifted" if metric == "shifted" else form if is_square else "differences",
         (unit, found.get("eps", 0.0), inner, outer, found.get("shown", outer)),
+        found.get("floor", 0.0),
         far,
         ranking,
     )

@@ -11,6 +11,8 @@ from jaxops._metrics import Metric, distance, map_rows
 from jaxops._patterns.rules import peak
 from jaxops._top_k_rules import Ranking
 
+_EPS = 2.0**-23
+
 
 class Textbook(NamedTuple):
     metric: Metric
@@ -19,12 +21,14 @@ class Textbook(NamedTuple):
     factors: tuple[float, float, float, float, float]
     """A table holds ``inner * root(unit * sum + eps)``. It is ranked times ``outer``, and its best
     entries are shown times ``shown``. These are unit, eps, inner, outer and shown."""
+    floor: float
+    """What a clamped sum is at least."""
     far: float | None
     """What stands for a row's own entry of the table, unless that competes."""
     ranking: Ranking
 
     def is_safe(self, queries: Array, data: Array) -> Array:
-        """Whether all entries are finite, and better than ``far``."""
+        """Whether all entries are finite and better than ``far``, and ``knn`` ranks them alike."""
         unit, eps, inner, outer, _ = map(abs, self.factors)
         reach = peak(queries) + peak(data)
         most = (
@@ -32,7 +36,9 @@ class Textbook(NamedTuple):
         )
         entry = inner * (jnp.sqrt(most) if self.metric == Metric.EUCLIDEAN else most)
         limit = min(abs(self.far or jnp.inf) / 2, 1e37 / max(outer, 1))
-        return (most < 1e37) & (entry < limit)
+        # A floor or an offset must make no ties but those that rounding makes anyway.
+        blur = max(self.floor / _EPS, eps / 16 * (self.metric == Metric.DOT))
+        return (most < 1e37) & (entry < limit) & (most - eps >= blur)
 
     def by_knn(self, queries: Array, data: Array) -> Sequence[Array]:
         unit, eps, inner, _, shown = self.factors
@@ -46,10 +52,14 @@ class Textbook(NamedTuple):
         )
         if self.form == "shifted":
             found -= jnp.sum(queries**2, axis=1, keepdims=True)
-        if is_root and eps:
-            found = jnp.sqrt(unit * found**2 + eps)
+        if is_root and (eps or self.floor > 0):
+            found = jnp.sqrt(jnp.maximum(unit * found**2, self.floor) + eps)
+        elif is_root:
+            found *= unit**0.5
+        elif self.metric == Metric.DOT:
+            found = eps - unit * found
         else:
-            found *= unit**0.5 if is_root else -unit if self.metric == Metric.DOT else unit
+            found = jnp.maximum(unit * found, self.floor) if self.floor > 0 else unit * found
         return self.ranking.cut(inner * shown * found, indices)
 
     def referee(

@@ -62,9 +62,10 @@ class _PlacesOfSet(Pattern):
             or counts.eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
         ):
             return
-        flags = _summed(next(_CLIPPED.match(unwrapped(ranks), {}))["index"])
+        running = next(_CLIPPED.match(unwrapped(ranks), {}))["index"]
+        flags = _summed(running)
         if flags and flags.primitive == "convert_element_type":
-            yield {**found, "mask": flags.operands()[0]}
+            yield {**found, "mask": flags.operands()[0], "places": running.indices}
 
 
 def _summed(term: Term) -> Term | None:
@@ -77,9 +78,9 @@ def _summed(term: Term) -> Term | None:
 @rule(_PlacesOfSet())
 def nonzero(root: Term, found: Found) -> Site | None:
     mask = found["mask"]
-    places, size = size_of(mask.indices), size_of(root.indices)
+    places, size = size_of(found["places"]), size_of(root.indices)
     if mask.dtype != bool or places > INT32_MAX:
         return None
     way = Way(lambda x: [flatnonzero(x, size=size, fill_value=places, implementation="native")[0]])
-    operands, results = [mask.by(mask.indices)], [root.by(root.indices)]
+    operands, results = [mask.by(found["places"])], [root.by(root.indices)]
     return Site("flatnonzero", operands, results, {"native": way}, is_exact=True)

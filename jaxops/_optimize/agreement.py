@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 _SWAPPED_SHARE = 0.01
+_NOISE = 1e-6
+"""A result this far below the greatest is zero but for rounding, as a key bias's gradient is."""
 _FAR_OFF = 0.25
 """As a share of the greatest entry. Such an error comes from another pick, not from rounding."""
 
@@ -28,7 +30,13 @@ def disagreement(
     op that was not rewritten picks among scores that were, and a few entries may be anything.
     """
     eps = max(map(_eps, dtypes), default=0)
+    noise = _NOISE * max(map(_peak, reference), default=0)
     for i, (ours, right) in enumerate(zip(found, reference, strict=True)):
+        if (
+            _eps(right.dtype)
+            and max(_peak(ours, everywhere=True), _peak(right, everywhere=True)) < noise
+        ):
+            continue
         _, own_error = _distance(original[i], right, _FAR_OFF)
         tolerance = max(math.sqrt(max(eps, _eps(right.dtype))) / 2, 3 * own_error)
         (off, error), (own_off, _) = (_distance(x, right, tolerance) for x in (ours, original[i]))
@@ -41,6 +49,15 @@ def disagreement(
 
 def _eps(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0
+
+
+def _peak(x: Array, *, everywhere: bool = False) -> float:
+    """Of the finite entries, or infinite if there are others and they count."""
+    if not _eps(x.dtype):
+        return 0
+    return float(
+        jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), math.inf if everywhere else 0), initial=0)
+    )
 
 
 def _distance(x: Array, right: Array, tolerance: float) -> tuple[int, float]:

@@ -53,7 +53,7 @@ class Program:
     @property
     def fingerprint(self) -> str:
         """It leaves out the values of constant arrays, on which only the places depend."""
-        text = f"{self.jaxpr}{[(kind, len(x)) for kind, x in self.kinds.items()]}"
+        text = f"{self.jaxpr}{[(x.kind, x.site.settings) for x in self._scope.places()]}"
         return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", text).encode()).hexdigest()
 
     @property
@@ -116,8 +116,15 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 def needed_effect(jaxpr: Any) -> str | None:
     """The name of an op with a side effect that the results may depend on."""
-    effectful = (x for x in equations(jaxpr) if x.effects and not _jaxprs.within(x))
-    return next((x.primitive.name for x in effectful if not _only_tells(x)), None)
+    for eqn in (x for x in _jaxprs.opened(jaxpr).eqns if x.effects and not _only_tells(x)):
+        inner = _jaxprs.within(eqn)
+        if (
+            name := next(filter(None, map(needed_effect, inner)), None)
+            if inner
+            else eqn.primitive.name
+        ):
+            return name
+    return None
 
 
 def _only_tells(eqn: Any) -> bool:
@@ -130,7 +137,8 @@ def silenced(jaxpr: Any) -> Any:
     if not jaxpr.effects:
         return jaxpr
     inner = _jaxprs.opened(jaxpr)
-    eqns = [_jaxprs.with_inner(x, silenced) for x in inner.eqns if not _only_tells(x)]
+    kept = (x for x in inner.eqns if not _only_tells(x))
+    eqns = [_jaxprs.with_inner(x, silenced) if x.effects else x for x in kept]
     eqns = [x.replace(effects=no_effects) for x in eqns]
     return _jaxprs.with_body(jaxpr, eqns, inner.outvars, effects=no_effects)
 

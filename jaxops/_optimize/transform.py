@@ -82,9 +82,20 @@ class _Optimizer:
             static, arrays = Static.split("optimize", *arguments, traced=self._traced_numbers[form])
         key = static, _placement(arrays)
         if (runner := self._runners.get(key)) is None:
-            runner = _Runner(self, static.bind(self.fn), _devices(key[1]))
+            runner = _Runner(self, static.bind(self._watched), _devices(key[1]))
             runner = self._runners.setdefault(key, runner)
         return runner, arrays
+
+    def _watched(self, *args: Any, **kwargs: Any) -> Any:
+        """A function that ``nnx.jit`` has made changes its arguments, which no plain jit can."""
+        before = jax.tree.leaves((args, kwargs))
+        results = self.fn(*args, **kwargs)
+        known = set(map(id, [*before, *jax.tree.leaves(results)]))
+        leaves = jax.tree.leaves((args, kwargs))
+        if any(isinstance(x, jax.core.Tracer) and id(x) not in known for x in leaves):
+            message = f"jaxops.optimize: {self.name} changes an argument, and the caller will not"
+            warnings.warn(f"{message} see that. Return the new value.", stacklevel=1)
+        return results
 
     def _traces(self, arguments: Sequence[Any], leaf: int) -> bool:
         """``jit`` refuses a tracer as a static argument before it runs the function."""

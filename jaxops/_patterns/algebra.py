@@ -17,6 +17,8 @@ Found = Mapping[str, Any]
 Weighted = tuple[Term, float]
 """A factor with its power, or an addend with its coefficient."""
 
+_MOST_OPENINGS = 6
+"""Of one product. Without a limit, a long chain of scalings would take minutes."""
 _POWERS = {"rsqrt": -0.5, "sqrt": 0.5, "square": 2.0}
 
 
@@ -183,7 +185,12 @@ def _factors(pattern: Pattern) -> Sequence[tuple[Pattern, float]]:
 
 
 def _factorings(
-    pending: Sequence[Weighted], done: Sequence[Weighted], scale: float, most: int, found: Found
+    pending: Sequence[Weighted],
+    done: Sequence[Weighted],
+    scale: float,
+    most: int,
+    found: Found,
+    openings: int = _MOST_OPENINGS,
 ) -> Iterator[tuple[float, Sequence[Weighted]]]:
     """An operand may itself be a product, so this gives every depth to which one can be opened."""
     if sum(x.number is None for x, _ in (*pending, *done)) > most or not 0 < abs(scale) < math.inf:
@@ -193,15 +200,17 @@ def _factorings(
         return
     (term, power), *rest = pending
     if (number := term.number) is not None:
-        if number > 0 or (number < 0 and power.is_integer()):
-            yield from _factorings(rest, done, scale * number**power, most, found)
+        if abs(power) == 1 and number:
+            factor = number if power == 1 else 1 / number
+            yield from _factorings(rest, done, scale * factor, most, found, openings)
         return
-    ways = [(rest, _times(done, term, power), scale)]
-    if opened := _opened(inner := behind(term, found), power):
-        is_rounded = inner.var is not term.source().var
-        ways.insert(is_rounded, ([*opened[1], *rest], done, scale * opened[0]))
+    ways = [(rest, _times(done, term, power), scale, most, found, openings)]
+    if openings and (opened := _opened(inner := behind(term, found), power)):
+        way = [*opened[1], *rest], done, scale * opened[0], most, found, openings - 1
+        # An operand that was rounded is better taken so.
+        ways.insert(inner.var is not term.source().var, way)
     for way in ways:
-        yield from _factorings(*way, most, found)
+        yield from _factorings(*way)
 
 
 def _times(factors: Sequence[Weighted], term: Term, power: float) -> Sequence[Weighted]:
@@ -229,10 +238,12 @@ def _opened(term: Term, power: float) -> tuple[float, Sequence[Weighted]] | None
 
 
 def _peeled(term: Term, found: Found, scale: float) -> Iterator[tuple[Term, float]]:
-    """What remains of a term without its constant factors."""
+    """What remains of a term without its constant factors, if that is a sum of some kind."""
     for own, factors in _factorings([(term, 1.0)], [], scale, 1, found):
         if [power for _, power in factors] == [1]:
-            yield behind(factors[0][0], found), own
+            rest = behind(factors[0][0], found)
+            if rest.primitive in ("add", "dot_general", "reduce_sum", "sub"):
+                yield rest, own
 
 
 class Addition(Pattern):

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
 from jaxops import _jaxprs
 
@@ -46,12 +46,13 @@ class Graph:
         self._eqns, self._debug_info = eqns, debug_info
         self._makers = {x: eqn for eqn in eqns for x in eqn.outvars}
         self._constants: set[Any] = set()
-        self._numbers: dict[Any, Any] = {}
+        self._scalars: dict[Any, Any] = {}
         for eqn in eqns:
             held = getattr(eqn.params.get("held"), "value", None)
             is_known = not eqn.effects and not isinstance(held, jax.core.Tracer)
             if is_known and all(map(self.is_constant, eqn.invars)):
                 self._constants.update(eqn.outvars)
+                self._scalars.update(dict.fromkeys(eqn.outvars[:1], self._made_scalar(eqn)))
 
     def maker(self, x: Any) -> Any:
         return None if isinstance(x, Literal) else self._makers.get(x)
@@ -65,18 +66,14 @@ class Graph:
         return None if value is None or np.iscomplexobj(value) else float(value)
 
     def _scalar(self, x: Any) -> Any:
-        if not self.is_constant(x) or jax.numpy.issubdtype(x.aval.dtype, jax.dtypes.extended):
-            return None
-        if self.maker(x) is None:
-            return np.asarray(x.val, x.aval.dtype).reshape(()) if x.aval.size == 1 else None
-        if x not in self._numbers:
-            self._numbers[x] = self._made_scalar(self._makers[x])
-        return self._numbers[x]
+        if isinstance(x, Var):
+            return self._scalars.get(x)
+        return _as_scalar(x.val, x.aval)
 
     def _made_scalar(self, eqn: Any) -> Any:
-        name, aval = eqn.primitive.name, eqn.outvars[0].aval
-        if eqn.primitive is _jaxprs.constant and aval.size == 1:
-            return np.asarray(eqn.params["held"].value, aval.dtype).reshape(())
+        name = eqn.primitive.name
+        if eqn.primitive is _jaxprs.constant:
+            return _as_scalar(eqn.params["held"].value, eqn.outvars[0].aval)
         if name in VIEWS:
             return self._scalar(eqn.invars[0])
         operands = list(map(self._scalar, eqn.invars)) if name in ELEMENTWISE else [None]
@@ -102,3 +99,9 @@ class Graph:
         """In one program, so that a large mask need never be stored."""
         with jax.core.eval_context():
             return jax.device_get(jax.jit(lambda: function(*self.function([], constants)()))())
+
+
+def _as_scalar(value: Any, aval: Any) -> Any:
+    is_number = type(aval) is jax.core.ShapedArray and isinstance(aval.dtype, np.dtype)
+    is_scalar = is_number and aval.size == 1 and aval.dtype != jax.float0
+    return np.asarray(value, aval.dtype).reshape(()) if is_scalar else None

@@ -54,6 +54,8 @@ class Site(NamedTuple):
     guard: Guard | None = None
     referee: Function | None = None
     """Takes the original's results, ours and the operands. Gives the first, with our near ties."""
+    settings: Any = None
+    """What was read from constant arrays, and makes a stored choice another."""
 
 
 class Rule(NamedTuple):

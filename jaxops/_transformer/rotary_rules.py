@@ -1,25 +1,21 @@
 """How ``optimize`` finds ``rope`` in plain JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxops._patterns.algebra import Call, Found, OneOf, Operand, Pattern
 from jaxops._patterns.indexing import Halves, Part
 from jaxops._patterns.indices import Group, atoms, shared, size_of, without
 from jaxops._patterns.rules import Site, Way, rule, widest
-from jaxops._patterns.terms import Layout, Term
+from jaxops._patterns.terms import Term
 from jaxops._transformer.rotary import rope
-
-Angles = tuple[Group, Sequence[Layout], Callable[..., tuple[Any, Any]]]
-"""The tokens, some operands, and what makes positions and frequencies of those."""
+from jaxops._transformer.rotary_tables import Angles, stored_angles
 
 _FIRST, _SECOND = (Part(x, Operand("x"), to="part", over="dims") for x in ("first", "second"))
 _POSITIONS, _RATES = Operand("positions"), Operand("rates")
-_ANGLES = OneOf("rate", frequency=_POSITIONS * _RATES, period=_POSITIONS / _RATES)
+_ANGLES = Operand("angle", OneOf("rate", frequency=_POSITIONS * _RATES, period=_POSITIONS / _RATES))
 
 
 def _twice(pattern: Pattern) -> Pattern:
@@ -42,7 +38,7 @@ def rotation(root: Term, found: Found) -> Site | None:
     pairs, interleaved = pairing
     head = atoms(pairs, side) if interleaved else atoms(side, pairs)
     source = dims if found["part"] else shared(x.indices, atoms(pairs, dims))
-    angles = (_computed if found["angles"] == "computed" else _stored)(found, pairs)
+    angles = (_computed if found["angles"] == "computed" else stored_angles)(found, pairs)
     if angles is None or shared(angles[0], head) or shared(x.indices, side):
         return None
     tokens, operands, get_angles = angles
@@ -82,23 +78,9 @@ def _pairing(x: Term, found: Found) -> tuple[Group, bool] | None:
 
 def _computed(found: Found, pairs: Group) -> Angles | None:
     positions, rates = found["positions"], found["rates"]
-    if rates.indices != pairs:
+    # Angles in half precision are far from the true ones, and a model may have learnt that.
+    if rates.indices != pairs or found["angle"].dtype.itemsize < 4:
         return None
     layouts = positions.by(positions.indices), rates.by(pairs)
     is_period = found["rate"] == "period"
     return positions.indices, layouts, lambda at, rates: (at, 1 / rates if is_period else rates)
-
-
-def _stored(found: Found, pairs: Group) -> Angles | None:
-    """Constant tables, if they are those of the positions 0, 1, 2 and so on."""
-    tables, tokens = (found["cos"], found["sin"]), without(found["cos"].indices, pairs)
-    if not tokens or any(not x.is_constant or without(x.indices, tokens, pairs) for x in tables):
-        return None
-    cos, sin = (x.by(tokens, pairs).evaluate(jnp.asarray).astype(float) for x in tables)
-    positions = np.arange(len(cos), dtype=np.int32)
-    frequencies = np.unwrap(np.arctan2(sin, cos), axis=0)[-1] / positions[-1]
-    angles = positions[:, None] * frequencies
-    error = np.hypot(cos - np.cos(angles), sin - np.sin(angles))
-    # A table was rounded, and so were its angles.
-    slack = 2 * jnp.finfo(tables[0].dtype).eps + 4 * np.finfo(np.float32).eps * abs(angles)
-    return (tokens, [], lambda: (positions, frequencies)) if np.all(error <= slack) else None

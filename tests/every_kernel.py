@@ -220,10 +220,11 @@ def fuse(rng):
             assert_as_unfused(found, expected, jax.tree.leaves(found)[0].dtype)
         # Its caches are held in registers, and then too long for that.
         weights = jax.device_get(llama_models.random_model(llama_models.PLAIN, "bfloat16")[0])
-        step = functools.partial(plain_llama.step, llama_models.PLAIN, "xla", weights)
+        step = functools.partial(plain_llama.step, llama_models.PLAIN, "xla")
         for capacity in (40, 9000):
             layers = [tuple(rewriting.normals(*[(2, capacity, 2, 32)] * 2, dtype="bfloat16"))] * 2
-            operands = np.int32([3, 7]), plain_llama.Caches(layers, np.int32([capacity] * 2))
+            caches = plain_llama.Caches(layers, np.int32([capacity] * 2))
+            operands = weights, np.int32([3, 7]), caches
             fused = rewriting.rewritten(step, operands, tiling="usual tiles")
             found = jax.device_get(fused(*operands))
             with jax.default_device(jax.devices("cpu")[0]):

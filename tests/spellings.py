@@ -207,6 +207,9 @@ table(
         "blocks": lambda *xs: attend(
             *xs, lambda s: jnp.where((xs[0][0, 0, :, :2] > 0).repeat(4, 1) & CAUSAL, s, -1e9)
         ),
+        "two_masks": lambda *xs: attend(
+            *xs, lambda s: jnp.where(~CAUSAL, -1e9, jnp.where(padded(*xs), s, -1e9))
+        ),
         "subtracted": lambda *xs: attend(*xs, lambda s: s - 1e9 * (1.0 - padded(*xs))),
         "scaled_late": lambda q, k, v: attend(
             q, k, v, lambda s: jnp.where(CAUSAL, s + v[0], -1e9) / 3
@@ -268,6 +271,9 @@ table(
             lambda s: not_shifted(s - s.mean(2, keepdims=True) * s)
         ),
         "scaled_by_each_key": lambda *xs: attend(*xs, lambda s: s * xs[2][0, 0, 0]),
+        "two_fills": lambda *xs: attend(
+            *xs, lambda s: jnp.where(CAUSAL, jnp.where(padded(*xs), s, -1e9), -1e30)
+        ),
         "zero_fill": with_scores(lambda s: jnp.where(CAUSAL, s, 0)),
         "multiplied_mask": with_scores(lambda s: s * CAUSAL),
         "absolute_scores": with_scores(jnp.abs),

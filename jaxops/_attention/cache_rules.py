@@ -51,7 +51,7 @@ def decode(root: Term, found: Found) -> Site | None:
         or key.clamps != value.clamps
         or not key.slot.is_same(value.slot)
         or without(key.slot.indices, rows)
-        or any(without(x.indices, rows, formula.keys) for x in masks)
+        or any(without(x.indices, rows, formula.keys) for x, _ in masks)
     ):
         return None
     operands = [
@@ -61,7 +61,7 @@ def decode(root: Term, found: Found) -> Site | None:
         key.before.by(*of_keys),
         value.before.by(*of_values),
         key.slot.by(rows),
-        *(x.by(rows, formula.keys) for x in masks),
+        *(x.by(rows, formula.keys) for x, _ in masks),
     ]
     if not is_short(operands[0].aval, operands[3].aval, operands[4].aval, formula.scale):
         return None
@@ -70,7 +70,7 @@ def decode(root: Term, found: Found) -> Site | None:
         arrays, (slots, *parts) = operands[:5], operands[5:]
         inside = jnp.clip(slots, 0, capacity - 1)
         slots = jnp.where((inside == slots) | key.clamps, inside.astype(jnp.int32), np.int32(-1))
-        parts = [~x if formula.hides else x for x in parts]
+        parts = [~x if hides else x for x, (_, hides) in zip(parts, masks, strict=True)]
         seen = functools.reduce(jnp.logical_and, parts, jnp.ones((len(slots), capacity), bool))
         # If all keys are hidden, equal scores weigh them alike, and infinite ones give NaN.
         kept, hidden, blind = np.array(

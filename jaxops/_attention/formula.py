@@ -22,7 +22,13 @@ from jaxops._patterns.terms import FLOATS, Term
 MILDEST_FILL = -9000.0
 """A milder one leaves a hidden key some weight, unless the scores are tiny."""
 
-_BIASES = "bias", "second bias"
+_BIASES, _MASKS = ("bias", "second bias"), ("mask", "second mask")
+
+
+def _masked(scores: Pattern, name: str) -> Pattern:
+    mask, fill = Operand(name), Number("fill")
+    ways = {"shows": where(mask, scores, fill), "hides": where(mask, fill, scores)}
+    return OneOf(f"use of {name}", none=scores, **ways)
 
 
 def _biased(scores: Pattern, name: str) -> Pattern:
@@ -34,11 +40,7 @@ def _biased(scores: Pattern, name: str) -> Pattern:
 _PRODUCTS = Sum("dims", scaled("scale", Operand("query") * Operand("key")))
 _CAPPED = OneOf("capped", no=_PRODUCTS, yes=scaled("softcap", Call("tanh", _PRODUCTS)))
 _BIASED = _biased(_biased(_CAPPED, _BIASES[0]), _BIASES[1])
-_MASK, _FILL = Operand("mask"), Number("fill")
-_MASKED = OneOf(
-    "masked", no=_BIASED, shows=where(_MASK, _BIASED, _FILL), hides=where(_MASK, _FILL, _BIASED)
-)
-_SCORES = scaled("late scale", _MASKED)
+_SCORES = scaled("late scale", _masked(_masked(_BIASED, _MASKS[0]), _MASKS[1]))
 _TOP = Greatest("keys", _SCORES) | Call("max", Number(-math.inf), Greatest("keys", _SCORES))
 _SHIFTED = OneOf("shifted", yes=_SCORES - (_TOP | Call("stop_gradient", _TOP)), no=_SCORES)
 _WEIGHTS, _VALUE = Call("exp", _SHIFTED), Operand("value")
@@ -52,10 +54,8 @@ class Formula(NamedTuple):
     value: Term
     biases: list[tuple[Term, float]]
     """With their factors."""
-    masks: list[Term]
-    """The parts of the mask, each with as few indices as it has."""
-    hides: bool
-    """Whether a mask is true for a hidden key, and not for a visible one."""
+    masks: list[tuple[Term, bool]]
+    """Their parts, each with whether it is true for a hidden key and not for a visible one."""
     scale: float
     softcap: float | None
     fill: float
@@ -73,8 +73,9 @@ class Formula(NamedTuple):
     @classmethod
     def of(cls, root: Term, found: Found) -> "Formula | None":
         query, key, value, late = (found[x] for x in ("query", "key", "value", "late scale"))
-        hides, is_shifted = found["masked"] == "hides", found["shifted"] == "yes"
-        masks = list(_parts(found["mask"], hides)) if "mask" in found else []
+        is_shifted = found["shifted"] == "yes"
+        wholes = [(found[x], found[f"use of {x}"] == "hides") for x in _MASKS if x in found]
+        masks = [(part, hides) for mask, hides in wholes for part in _parts(mask, hides)]
         signs = {"plus": late, "minus": -late}
         biases = [(found[x], signs[found[f"sign of {x}"]]) for x in _BIASES if x in found]
         softcap = late * found["softcap"] if "softcap" in found else None
@@ -84,7 +85,7 @@ class Formula(NamedTuple):
         batch = without(key.indices, keys, dims)
         askers = without(query.indices, batch, dims)
         value_dims = without(value.indices, batch, keys)
-        of_pairs = atoms(*(x.indices for x in (*masks, *(term for term, _ in biases))))
+        of_pairs = atoms(*(x.indices for x, _ in (*masks, *biases)))
         is_right = (
             all(x.dtype.name in FLOATS for x in (query, key, value))
             and keys
@@ -99,7 +100,7 @@ class Formula(NamedTuple):
             # Without the shift, a bias could make all weights of a query vanish.
             and (is_shifted or not biases)
         )
-        numbers = hides, scale, softcap, fill, is_shifted and math.isfinite(fill)
+        numbers = scale, softcap, fill, is_shifted and math.isfinite(fill)
         indices = batch, askers, keys, dims, value_dims
         return cls(query, key, value, biases, masks, *numbers, *indices) if is_right else None
 

@@ -21,7 +21,7 @@ def attention(root: Term, found: Found) -> Site | None:
         return None
     formula, band, tokens = _with_band(whole)
     query, key, value, keys = formula.query, formula.key, formula.value, formula.keys
-    of_pairs = [*(term for term, _ in formula.biases), *formula.masks]
+    of_pairs = [term for term, _ in (*formula.biases, *formula.masks)]
     # A mask that differed within a part of the rows or heads would have to be repeated.
     varying = [x for term in of_pairs[::-1] if (x := shared(formula.batch, term.indices))]
     rows = varying[0] if varying else formula.rows_as_stored
@@ -34,7 +34,7 @@ def attention(root: Term, found: Found) -> Site | None:
         formula.softcap,
         tuple(factor for _, factor in formula.biases),
         band,
-        formula.hides,
+        tuple(hides for _, hides in formula.masks),
         formula.fill if band or formula.masks else -math.inf,
         may_be_blind,
         formula.averages and bool(band or formula.masks),
@@ -62,21 +62,22 @@ def attention(root: Term, found: Found) -> Site | None:
 
 def _with_band(formula: Formula) -> tuple[Formula, Band | None, Group]:
     """Takes out a constant mask or bias that is a band. Also gives the indices of the tokens."""
-    for term in formula.masks:
-        if known := _as_band(term, 1, formula):
-            return formula._replace(masks=[x for x in formula.masks if x is not term]), *known[:2]
-    for term, factor in [] if formula.masks else formula.biases:
-        known = _as_band(term, factor, formula)
+    masks, biases = formula.masks, formula.biases
+    for i, (term, hides) in enumerate(masks):
+        if known := _as_band(term, formula, hides=hides):
+            return formula._replace(masks=masks[:i] + masks[i + 1 :]), *known[:2]
+    for i, (term, factor) in enumerate([] if masks else biases):
+        known = _as_band(term, formula, factor=factor)
         # Where a fill is added to all scores of a query, their differences may still count.
         if known and not known[0].blinds(size_of(known[1]), size_of(formula.keys)):
-            others = [x for x in formula.biases if x[0] is not term or x[1] != factor]
-            if len(others) == len(formula.biases) - 1:
-                return formula._replace(biases=others, fill=known[2]), *known[:2]
+            return formula._replace(biases=biases[:i] + biases[i + 1 :], fill=known[2]), *known[:2]
     longest = max((shared(axis, formula.askers) for axis in formula.query.axes), key=size_of)
     return formula, None, shared(formula.askers, longest)
 
 
-def _as_band(term: Term, factor: float, formula: Formula) -> tuple[Band, Group, float] | None:
+def _as_band(
+    term: Term, formula: Formula, *, hides: bool = False, factor: float = 1
+) -> tuple[Band, Group, float] | None:
     """The band, its tokens, and the fill outside it."""
     tokens = shared(term.indices, formula.askers)
     if not (term.is_constant and tokens and set(term.indices) == set(atoms(tokens, formula.keys))):
@@ -84,7 +85,7 @@ def _as_band(term: Term, factor: float, formula: Formula) -> tuple[Band, Group, 
 
     def summary(x: Array) -> Sequence[Array]:
         if x.dtype == bool:
-            x = jnp.where(x == formula.hides, -math.inf, 0.0)
+            x = jnp.where(x == hides, -math.inf, 0.0)
         x = factor * x.astype(jnp.float32)
         ahead = jnp.arange(x.shape[1], dtype="int32") - jnp.arange(len(x), dtype="int32")[:, None]
         least = jnp.min(ahead, where=x == 0, initial=x.shape[1])

@@ -32,7 +32,7 @@ class Textbook(NamedTuple):
     softcap: float | None
     bias_factors: tuple[float, ...]
     band: Band | None
-    hides: bool
+    hides: tuple[bool, ...]
     fill: float
     may_be_blind: bool
     averages: bool
@@ -52,7 +52,7 @@ class Textbook(NamedTuple):
         """Whether all is finite, and a hidden key's weight is zero."""
         limit, bias = min(-self.fill / 4, 1e30), self._bias(of_pairs)
         safe = peak(query) * peak(key) * (query.shape[-1] * self.scale) < limit
-        if bias is not None and (self.band or len(of_pairs) > len(self.bias_factors)):
+        if bias is not None and (self.band or self.hides):
             safe &= peak(bias) < limit
         return safe & jnp.isfinite(peak(value))
 
@@ -66,7 +66,7 @@ class Textbook(NamedTuple):
             least, most = self.band
             window = None if least is None else (most - least, 0)
             options |= {"is_causal": True, "query_offset": most, "local_window_size": window}
-        seen = [~x if self.hides else x for x in masks]
+        seen = [~x if hides else x for x, hides in zip(masks, self.hides, strict=True)]
         out, log_sum_exp = dot_product_attention(
             query,
             key,

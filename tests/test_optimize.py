@@ -22,7 +22,9 @@ from jaxops._transformer import rules
 from tests.compare import assert_close, assert_same_bits
 from tests.llama_models import PLAIN, random_model
 from tests.rewriting import normals
-from tests.spellings import FLAX_ATTENTION, MATCHES, expanded, nearest
+from tests.spellings import MATCHES
+from tests.spellings.attention import FLAX_ATTENTION
+from tests.spellings.searches import expanded, nearest
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.filterwarnings("error:jaxops")]
 X, WEIGHT = normals((4, 64), (64,))

@@ -1,0 +1,14 @@
+import jax
+
+KEY = jax.random.key(0)
+MATCHES, NEAR_MISSES = {}, {}
+
+
+def table(op, operands, matches, near_misses):
+    for target, entries in [(MATCHES, matches), (NEAR_MISSES, near_misses)]:
+        for name, entry in entries.items():
+            target[op, name] = entry if isinstance(entry, tuple) else (entry, operands)
+
+
+def halved(function):
+    return lambda *xs: function(*(x.astype("bfloat16") for x in xs))

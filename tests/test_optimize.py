@@ -107,6 +107,12 @@ def test_other_ops_beside_a_match(clock):
         assert runs_ours(optimized, *operands)
 
 
+def test_a_rule_that_fails_does_not_stop_the_program(clock, monkeypatch):
+    monkeypatch.setattr(rules, "widest", None)
+    with pytest.warns(UserWarning, match="its rule norm failed"):
+        assert_close(jo.optimize(norm)(X, WEIGHT), norm(X, WEIGHT), 1e-5)
+
+
 def test_a_training_step_with_a_gradient_that_is_only_noise(device, clock):
     layer, state = nnx.split(FLAX_ATTENTION)
     (x,) = normals((2, 20, 8))
@@ -282,6 +288,10 @@ def test_what_counts_as_agreement():
     assert agrees(right.at[:10].set(0), may_swap=True)
     assert not agrees(right.at[:11].set(0), may_swap=True)
     assert not agrees(right.at[5].set(np.inf))
+    for greatest, small, is_noise in [(1, 1e-8, True), (1, 1e-4, False), (1e30, 1, False)]:
+        wanted = [greatest * right, small * right]
+        fault = disagreement([wanted[0], -wanted[1]], wanted, wanted, **options)
+        assert (fault is None) == is_noise
 
 
 @pytest.mark.parametrize("key", [("knn", "expanded"), ("attention", "plain")], ids="-".join)

@@ -20,6 +20,7 @@ from tests.spellings import MATCHES, NEAR_MISSES
 
 TARGETS = {"cached attention": None, "linear, transposed": "linear"}
 FIRST_OF_EACH = list({op: (op, name) for op, name in reversed(MATCHES)}.values())
+pytestmark = pytest.mark.filterwarnings("error:jaxops")
 on_a_gpu = pytest.mark.parametrize("device", ["gpu"], indirect=True)
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 _SWAPPED_SHARE = 0.01
-_NOISE = 1e-6
-"""A result this far below the greatest is zero but for rounding, as a key bias's gradient is."""
+_NOISE, _MOST_NOISE = 1e-6, 1e-3
+"""A result this far below the greatest is zero but for rounding, as a key bias's gradient is. The
+limit keeps one result with a huge fill from excusing all others."""
 _FAR_OFF = 0.25
 """As a share of the greatest entry. Such an error comes from another pick, not from rounding."""
 
@@ -30,7 +31,7 @@ def disagreement(
     op that was not rewritten picks among scores that were, and a few entries may be anything.
     """
     eps = max(map(_eps, dtypes), default=0)
-    noise = _NOISE * max(map(_peak, reference), default=0)
+    noise = min(_NOISE * max(map(_peak, reference), default=0), _MOST_NOISE)
     for i, (ours, right) in enumerate(zip(found, reference, strict=True)):
         if (
             _eps(right.dtype)

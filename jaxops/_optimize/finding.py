@@ -1,6 +1,7 @@
 """Finds the sites of a jaxpr and of those within it, and puts chosen ways in their place."""
 
 import collections
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -99,8 +100,17 @@ def _sites(graph: Graph, eqn: Any) -> Iterator[Site]:
     if eqn.effects or eqn.primitive.name in VIEWS or not eqn.outvars:
         return
     root = eqn.outvars[0]
-    if _is_plain(root) and not root.aval.weak_type and not graph.is_constant(root):
-        yield from filter(None, (rule.apply(Term.whole(graph, root)) for rule in RULES))
+    if not _is_plain(root) or root.aval.weak_type or graph.is_constant(root):
+        return
+    for rule in RULES:
+        try:
+            site = rule.apply(Term.whole(graph, root))
+        # A later JAX may give a primitive other parameters, and the program should still run.
+        except Exception as error:
+            message = f"jaxops.optimize skips a place, as its rule {rule.site.__name__} failed"
+            warnings.warn(f"{message}: {error!r}", stacklevel=1)
+        else:
+            yield from [site] if site else []
 
 
 def _can_stand(place: Place, claimed: set[Any]) -> bool:

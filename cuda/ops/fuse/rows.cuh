@@ -95,8 +95,8 @@ struct Rope {
 
   __device__ void Run(const Tile& tile, const Early& early) const {
     tile.ForOwn(kItems, [&](unsigned item) {
-      TokenOf(item).Run(item % kTasks, item / kTasks % S::kGroups, S::kGroups,
-                        [&] { return kIsOneTurn ? early : AnglesOf(item); });
+      TokenOf(item).RunWithAngles(item % kTasks, item / kTasks % S::kGroups, S::kGroups,
+                                  [&] { return kIsOneTurn ? early : AnglesOf(item); });
     });
   }
 

@@ -52,9 +52,8 @@ __global__ __launch_bounds__(kThreads) void RopeKernel(const __grid_constant__ J
   token.rotated += index * token.heads * token.dims;
   token.frequencies.values += index * job.frequency_bytes;
   token.frequencies.residues += index * job.residue_bytes;
-  const auto position = [&] { return job.direction * job.positions[index]; };
   token.Run(task, place.remainder, job.groups.divisor(),
-            [&] { return token.AnglesOf(task, position); });
+            [&] { return job.direction * job.positions[index]; });
 }
 
 template <class T, int kSize, int kHeads>

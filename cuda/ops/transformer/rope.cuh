@@ -47,11 +47,17 @@ struct RopeToken {
     return task * kSize < pairs ? AnglesAt(task * kSize, position) : Angles{};
   }
 
-  // For up to kMostHeads heads, `head_step` apart. get_angles() is called once the loads are under
+  // For up to kMostHeads heads, `head_step` apart. position() is called once the loads are under
   // way.
-  template <class GetAngles>
+  template <class Position>
   __device__ void Run(int64_t task, int64_t first_head, int64_t head_step,
-                      GetAngles get_angles) const {
+                      Position position) const {
+    RunWithAngles(task, first_head, head_step, [&] { return AnglesOf(task, position); });
+  }
+
+  template <class GetAngles>
+  __device__ void RunWithAngles(int64_t task, int64_t first_head, int64_t head_step,
+                                GetAngles get_angles) const {
     const int64_t pair = task * kSize;
     const bool turns = pair < pairs, are_adjacent = interleaved && kSize == 1;
     const int64_t start = first_head * dims + (!turns         ? pairs + pair

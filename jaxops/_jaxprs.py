@@ -10,11 +10,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, new_jax
 from jax.interpreters import mlir
 
 STRETCH = "jaxops_fused"
-ENTERED = frozenset(
-    {"checkpoint", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan"}
-    | {"shard_map", "while"}
+RETRACED = frozenset(
+    {"checkpoint", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan", "while"}
 )
-"""The primitives whose jaxprs may be rewritten."""
+"""The primitives whose jaxprs may get newly traced equations, which need no mesh's axes."""
+ENTERED = RETRACED | {"shard_map"}
+"""Those whose jaxprs may be rewritten."""
 _spliced = Primitive("jaxops_spliced")
 
 

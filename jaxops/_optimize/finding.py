@@ -56,7 +56,7 @@ class Scope:
         for i, eqn in reversed(list(enumerate(self._eqns))):
             if not (eqn.effects or live.intersection(eqn.outvars)):
                 continue
-            if eqn.primitive.name in _jaxprs.ENTERED - {"shard_map"}:
+            if eqn.primitive.name in _jaxprs.RETRACED:
                 for inner in _jaxprs.within(eqn):
                     self._inner[id(inner)] = Scope(inner, (*within, eqn.primitive.name))
                     self.selects |= self._inner[id(inner)].selects

@@ -40,7 +40,7 @@ def at_highest_precision(jaxpr: Any) -> Any:
             wide |= own
             for x, widened in own.items():
                 cast(widened, x)
-        elif eqn.primitive.name in _jaxprs.ENTERED - {"shard_map"}:
+        elif eqn.primitive.name in _jaxprs.RETRACED:
             made.append(_jaxprs.with_inner(eqn, at_highest_precision))
         else:
             made.append(eqn)

@@ -97,13 +97,13 @@ class Program:
 
         def replace(place: Place) -> Function | None:
             function = place.as_reference(in_blocks=in_blocks) if place.kind in kinds else None
-            if function is None:
-                return None
-            return lambda *xs: jaxpr_as_fun(at_highest_precision(jax.make_jaxpr(function)(*xs)))(
-                *xs
-            )
+            return functools.partial(_call_precisely, function) if function else None
 
         return self._scope.rewritten(replace)
+
+
+def _call_precisely(function: Function, *operands: Any) -> Any:
+    return jaxpr_as_fun(at_highest_precision(jax.make_jaxpr(function)(*operands)))(*operands)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -117,12 +117,9 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 def needed_effect(jaxpr: Any) -> str | None:
     """The name of an op with a side effect that the results may depend on."""
     for eqn in (x for x in _jaxprs.opened(jaxpr).eqns if x.effects and not _only_tells(x)):
-        inner = _jaxprs.within(eqn)
-        if (
-            name := next(filter(None, map(needed_effect, inner)), None)
-            if inner
-            else eqn.primitive.name
-        ):
+        if not (inner := _jaxprs.within(eqn)):
+            return eqn.primitive.name
+        if name := next(filter(None, map(needed_effect, inner)), None):
             return name
     return None
 

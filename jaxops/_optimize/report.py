@@ -15,7 +15,7 @@ def found(program: Program) -> Iterator[str]:
         yield f"  [{number}] {times}{kind}{place_within(own[0].within)}"
 
 
-def trial(program: Program, one: Trial, original: Trial | None) -> str:
+def trial(program: Program, one: Trial, original: Trial) -> str:
     by_way: dict[str, list[str]] = {}
     for number, kind in enumerate(program.kinds, 1):
         if kind in one.choice.ways:
@@ -23,11 +23,7 @@ def trial(program: Program, one: Trial, original: Trial | None) -> str:
     parts = [f"[{' '.join(numbers)}] {way}" for way, numbers in by_way.items()]
     parts += [f"fused with {one.choice.tiling}"] if one.choice.tiling else []
     time = f"{one.seconds * 1e3:.3f} ms" if one.seconds else "-"
-    gain = (
-        f"{original.seconds / one.seconds:.2f}x"
-        if original and original.seconds and one.seconds
-        else ""
-    )
+    gain = f"{original.seconds / one.seconds:.2f}x" if original.seconds and one.seconds else ""
     fault = f" ({one.fault})" if one.fault else ""
     return f"{time:>14}{gain:>9}  {', '.join(parts) or 'the original'}{fault}"
 

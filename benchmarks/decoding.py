@@ -79,7 +79,7 @@ def _in_pages(page_size: int, cache: jo.KVCache) -> jo.KVCache:
     return jo.KVCache(keys[order], values[order], cache.lengths, table)
 
 
-def _peer(
+def plain_step(
     backend: Backend, query: Array, key: Array, value: Array, cache: jo.KVCache, *, appends: bool
 ) -> tuple[Array, jo.KVCache]:
     tokens, capacity = query.shape[1], cache.keys.shape[1]
@@ -133,10 +133,10 @@ def _contenders(case: Case, new: list[Array], cache: jo.KVCache) -> Iterator[Con
         yield looping("jaxops", jo.cached_attention, _in_pages(case.page_size, cache))
     yield looping("jaxops contiguous" if case.page_size else "jaxops", jo.cached_attention, cache)
     if on_gpu():
-        yield looping("cuDNN", partial(_peer, "cudnn", appends=True), cache)
+        yield looping("cuDNN", partial(plain_step, "cudnn", appends=True), cache)
         filled = _holding_every_step(case.steps, *new[1:], cache)
-        yield looping("cuDNN, no append", partial(_peer, "cudnn", appends=False), filled)
-    yield looping("XLA", partial(_peer, "xla", appends=True), cache)
+        yield looping("cuDNN, no append", partial(plain_step, "cudnn", appends=False), filled)
+    yield looping("XLA", partial(plain_step, "xla", appends=True), cache)
 
 
 def _checked_rows(rows: int) -> NDArray[np.intp]:

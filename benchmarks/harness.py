@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 TIMING_SECONDS = 0.5
 MOST_SAMPLES = 9
-# Short calls are queued this long before one wait, so that the wait does not count.
-SAMPLE_SECONDS = 0.04
+# Short calls are queued for this share of the time before one wait, so that it does not count.
+SAMPLE_SHARE = 0.08
 
 
 class Contender(NamedTuple):
@@ -91,8 +91,8 @@ def finish(result: Any) -> Any:
     return jax.block_until_ready(result)
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    """The median time of a warm call."""
+def seconds(run: Callable[[], Any], budget: float = TIMING_SECONDS) -> float:
+    """The median time of a warm call, from about ``budget`` seconds of calls."""
 
     def sample(calls: int) -> float:
         started = time.perf_counter()
@@ -102,14 +102,14 @@ def seconds(run: Callable[[], Any]) -> float:
         return (time.perf_counter() - started) / calls
 
     once = sample(1)
-    if once > TIMING_SECONDS:
+    if once > budget:
         return once
     # A single call is mostly its wait, or some clean-up that was put off, so measure again.
     calls, each = 1, sample(1)
-    while calls * each < SAMPLE_SECONDS:
+    while calls * each < SAMPLE_SHARE * budget:
         calls *= 2
         each = sample(calls)
-    samples = min(max(int(TIMING_SECONDS / (each * calls)), 1), MOST_SAMPLES)
+    samples = min(max(int(budget / (each * calls)), 1), MOST_SAMPLES)
     return statistics.median(sample(calls) for _ in range(samples))
 
 

@@ -22,7 +22,7 @@ def flags(density: float, *shape: int) -> Array:
     return jax.random.bernoulli(jax.random.key(2), density, shape)
 
 
-def _select_by_scatter(x: Array, mask: Array, size: int) -> tuple[Array, Array]:
+def select_by_scatter(x: Array, mask: Array, size: int) -> tuple[Array, Array]:
     """The fastest way in plain JAX."""
     ranks = jnp.cumsum(mask, dtype=jnp.int32)
     targets = jnp.where(mask, ranks - 1, size)
@@ -55,7 +55,7 @@ def select(length: int, density: float) -> Workload:
         if harness.on_gpu():
             yield jitted("CUB", partial(cub.flagged, size=size), x, mask)
         yield from _eager("torch", lambda x, mask: x[mask], x, mask)
-        yield jitted("JAX scatter", partial(_select_by_scatter, size=size), x, mask)
+        yield jitted("JAX scatter", partial(select_by_scatter, size=size), x, mask)
         yield jitted("jnp.extract", partial(jnp.extract, size=size), mask, x)
 
     touched = x.nbytes * (1 - (1 - density) ** SECTOR)
@@ -68,7 +68,7 @@ def select_in_rows(rows: int, length: int) -> Workload:
     expected[np.arange(length) < chosen.sum(1, keepdims=True)] = np.asarray(x)[chosen]
     contenders = [
         jitted("jaxops", jax.vmap(jo.masked_select), x, mask),
-        jitted("JAX scatter", jax.vmap(partial(_select_by_scatter, size=length)), x, mask),
+        jitted("JAX scatter", jax.vmap(partial(select_by_scatter, size=length)), x, mask),
     ]
     return moving(contenders, expected, mask.nbytes + 2 * x.nbytes)
 
@@ -78,7 +78,7 @@ def select_slices(rows: int, width: int) -> Workload:
     expected = np.asarray(x)[np.asarray(mask)]
 
     def gather(x: Array, mask: Array) -> Array:
-        return x[_select_by_scatter(jnp.arange(rows), mask, len(expected))[0]]
+        return x[select_by_scatter(jnp.arange(rows), mask, len(expected))[0]]
 
     contenders = [
         jitted("jaxops", partial(jo.masked_select, axis=0, size=len(expected)), x, mask),
@@ -95,9 +95,7 @@ def flatnonzero(length: int, density: float) -> Workload:
     contenders = [
         _brief("jaxops", partial(jo.flatnonzero, size=size), mask),
         *_eager("torch", lambda mask: mask.nonzero(), mask),
-        jitted(
-            "JAX scatter", lambda mask: _select_by_scatter(jnp.arange(length), mask, size), mask
-        ),
+        jitted("JAX scatter", lambda mask: select_by_scatter(jnp.arange(length), mask, size), mask),
     ]
     return moving(contenders, expected, mask.nbytes + expected.nbytes)
 

@@ -54,7 +54,7 @@ def _bound_by_memory(ours: Function, peer: Function, operands: Sequence[Array]) 
     )
 
 
-def _pulled_back(function: Function, cotangent: Array, *operands: Array) -> Any:
+def pulled_back(function: Function, cotangent: Array, *operands: Array) -> Any:
     return jax.vjp(function, *operands)[1](cotangent)
 
 
@@ -64,7 +64,7 @@ def _compare(
     if not backward:
         return _bound_by_memory(ours, peer, _draw(dtype, *shapes))
     operands = _draw(dtype, shapes[0], *shapes)
-    return _bound_by_memory(partial(_pulled_back, ours), partial(_pulled_back, peer), operands)
+    return _bound_by_memory(partial(pulled_back, ours), partial(pulled_back, peer), operands)
 
 
 def rms_norm(rows: int, width: int, dtype: DTypeLike, backward: bool = False) -> Workload:

@@ -1,0 +1,120 @@
+"""Compiles, checks and times one op beside its plain versions, at one size."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from benchmarks import harness
+
+Function = Callable[..., Any]
+NOISE_LENGTH = 2**24 + 43
+# A short op runs on several sets of operands in a call. Else Python would set its time.
+ENOUGH_BYTES, MOST_SETS = 1 << 28, 8
+TIMING_SECONDS = 0.03
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DTypeLike = jnp.float32
+    make: Callable[[Array], Array] = lambda normal: normal
+
+
+class Race(NamedTuple):
+    name: str
+    ours: Function
+    peers: Mapping[str, Function]
+    operands: Sequence[Operand]
+    updated: int = 0
+    """So many leading operands are donated, and come back as the leading results."""
+    tolerance: float = 0
+
+
+class Compiled(NamedTuple):
+    race: Race
+    draw: Function
+    error: Function
+    programs: dict[str, Function]
+    """Ours comes first."""
+
+
+@cache
+def _noise() -> Array:
+    return jax.random.normal(jax.random.key(0), (NOISE_LENGTH,))
+
+
+def _draw(operands: Sequence[Operand], sets: int, noise: Array) -> list[list[Array]]:
+    """Stretches of one array, since each shape of a random draw is slow to compile."""
+
+    def one(operand: Operand, seed: int) -> Array:
+        places = (jnp.arange(math.prod(operand.shape)) + 1_000_003 * seed) % NOISE_LENGTH
+        return operand.make(noise[places].reshape(operand.shape)).astype(operand.dtype)
+
+    return [[one(x, i * sets + j) for j in range(sets)] for i, x in enumerate(operands)]
+
+
+def _in_turn(function: Function, *operands: list[Array]) -> list[list[Array]]:
+    results: list[list[Array]] = []
+    function = jax.jit(function)
+    for each in zip(*operands, strict=True):
+        # XLA would otherwise merge the sets into one kernel.
+        each, results = lax.optimization_barrier((each, results))
+        results.append(jax.tree.leaves(function(*each)))
+    return [list(sets) for sets in zip(*results, strict=True)]
+
+
+def _largest_error(found: list[list[Array]], expected: list[list[Array]]) -> Array:
+    pairs = [(jnp.float32(x[0]), jnp.float32(y[0])) for x, y in zip(found, expected, strict=True)]
+    norm = jnp.linalg.vector_norm
+    return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-30) for x, y in pairs]))
+
+
+def compiled(race: Race) -> Compiled:
+    """Many threads may call this at once."""
+    size = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in race.operands)
+    sets = min(max(ENOUGH_BYTES // size, 1), MOST_SETS) if harness.on_gpu() else 1
+    draw = jax.jit(partial(_draw, race.operands, sets)).lower(_noise()).compile()
+    operands = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), draw.out_info)
+    programs: dict[str, Any] = {}
+    for name, function in {"jaxops": race.ours, **race.peers}.items():
+        program = jax.jit(partial(_in_turn, function), donate_argnums=range(race.updated))
+        try:
+            programs[name] = program.lower(*operands).compile()
+        except (RuntimeError, ValueError):
+            # cuDNN refuses some calls.
+            if name == "jaxops":
+                raise
+    results = jax.eval_shape(partial(_in_turn, race.ours), *operands)
+    return Compiled(race, draw, jax.jit(_largest_error).lower(results, results).compile(), programs)
+
+
+def _run(entry: Compiled, program: Function, operands: list[list[Array]]) -> Any:
+    results = program(*operands)
+    operands[: entry.race.updated] = results[: entry.race.updated]
+    return results
+
+
+def seconds(entry: Compiled) -> dict[str, float]:
+    """Of each program that runs. Raises unless they agree."""
+    times: dict[str, float] = {}
+    for name, program in entry.programs.items():
+        operands = entry.draw(_noise())
+        run = partial(_run, entry, program, operands)
+        try:
+            results = jax.block_until_ready(run())
+        except RuntimeError:
+            # The unstable top_k fails on many rows.
+            if name == "jaxops":
+                raise
+            continue
+        if name == "jaxops":
+            ours, operands[:] = results, entry.draw(_noise()) if entry.race.updated else operands
+        elif not (error := float(entry.error(ours, results))) <= entry.race.tolerance:
+            raise AssertionError(f"jaxops and {name} differ by {error:.1e}")
+        times[name] = harness.seconds(run, TIMING_SECONDS) / len(results[0])
+    return times

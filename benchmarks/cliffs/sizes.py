@@ -1,0 +1,256 @@
+"""The sizes of the sweep, and each op's plain versions. A CPU gets fewer rows, in float32."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jaxops as jo
+from benchmarks import decoding, harness
+from benchmarks import plain_llama as plain
+from benchmarks.cliffs.race import Function, Operand, Race
+from benchmarks.masks import select_by_scatter
+from benchmarks.rows import pulled_back
+from benchmarks.selection import HAS_UNSTABLE_TOP_K, fastest_lax_top_k
+
+GPU = harness.on_gpu()
+ELEMENTS = 1 << (26 if GPU else 22)
+HALF = jnp.bfloat16 if GPU else jnp.float32
+ROUNDING = 0.02
+
+
+def _named(op: str, shape: tuple[int, ...], dtype: Any = jnp.float32, **facts: Any) -> str:
+    words = [op, "x".join(map(str, shape)), jnp.dtype(dtype).name]
+    return " ".join(words + [f"{key}={x}" for key, x in facts.items()])
+
+
+def _flags(*shape: int) -> Operand:
+    return Operand(shape, bool, lambda normal: normal > 0)
+
+
+def _constant(value: int, *shape: int) -> Operand:
+    return Operand(shape, jnp.int32, lambda normal: jnp.full(normal.shape, value))
+
+
+def _without_indices(function: Function) -> Function:
+    """Ties may fall either way, so the indices are computed but not compared."""
+
+    def run(*operands: Array) -> tuple[Array, Array]:
+        values, indices = lax.optimization_barrier(function(*operands))
+        return values, indices.ravel()[0] >= 0
+
+    return run
+
+
+def _top_k(shape: tuple[int, int], k: int, dtype: Any = jnp.float32) -> Race:
+    peers: dict[str, Function] = {"stable": partial(lax.top_k, k=k)}
+    if HAS_UNSTABLE_TOP_K and GPU:
+        peers["unstable"] = partial(fastest_lax_top_k, k=k)
+    if k == 1:
+        peers["argmax"] = lambda x: (x.max(1, keepdims=True), x.argmax(1, keepdims=True))
+    peers = {name: _without_indices(peer) for name, peer in peers.items()}
+    ours = _without_indices(partial(jo.top_k, k=k))
+    return Race(_named("top_k", shape, dtype, k=k), ours, peers, [Operand(shape, dtype)])
+
+
+def top_k() -> Iterator[Race]:
+    for length, k in itertools.product((8, 33, 128, 257, 1000, 4097, 20_000, 2**20), (1, 4, 100)):
+        if k < length:
+            yield _top_k((ELEMENTS // length, length), k)
+    for length, k in [(8, 8), (128, 128), (1000, 1000), (4097, 1025), (20_000, 10_000)]:
+        yield _top_k((ELEMENTS // 4 // length, length), k)
+    for rows, k in itertools.product((1, 16), (1, 50, 2000)):
+        yield _top_k((rows, 128_256), k)
+    for length, k in [(64, 8), (4097, 1), (20_000, 15), (128_256, 50)]:
+        yield _top_k((ELEMENTS // length, length), k, jnp.bfloat16)
+    yield from (_top_k((256, 256), 8), _top_k((1, ELEMENTS), 1), _top_k((1, 2**20), 2**16))
+
+
+def _knn(rows: int, dims: int, queries: int, k: int) -> Race:
+    def by_product(data: Array, queries: Array) -> tuple[Array, Array]:
+        scores = 2 * jnp.dot(queries, data.T, precision="highest") - jnp.sum(data * data, 1)
+        best, indices = fastest_lax_top_k(scores, k)
+        return jnp.sum(queries * queries, 1, keepdims=True) - best, indices
+
+    return Race(
+        _named("knn", (rows, dims), queries=queries, k=k),
+        _without_indices(lambda x, q: jo.knn(x, k, queries=q, metric="sqeuclidean")),
+        {"float32": _without_indices(by_product)},
+        [Operand((rows, dims)), Operand((queries, dims))],
+        tolerance=ROUNDING,
+    )
+
+
+def knn() -> Iterator[Race]:
+    many = 20_000 if GPU else 5000
+    for rows, dims in itertools.product((500, 3000, many), (3, 16, 128, 784)):
+        yield _knn(rows, dims, rows, 15)
+    for queries, dims in itertools.product((1, 4, 16, 64, 1000), (8, 128, 784)):
+        yield _knn(many * 5, dims, queries, 15)
+    for k in (1, 100, 1000, 2000):
+        yield from (_knn(many, 128, many // 4, k), _knn(many * 10, 128, 32, k))
+    yield from (
+        _knn(64, 128, many * 10, 1),
+        _knn(1024, 128, many * 5, 1),
+        _knn(many, 4096, 100, 15),
+    )
+
+
+def masks() -> Iterator[Race]:
+    def select(shape: tuple[int, int], dtype: Any = jnp.float32) -> Race:
+        peers = {"scatter": jax.vmap(partial(select_by_scatter, size=shape[1]))}
+        operands = [Operand(shape, dtype), _flags(*shape)]
+        return Race(
+            _named("masked_select", shape, dtype), jax.vmap(jo.masked_select), peers, operands
+        )
+
+    def scatter(x: Array, mask: Array, source: Array) -> Array:
+        return jnp.where(mask, source[jnp.cumsum(mask, dtype=jnp.int32) - 1], x)
+
+    def prefix_sum(mask: Array) -> Array:
+        return jnp.cumsum(mask, dtype=jnp.int32) - mask
+
+    def gather(x: Array, mask: Array) -> tuple[Array, Array]:
+        places, count = select_by_scatter(jnp.arange(len(x)), mask, len(x))
+        return jnp.where(jnp.arange(len(x))[:, None] < count, x[places], 0), count
+
+    shapes = [(1, n) for n in (1000, 2**16 + 1, 2**20, ELEMENTS - 1)]
+    for shape in shapes + [(ELEMENTS // n, n) for n in (2, 31, 1000, 40_000)]:
+        x, mask = Operand(shape), _flags(*shape)
+        yield select(shape)
+        ours, peer = jax.vmap(jo.masked_scatter), jax.vmap(scatter)
+        yield Race(_named("masked_scatter", shape), ours, {"gather": peer}, [x, mask, x])
+        ours, peer = jax.vmap(jo.masked_prefix_sum), jax.vmap(prefix_sum)
+        yield Race(_named("masked_prefix_sum", shape, bool), ours, {"cumsum": peer}, [mask])
+        for axis in (0, 1) if shape[0] > 1 else (1,):
+            name = _named("masked_count", shape, bool, axis=axis)
+            ours, peer = (partial(f, axis=axis) for f in (jo.masked_count, jnp.count_nonzero))
+            yield Race(name, ours, {"count_nonzero": peer}, [mask])
+    yield from (select((1, ELEMENTS), dtype) for dtype in (jnp.int8, jnp.bfloat16))
+    for width in (2, 7, 64, 1001, 2**18):
+        shape = (ELEMENTS // width, width)
+        ours, operands = partial(jo.masked_select, axis=0), [Operand(shape), _flags(shape[0])]
+        yield Race(_named("masked_select", shape, axis=0), ours, {"gather": gather}, operands)
+
+
+def slices() -> Iterator[Race]:
+    for width, axis, share in itertools.product((3, 128, 1001), (0, 1), (2, 100)):
+        shape = (ELEMENTS // width, width)
+        part = tuple(max(n // share, 1) if i == axis else n for i, n in enumerate(shape))
+        yield Race(
+            _named("slice_assign", shape, axis=axis, length=part[axis], share=share),
+            partial(jo.slice_assign, axis=axis),
+            {"update": partial(lax.dynamic_update_slice_in_dim, axis=axis)},
+            [Operand(shape), Operand(part), _constant(1)],
+            updated=1,
+        )
+
+
+def _both_passes(
+    name: str, ours: Function, peers: dict[str, Function], operands: list[Operand]
+) -> Iterator[Race]:
+    """The result must have the shape of the first operand."""
+
+    def with_gradients(function: Function, cotangent: Array, *operands: Array) -> Any:
+        return function(*operands), pulled_back(function, cotangent, *operands)
+
+    yield Race(name, ours, peers, operands, tolerance=ROUNDING)
+    peers = {key: partial(with_gradients, peer) for key, peer in peers.items()}
+    ours, operands = partial(with_gradients, ours), [operands[0], *operands]
+    yield Race(f"{name} both", ours, peers, operands, tolerance=ROUNDING)
+
+
+def _attention(
+    queries: int, keys: int, dims: int, dtype: Any = HALF, bias: bool = False
+) -> Iterator[Race]:
+    rows = max((8192 if GPU else 256) // max(queries, keys), 1)
+    operands = [
+        Operand((rows, n, heads, dims), dtype) for n, heads in [(queries, 32), *[(keys, 8)] * 2]
+    ]
+    operands += [Operand((1, 32, queries, keys), dtype)] * bias
+    causal = queries == keys
+
+    def peer(backend: Any, *operands: Any) -> Array:
+        # Ours never cuts float32 to TF32.
+        with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
+            return jax.nn.dot_product_attention(*operands, is_causal=causal, implementation=backend)
+
+    backends = ["cudnn"] * (GPU and dtype == HALF) + ["xla"] * (keys <= 128 or dtype == jnp.float32)
+    name = _named("attention", (rows, queries, keys, dims), dtype, bias=bias)
+    ours = partial(jo.dot_product_attention, is_causal=causal)
+    yield from _both_passes(name, ours, {x: partial(peer, x) for x in backends}, operands)
+
+
+def attention() -> Iterator[Race]:
+    for tokens in (16, 64, 130, 512, 2048, 8192) if GPU else (16, 64, 512):
+        yield from itertools.chain(*(_attention(tokens, tokens, dims) for dims in (64, 128)))
+    for queries, keys, dims in [(2, 1024, 128), (64, 1024, 128), (1024, 64, 64), (512, 512, 32)]:
+        yield from _attention(queries, keys, dims)
+    yield from _attention(512, 512, 64, bias=True)
+    if GPU:
+        yield from itertools.chain(*(_attention(n, n, 64, jnp.float32) for n in (64, 1024)))
+
+
+def decode() -> Iterator[Race]:
+    def step(attend: Function, *operands: Array) -> tuple[Array, ...]:
+        keys, values, lengths, *new = operands
+        out, cache = attend(*new, jo.KVCache(keys, values, lengths))
+        return cache.keys, cache.values, out
+
+    backend: Any = "cudnn" if GPU else "xla"
+    peers = {backend: partial(step, partial(decoding.plain_step, backend, appends=True))}
+    for rows, length, dims in itertools.product((1, 8, 128), (128, 2048, 16_384), (64, 128)):
+        if rows * length <= ELEMENTS // 256:
+            cache = Operand((rows, length, 8, dims), HALF)
+            new = [Operand((rows, 1, heads, dims), HALF) for heads in (32, 8, 8)]
+            operands = [cache, cache, _constant(length - 1, rows), *new]
+            name, ours = _named("decode", cache.shape, HALF), partial(step, jo.cached_attention)
+            yield Race(name, ours, dict(peers), operands, updated=2, tolerance=ROUNDING)
+
+
+def rows() -> Iterator[Race]:
+    widths = (7, 64, 100, 768, 2049, 4096, 12_288, 16_385, 32_768, 2**17)
+    shapes = [(ELEMENTS // width, width) for width in widths] + [(8, 4096), (512, 4096)]
+    for shape in shapes:
+        x, weight = Operand(shape, HALF), Operand(shape[1:], HALF)
+        name = _named("rms_norm", shape, HALF)
+        yield from _both_passes(name, jo.rms_norm, {"JAX": plain.rms_norm}, [x, weight])
+        peers = {"JAX": plain.add_rms_norm}
+        yield Race(f"add_{name}", jo.add_rms_norm, peers, [x, x, weight], tolerance=ROUNDING)
+    for heads, dims in [(1, 64), (2, 128), (8, 64), (32, 128), (12, 80), (5, 18), (128, 256)]:
+        frequencies = np.float32(1e4 ** -(np.arange(0, dims, 2) / dims))
+        ours, peer = (partial(f, frequencies=frequencies) for f in (jo.rope, plain.rope))
+        for tokens in (64, ELEMENTS // (heads * dims)):
+            operands = [Operand((tokens, heads, dims), HALF), _constant(9, tokens)]
+            name = _named("rope", operands[0].shape, HALF)
+            yield Race(name, ours, {"JAX": peer}, operands, tolerance=ROUNDING)
+
+
+def linear() -> Iterator[Race]:
+    def exact(x: Array, weight: Array) -> Array:
+        return jnp.dot(x, weight.T, precision="highest" if x.dtype == jnp.float32 else None)
+
+    weights = [
+        (512, 512),
+        (2048, 2048),
+        (4096, 14_336),
+        (14_336, 4096),
+        (128_256, 512),
+        (600, 8192),
+    ]
+    sizes = [*itertools.product((1, 4, 16), weights, [HALF])]
+    sizes += itertools.product((1, 4, 16), [(1024, 1024), (8192, 8192)], [jnp.float32] * GPU)
+    for count, weight, dtype in sizes:
+        operands = [Operand((count, weight[1]), dtype), Operand(weight, dtype)]
+        name = _named("linear", weight, dtype, rows=count)
+        yield Race(name, jo.linear, {"JAX": exact}, operands, tolerance=ROUNDING)
+
+
+def races() -> Iterator[Race]:
+    for family in (top_k, knn, masks, slices, attention, decode, rows, linear):
+        yield from family()

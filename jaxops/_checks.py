@@ -14,9 +14,7 @@ from jax import Array
 
 from jaxops._batches import whole
 from jaxops._floats import wide_dtype
-
-INT32_MAX = np.iinfo(np.int32).max
-INT64_MAX = np.iinfo(np.int64).max
+from jaxops._integers import INT32_MAX, INT64_MAX, count_dtype, index_dtype
 
 
 class Checks:
@@ -229,13 +227,3 @@ class Checks:
 def _typed_if_empty(value: Any) -> Any:
     """An empty list would otherwise count as floats."""
     return np.zeros(0, np.int32) if isinstance(value, list | tuple) and not value else value
-
-
-def index_dtype(count: int) -> np.dtype[Any]:
-    """The narrowest type that can index ``count`` entries."""
-    return np.dtype(np.int32 if count - 1 <= INT32_MAX else np.int64)
-
-
-def count_dtype(count: int) -> np.dtype[Any]:
-    """The narrowest type that can hold ``count`` itself."""
-    return index_dtype(count + 1)

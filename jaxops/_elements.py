@@ -10,12 +10,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxops._checks import Checks
+from jaxops._floats import is_narrow_float
 
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-
-
-def is_narrow_float(dtype: np.dtype[Any]) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
 def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:

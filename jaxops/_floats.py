@@ -1,9 +1,11 @@
-"""The floating dtypes that kernels compute on."""
+"""Floating dtypes: those that kernels take, and the precision that they are computed in."""
 
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 _COVERED = {
     "cpu": ("float16", "bfloat16", "float32", "float64"),
@@ -23,3 +25,12 @@ def uncovered(platform: str, arrays: Iterable[Any]) -> str | None:
             covered = ", ".join(_COVERED[platform])
             return f"{platform.upper()} kernels for {covered} only, got {x.dtype}"
     return None
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def full_precision(dtype: np.dtype[Any]) -> lax.Precision | None:
+    """For a product. By default a GPU cuts float32 to TF32, and a TPU float16 to bfloat16."""
+    return None if dtype == jnp.bfloat16 else lax.Precision.HIGHEST

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops._batches import over_batch
-from jaxops._elements import is_narrow_float
+from jaxops._floats import is_narrow_float
 from jaxops._primitive import Op, with_params
 
 

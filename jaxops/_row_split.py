@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxops._batches import split_of, whole
 from jaxops._checks import Checks
+from jaxops._integers import round_up
 
 AxisName = str | tuple[str, ...]
 
@@ -36,7 +37,7 @@ class RowSplit(NamedTuple):
 
     def total(self, rows: int) -> int:
         """The rows of all the blocks, for an operand that has so many."""
-        return rows * self.size if self.is_manual else rows + -rows % self.size
+        return rows * self.size if self.is_manual else round_up(rows, self.size)
 
     def spread(self, x: Any) -> Array:
         """Pads ``x`` to equal blocks, with NaN or False, and sends each block to its device."""

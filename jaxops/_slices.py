@@ -10,8 +10,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
-from jaxops._checks import INT64_MAX, Checks, count_dtype
-from jaxops._elements import is_narrow_float, scalar
+from jaxops._checks import Checks
+from jaxops._elements import scalar
+from jaxops._floats import is_narrow_float
+from jaxops._integers import INT64_MAX, count_dtype, saturated
 from jaxops._linear import LinearOp
 from jaxops._primitive import Default, Implementation
 
@@ -150,11 +152,7 @@ def _split_of_taken(x: Array, indices: Array, axis: int) -> tuple[Any, ...]:
 
 def _signed(indices: Array, length: int, wrap_negative: bool) -> Array:
     """In a signed type that holds ``length``. An index that it cannot hold stays out of range."""
-    own, wide = jnp.iinfo(indices.dtype), jnp.iinfo(count_dtype(length))
-    least, most = (
-        np.array(n, own.dtype.name) for n in (max(own.min, wide.min), min(own.max, wide.max))
-    )
-    indices = jnp.clip(indices, least, most).astype(wide.dtype)
+    indices = saturated(indices, count_dtype(length))
     return jnp.where(indices < 0, indices + length, indices) if wrap_negative else indices
 
 

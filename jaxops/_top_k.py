@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._checks import Checks, index_dtype
+from jaxops._checks import Checks
+from jaxops._integers import index_dtype
 from jaxops._primitive import Implementation, Op
 
 

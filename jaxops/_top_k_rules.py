@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import INT32_MAX
+from jaxops._integers import INT32_MAX
 from jaxops._patterns.algebra import Found, OneOf, Operand, Pattern
 from jaxops._patterns.indexing import Part, Sorted, Top
 from jaxops._patterns.indices import Group, atoms, size_of, without

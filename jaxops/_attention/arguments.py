@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxops._attention.reference import NO_LIMIT, zero_past
-from jaxops._checks import INT32_MAX, Checks
+from jaxops._checks import Checks
 from jaxops._floats import wide_dtype
+from jaxops._integers import saturated
 
 MOST_TOKENS = 2**29
 """The sum of two positions then fits an int32."""
@@ -64,7 +65,7 @@ class AttentionChecks(Checks):
             raise self.value_error(
                 f"{name} must have shape {(rows,)}, got {x.shape}; give one integer for each row"
             )
-        return jnp.broadcast_to(saturated_int32(x), (rows,))
+        return jnp.broadcast_to(saturated(x), (rows,))
 
     def scale(self, value: Any, dims: int) -> tuple[float, Array | None]:
         """The kernels' constant, and for a JAX array a factor that the query must take."""
@@ -96,13 +97,6 @@ class AttentionChecks(Checks):
             )
         left, right = (self.integer("local_window_size", side, 0) for side in sides)
         return left, right
-
-
-def saturated_int32(x: Array) -> Array:
-    if not np.can_cast(x.dtype, np.int32):
-        least = max(jnp.iinfo(x.dtype).min, -INT32_MAX - 1)
-        x = jnp.clip(x, np.array(least, x.dtype), np.array(INT32_MAX, x.dtype))
-    return x.astype(jnp.int32)
 
 
 def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:

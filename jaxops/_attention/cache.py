@@ -8,17 +8,12 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._attention.arguments import (
-    MOST_TOKENS,
-    AttentionChecks,
-    saturated_int32,
-    scaled,
-)
+from jaxops._attention.arguments import MOST_TOKENS, AttentionChecks, scaled
 from jaxops._attention.cache_reference import append_and_attend
 from jaxops._attention.kernels import AttentionOp
 from jaxops._batches import split_each_as, split_of
-from jaxops._checks import INT32_MAX
 from jaxops._floats import wide_dtype
+from jaxops._integers import INT32_MAX, ceil_div, saturated
 from jaxops._primitive import Implementation, from_operands
 
 
@@ -153,7 +148,7 @@ def _slots_and_table(
             raise check.value_error(f"num_pages={num_pages} needs pages; pass page_size too")
         return (batch, capacity), None
     page_size = check.integer("page_size", page_size, 1, MOST_TOKENS)
-    per_row = -(-capacity // page_size)
+    per_row = ceil_div(capacity, page_size)
     check.tokens("a cache of whole pages", per_row * page_size)
     if num_pages is not None:
         table = jnp.full((batch, per_row), -1, jnp.int32)
@@ -182,12 +177,12 @@ def _checked(check: AttentionChecks, cache: Any, key: Array, value: Array) -> KV
         lengths = jnp.broadcast_to(lengths, (rows,))
     check.shaped("cache.lengths", lengths, (rows,), new_keys)
     if not paged:
-        return KVCache(keys, values, saturated_int32(lengths))
+        return KVCache(keys, values, saturated(lengths))
     table = check.integers("cache.page_table", cache.page_table)
     check.shaped("cache.page_table", table, (rows, None), new_keys)
     page_size = check.integer("the page size of cache.keys", keys.shape[1], 1)
     check.tokens("cache", table.shape[1] * page_size)
-    return KVCache(keys, values, saturated_int32(lengths), saturated_int32(table))
+    return KVCache(keys, values, saturated(lengths), saturated(table))
 
 
 def _results(query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, **__: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import INT32_MAX
-from jaxops._floats import wide_dtype
+from jaxops._floats import full_precision, wide_dtype
+from jaxops._integers import INT32_MAX
 
 NO_LIMIT = -1
 """For a side of the window."""
@@ -35,8 +35,7 @@ def attend(
     _, keys, key_heads, value_dims = inputs.value.shape
     group = heads // max(key_heads, 1)
     dtype, wide = inputs.query.dtype, wide_dtype(inputs.query.dtype)
-    # The fastest product of every backend keeps bfloat16's bits, but not those of other types.
-    precision = None if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    precision = full_precision(dtype)
     query = zero_past(inputs.query_lengths, inputs.query).astype(wide)
     key, value = (zero_past(inputs.key_lengths, x).astype(wide) for x in (inputs.key, inputs.value))
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._fuse.op import WARPS, Builder, Op, axes_of, ceil_div, round_up, tiles_for, type_of
+from jaxops._fuse.op import WARPS, Builder, Op, axes_of, tiles_for, type_of
 from jaxops._fuse.views import View
+from jaxops._integers import ceil_div, round_up
 from jaxops._run_time.cards import Card
 
 _PARTS, _MERGE = "cached_attention", "cached_attention_merge"

@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Container, Sequence
 from typing import Any
 
-from jaxops._fuse.op import WARPS, Builder, Op, axes_of, ceil_div, round_up, type_of
+from jaxops._fuse.op import WARPS, Builder, Op, axes_of, type_of
 from jaxops._fuse.views import PIECE_BYTES, Storage, View
+from jaxops._integers import ceil_div, round_up
 
 _LINE_BYTES = 128
 _MOST_STAGE_GROUPS = 4

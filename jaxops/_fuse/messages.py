@@ -6,9 +6,10 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from jaxops._fuse.op import Op, round_up
+from jaxops._fuse.op import Op
 from jaxops._fuse.step import ALIGNMENT, Step
 from jaxops._fuse.views import PIECE_BYTES, Storage, View
+from jaxops._integers import round_up
 from jaxops._run_time.cards import Card
 
 _MOST_BYTES = 12 << 10

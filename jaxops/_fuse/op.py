@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxops._fuse.views import View
+from jaxops._integers import ceil_div
 from jaxops._run_time.cards import Card
 
 WORKERS, WARP = 256, 32
@@ -57,14 +58,6 @@ class Op:
     """The reads that may be messages: in shared memory, unless it has the constant ``kWaits``."""
     can_send: bool = False
     """Whether the constant ``kSends`` makes its result a message."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def tiles_for(items: int, card: Card, per_tile: int = WORKERS) -> int:

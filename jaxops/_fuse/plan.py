@@ -7,9 +7,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from jaxops._fuse import attention, coverage, linear, messages, small_ops, views
-from jaxops._fuse.op import USUAL, Builder, Op, Tiling, round_up
+from jaxops._fuse.op import USUAL, Builder, Op, Tiling
 from jaxops._fuse.step import ALIGNMENT, Step
 from jaxops._fuse.views import Storage, View
+from jaxops._integers import round_up
 from jaxops._primitive import in_places
 from jaxops._run_time.cards import Card
 

@@ -5,10 +5,11 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxops._fuse.op import WARP, WORKERS, Op, Type, round_up
+from jaxops._fuse.op import WARP, WORKERS, Op, Type
 from jaxops._fuse.plan import Plan
 from jaxops._fuse.step import ALIGNMENT, Step
 from jaxops._fuse.views import View
+from jaxops._integers import round_up
 from jaxops._run_time.cards import Card
 from jaxops._trace.labels import RECORD_BYTES
 

@@ -5,8 +5,9 @@ import math
 from typing import Any
 
 from jaxops._fuse import coverage, views
-from jaxops._fuse.op import WARP, WORKERS, Builder, Op, axes_of, ceil_div, tiles_for, type_of
+from jaxops._fuse.op import WARP, WORKERS, Builder, Op, axes_of, tiles_for, type_of
 from jaxops._fuse.views import PIECE_BYTES, View
+from jaxops._integers import ceil_div
 
 _MOST_PROLOGUE_ELEMENTS = 1 << 14
 """One block takes about as long for these as a round through the counters does."""

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxops._fuse import small_ops
-from jaxops._fuse.op import Op, round_up
+from jaxops._fuse.op import Op
 from jaxops._fuse.views import Storage, View
+from jaxops._integers import round_up
 
 ALIGNMENT = 128
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._integers import dense_strides
+
 PRIMITIVES = frozenset({"broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose"})
 PIECE_BYTES = 16
 """The widest load. Every array starts at a multiple of it."""
@@ -33,7 +35,7 @@ class View:
     @classmethod
     def new(cls, shape: Sequence[int], dtype: Any) -> "View":
         shape, dtype = tuple(shape), np.dtype(dtype)
-        return cls(Storage(math.prod(shape) * dtype.itemsize), dtype, shape, _dense_strides(shape))
+        return cls(Storage(math.prod(shape) * dtype.itemsize), dtype, shape, dense_strides(shape))
 
     @property
     def size(self) -> int:
@@ -113,7 +115,3 @@ def before_reshape(eqn: Any, x: View) -> View:
     """``lax.reshape`` can transpose first."""
     order = eqn.params["dimensions"] if eqn.primitive.name == "reshape" else None
     return x if order is None else x.transposed(order)
-
-
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._checks import index_dtype
+from jaxops._integers import index_dtype
 from jaxops._metrics import Metric, distance, map_rows
 from jaxops._primitive import Op
 from jaxops._top_k import leading

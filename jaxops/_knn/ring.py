@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxops._batches import vary_alike, whole
-from jaxops._checks import index_dtype
+from jaxops._integers import index_dtype
 from jaxops._knn import Neighbors
 from jaxops._knn.lists import keep, nearest
 from jaxops._knn.local import Self, search_locally

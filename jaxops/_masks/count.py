@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
-from jaxops._checks import Checks, count_dtype, index_dtype
+from jaxops._checks import Checks
+from jaxops._integers import count_dtype, index_dtype
 from jaxops._primitive import Default, Implementation, Op
 
 Shape = int | Sequence[int] | None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jax import Array, lax
 
-from jaxops._checks import INT32_MAX
+from jaxops._integers import INT32_MAX
 from jaxops._masks.select import flatnonzero, masked_select
 from jaxops._patterns.algebra import Call, Found, Number, Operand, Pattern, where
 from jaxops._patterns.indexing import Part, Picked, Sorted, unwrapped

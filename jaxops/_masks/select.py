@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
-from jaxops._checks import INT64_MAX, Checks, count_dtype, index_dtype
+from jaxops._checks import Checks
 from jaxops._elements import scalar
+from jaxops._integers import INT64_MAX, count_dtype, index_dtype
 from jaxops._linear import LinearOp
 from jaxops._masks.count import ranks
 from jaxops._primitive import Implementation, Op

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import INT32_MAX
+from jaxops._integers import INT32_MAX
 from jaxops._patterns.algebra import Found, Pattern
 from jaxops._patterns.terms import Layout, Term
 

@@ -8,6 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._floats import is_narrow_float
+from jaxops._integers import dense_strides
+
 _C_TYPES: dict[Any, tuple[str, ...]] = {
     np.bool_: ("bool", "__nv_bool"),
     np.int8: ("signed char", "char"),
@@ -63,7 +66,7 @@ class Buffer:
     @property
     def strides(self) -> tuple[int, ...]:
         """In elements."""
-        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
+        return dense_strides(self.shape)
 
     @property
     def batch_stride(self) -> BatchStride:
@@ -94,7 +97,7 @@ def can_point_to(target: str, dtype: np.dtype[Any]) -> bool:
         return True
     if dtype.kind == "c":
         return viewed == np.finfo(dtype).dtype
-    is_only_bits = dtype.kind == "b" or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4)
+    is_only_bits = dtype.kind == "b" or (is_narrow_float(dtype))
     if name == "char" or (viewed.kind == "u" and is_only_bits):
         return viewed.itemsize == dtype.itemsize
     return False

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxops import _lowering, _native
+from jaxops._integers import round_up
 from jaxops._run_time.compiler import Compiled
 
 POINTER_BYTES = 8
@@ -116,7 +117,7 @@ def _check_parameters(
 ) -> None:
     """The handler trusts these."""
     entry = compiled.entry
-    if not entry.end <= len(parameters) <= entry.end + -entry.end % entry.alignment:
+    if not entry.end <= len(parameters) <= round_up(entry.end, entry.alignment):
         raise ValueError(
             f"jaxops: {compiled.symbol} takes {entry.end} bytes of parameters, "
             f"got {len(parameters)}."

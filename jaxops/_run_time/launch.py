@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxops._checks import INT32_MAX, Checks
+from jaxops._checks import Checks
+from jaxops._integers import INT32_MAX, ceil_div
 
 _MOST_GRID, _MOST_BLOCK, _MOST_THREADS = (INT32_MAX, 65535, 65535), (1024, 1024, 64), 1024
 
@@ -28,7 +29,9 @@ class Launch(NamedTuple):
         """The fewest blocks that hold ``count`` threads."""
         check = Checks("Launch.covering")
         count = check.integer("count", count, 0, INT32_MAX * _MOST_THREADS)
-        return cls(-(-count // check.integer("block", block, 1, _MOST_THREADS)), block, **others)
+        return cls(
+            ceil_div(count, check.integer("block", block, 1, _MOST_THREADS)), block, **others
+        )
 
 
 def checked(check: Checks, launch: Any) -> Launch:

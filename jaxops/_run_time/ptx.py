@@ -4,6 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
+from jaxops._integers import round_up
+
 
 class Entry(NamedTuple):
     """A kernel's parameters, laid out as the members of a C struct are, and its launch bound."""
@@ -23,7 +25,7 @@ def entry(ptx: str, symbol: str) -> Entry | None:
     offsets, end, widest = [], 0, 1
     for declaration in filter(str.strip, found[1].split(",")):
         size, alignment = _size_and_alignment(declaration)
-        offsets.append(end + -end % alignment)
+        offsets.append(round_up(end, alignment))
         end, widest = offsets[-1] + size, max(widest, alignment)
     bound = re.search(r"\.maxntid([\d, \t]+)", found[2])
     most_threads = math.prod(map(int, bound[1].split(","))) if bound else None

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
-from jaxops._floats import wide_dtype
+from jaxops._floats import full_precision, wide_dtype
 from jaxops._lowering import device_count
 from jaxops._partitioner import Axes
 from jaxops._primitive import Default, Implementation, from_operands
@@ -84,8 +84,7 @@ def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array
         subscripts,
         left,
         right.astype(left.dtype),
-        # By default a GPU cuts float32 to TF32, and a TPU float16 to bfloat16.
-        precision=None if left.dtype == jnp.bfloat16 else lax.Precision.HIGHEST,
+        precision=full_precision(left.dtype),
         preferred_element_type=left.dtype if rounded else wide_dtype(left.dtype),
     )
 

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._batches import in_mesh_of, whole
-from jaxops._checks import INT32_MAX, Checks
+from jaxops._checks import Checks
+from jaxops._integers import INT32_MAX, saturated
 from jaxops._knn import Neighbors
 from jaxops._primitive import Implementation, Op
 from jaxops._umap.weights import Classes, check_classes, fuzzy_union, row_strengths
@@ -67,15 +68,14 @@ def fuzzy_graph(
     if n_neighbors is not None:
         n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
     neighbors = check_neighbors(check, neighbors, n_neighbors)
-    classes = check_classes(check, labels, target_weight, len(neighbors.indices))
+    rows, columns = neighbors.indices.shape
+    check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
+    classes = check_classes(check, labels, target_weight, rows)
     with in_mesh_of(neighbors, classes):
         return build_graph(neighbors, classes, n_neighbors, implementation)
 
 
-def check_neighbors(
-    check: Checks, neighbors: Any, n_neighbors: int | None, among: int | None = None
-) -> Neighbors:
-    """``among`` is the number of rows that were searched, unless the rows searched each other."""
+def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
     if not isinstance(neighbors, tuple) or len(neighbors) != 2:
         raise check.type_error(
             f"neighbors must be a Neighbors, got {type(neighbors).__name__}; "
@@ -93,18 +93,13 @@ def check_neighbors(
             f"neighbors has distances of shape {distances.shape} and indices of shape "
             f"{indices.shape}; give them the same shape"
         )
-    rows, columns = indices.shape
+    columns = indices.shape[1]
     if n_neighbors is not None and columns < n_neighbors - 1:
         raise check.value_error(
             f"n_neighbors={n_neighbors} needs {n_neighbors - 1} other neighbours for each row, and "
             f"neighbors has {columns} columns; search with a larger k, or lower n_neighbors"
         )
-    if among is None:
-        among = rows
-        check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
-    if indices.dtype.itemsize == 8:
-        indices = jnp.where((indices >= 0) & (indices < among), indices.astype(jnp.int64), -1)
-    return Neighbors(distances, indices.astype(jnp.int32))
+    return Neighbors(distances, saturated(indices))
 
 
 def check_edges(check: Checks, rows: int, others: int) -> None:

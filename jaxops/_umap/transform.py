@@ -107,7 +107,7 @@ def umap_transform(
         options = {"mesh": mesh, "axis_name": axis_name, "implementation": implementation}
         neighbors = _search(queries, data, members, others, metric, options)
     else:
-        neighbors = check_neighbors(check, neighbors, others + 1, among=len(data))
+        neighbors = check_neighbors(check, neighbors, others + 1)
         check_rows(check, neighbors, "new", len(queries))
         if parsed != Metric.PRECOMPUTED:
             neighbors = keep(neighbors, whole(jnp.isfinite(queries).all(axis=1))[:, None])

@@ -1,0 +1,43 @@
+"""Arithmetic on sizes, and the dtypes of indices and counts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+INT32_MAX = np.iinfo(np.int32).max
+INT64_MAX = np.iinfo(np.int64).max
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def index_dtype(count: int) -> np.dtype[Any]:
+    """The narrowest type that can index ``count`` entries."""
+    return np.dtype(np.int32 if count - 1 <= INT32_MAX else np.int64)
+
+
+def count_dtype(count: int) -> np.dtype[Any]:
+    """The narrowest type that can hold ``count`` itself."""
+    return index_dtype(count + 1)
+
+
+def saturated(x: Array, dtype: DTypeLike = np.int32) -> Array:
+    """``x`` in a signed ``dtype``, whose limits stand for what lies beyond them."""
+    if not np.can_cast(x.dtype, dtype):
+        own, wanted = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+        x = jnp.clip(x, np.array(max(own.min, wanted.min), x.dtype), np.array(wanted.max, x.dtype))
+    return x.astype(dtype)

@@ -18,7 +18,7 @@ from jaxops._integers import INT32_MAX, INT64_MAX, count_dtype, index_dtype
 
 
 class Checks:
-    """The checks of one public function. Each returns its argument in canonical form."""
+    """The checks of one public function. Those of a raw ``value`` give its canonical form."""
 
     def __init__(self, op: str) -> None:
         self._op = op
@@ -64,6 +64,24 @@ class Checks:
             raise self.type_error(f"{name} must hold floats, got {x.dtype}; convert it with astype")
         return x
 
+    def rows(self, name: str, value: Any) -> Array:
+        """Floats, whose last axis is a row."""
+        x = self.floats(name, value)
+        self.has_axis(name, x)
+        return x
+
+    def vector(self, name: str, value: Any, length: int, like: str) -> Array | None:
+        """Optional floats. ``like`` names what their length comes from."""
+        if value is None:
+            return None
+        x = self.floats(name, value)
+        if x.shape != (length,):
+            raise self.value_error(
+                f"{name} must have shape {(length,)} to match {like}, got {x.shape}; "
+                "reshape it, or use jax.vmap for several"
+            )
+        return x
+
     def movable(self, name: str, value: Any) -> Array:
         """An array of any dtype whose elements are whole bytes."""
         x = self.array(name, value)
@@ -99,6 +117,21 @@ class Checks:
                 "convert it with astype"
             )
 
+    def same_shape(self, names: tuple[str, str], x: Array, like: Array) -> None:
+        if x.shape != like.shape:
+            raise self.value_error(
+                f"{names[0]} must have the shape of {names[1]}, {like.shape}, got {x.shape}; "
+                "reshape it, or use jnp.broadcast_to"
+            )
+
+    def has_shape(self, name: str, x: Array, shape: tuple[int, ...], remedy: str) -> None:
+        if x.shape != shape:
+            raise self.value_error(f"{name} must have shape {shape}, got {x.shape}; {remedy}")
+
+    def has_axis(self, name: str, x: Array, remedy: str = "reshape it to (1,)") -> None:
+        if not x.ndim:
+            raise self.value_error(f"{name} must have an axis, got shape (); {remedy}")
+
     def same_slices(self, names: tuple[str, str], x: Array, like: Array, axis: int) -> None:
         """``x`` has the shape of ``like``, with any length along ``axis``."""
         if x.ndim != like.ndim or any(
@@ -112,8 +145,7 @@ class Checks:
 
     def broadcasts(self, name: str, x: Array, shape: tuple[int, ...], for_rows: str = "") -> None:
         """``for_rows`` is the remedy for an ``x`` that was meant to have one entry for each row."""
-        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-        if x.ndim <= len(shape) and all(own in (1, wanted) for own, wanted in pairs):
+        if can_broadcast(x.shape, shape):
             return
         remedy = "dimensions line up from the last, and each must match or be 1"
         if x.ndim == 1 and len(shape) > 1:
@@ -130,9 +162,8 @@ class Checks:
             raise self.value_error(
                 f"axis={value} needs an array with an axis, got shape (); reshape it to (1,)"
             )
-        return self.integer(f"axis, for shape {shape},", value, -len(shape), len(shape) - 1) % len(
-            shape
-        )
+        rank = len(shape)
+        return self.integer(f"axis, for shape {shape},", value, -rank, rank - 1) % rank
 
     def matrix(self, name: str, value: Any, *, gather: bool = True) -> Array:
         """Two dimensions, as float64 if they are, and otherwise as float32."""
@@ -160,10 +191,7 @@ class Checks:
         mask = self.array("where", value)
         if mask.dtype != jnp.bool_:
             raise self.type_error(f"where must be bool, got {mask.dtype}; pass a comparison")
-        if mask.shape != (rows,):
-            raise self.value_error(
-                f"where must have shape {(rows,)}, got {mask.shape}; give one flag for each row"
-            )
+        self.has_shape("where", mask, (rows,), "give one flag for each row")
         return whole(mask) if gather else mask
 
     def integer(self, name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
@@ -204,6 +232,12 @@ class Checks:
     def implementation(self, value: Any) -> None:
         self.choice("implementation", value, ("native", "xla", None))
 
+    def function(self, name: str, value: Any) -> None:
+        if not callable(value):
+            raise self.type_error(
+                f"{name} must be a function, got {type(value).__name__}; pass it without calling it"
+            )
+
     def indexable(self, name: str, count: int) -> None:
         if index_dtype(count) == np.int64 and not jax.config.read("jax_enable_x64"):
             raise self.value_error(
@@ -227,3 +261,8 @@ class Checks:
 def _typed_if_empty(value: Any) -> Any:
     """An empty list would otherwise count as floats."""
     return np.zeros(0, np.int32) if isinstance(value, list | tuple) and not value else value
+
+
+def can_broadcast(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(own in (1, wanted) for own, wanted in pairs)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxops._checks import Checks
 from jaxops._fuse import report
 from jaxops._optimize.transform import optimizer_of
-from jaxops._static import check_callable
 
 
 class _Text(str):
@@ -26,7 +26,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
     ``fn`` itself is traced and not run, so an argument may be a ``jax.ShapeDtypeStruct``.
     """
-    check_callable("explain", fn)
+    Checks("explain").function("fn", fn)
     if optimizer := optimizer_of(fn):
         return _Text(optimizer.explain(args, kwargs))
     return _Text(report.of_function(fn, args, kwargs))

@@ -12,13 +12,6 @@ from jaxops._checks import Checks
 _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
 
-def check_callable(caller: str, fn: Any) -> None:
-    if not callable(fn):
-        raise Checks(caller).type_error(
-            f"fn must be a function, got {type(fn).__name__}; pass it without calling it"
-        )
-
-
 class Static(tuple[Any, ...]):
     """The structure of a call's arguments, and the type and value of each leaf but the arrays."""
 
@@ -31,7 +24,10 @@ class Static(tuple[Any, ...]):
         # Every call comes by here, and most have only arrays.
         if all(map(_holds_arrays, map(type, leaves))):
             return cls((structure, *[None] * len(leaves))), leaves
-        kept = [None if _is_array(x) or i in traced else (type(x), x) for i, x in enumerate(leaves)]
+        kept = [
+            None if isinstance(x, _ARRAYS) or i in traced else (type(x), x)
+            for i, x in enumerate(leaves)
+        ]
         try:
             hash(tuple(kept))
         except TypeError as error:
@@ -61,7 +57,3 @@ class Static(tuple[Any, ...]):
 @functools.cache
 def _holds_arrays(kind: type) -> bool:
     return issubclass(kind, _ARRAYS)
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, _ARRAYS)

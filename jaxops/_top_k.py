@@ -40,9 +40,8 @@ def top_k(
     check = Checks("top_k")
     check.implementation(implementation)
     x = check.numbers("x", x)
-    if x.ndim == 0:
-        raise check.value_error("x must have an axis, got shape (); reshape it to (1,)")
-    axis = check.integer("axis", axis, -x.ndim, x.ndim - 1)
+    check.has_axis("x", x)
+    axis = check.axis(axis, x.shape)
     length = x.shape[axis]
     k = check.integer(f"k, for an axis of length {length},", k, 0, length)
     check.indexable("the axis", length)

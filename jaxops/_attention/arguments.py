@@ -61,10 +61,8 @@ class AttentionChecks(Checks):
         if value is None:
             return None
         x = self.integers(name, value)
-        if x.shape not in ((), (rows,)):
-            raise self.value_error(
-                f"{name} must have shape {(rows,)}, got {x.shape}; give one integer for each row"
-            )
+        if x.ndim:
+            self.has_shape(name, x, (rows,), "give one integer for each row")
         return jnp.broadcast_to(saturated(x), (rows,))
 
     def scale(self, value: Any, dims: int) -> tuple[float, Array | None]:

@@ -10,10 +10,11 @@ from jax.extend.core import Primitive, jaxpr_as_fun, new_jaxpr_eqn, no_effects
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops import _jaxprs
+from jaxops._checks import Checks
 from jaxops._fuse import lowering
 from jaxops._fuse.op import USUAL, Tiling
 from jaxops._fuse.stretches import Division, Stretch, divide
-from jaxops._static import Static, check_callable
+from jaxops._static import Static
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,7 +33,7 @@ def fuse(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     Arguments that are not arrays are static. For a cache to stay in place, call the result within
     a ``jax.jit`` that donates the cache, or a loop that carries it.
     """
-    check_callable("fuse", fn)
+    Checks("fuse").function("fn", fn)
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(static: Static, arrays: list[Array]) -> Any:

@@ -109,10 +109,7 @@ def masked_scatter(
     check.implementation(implementation)
     x, mask, source = check.movable("x", x), check.mask(mask), check.movable("source", source)
     axis = _mask_axis(check, x, mask, axis)
-    if source.ndim == 0:
-        raise check.value_error(
-            "source must have an axis, got shape (); for one value use masked_fill"
-        )
+    check.has_axis("source", source, "for one value use masked_fill")
     check.same_dtype(("source", "x"), source, x)
     if axis != FLAT:
         check.same_slices(("source", "x"), source, x, axis)

@@ -17,7 +17,7 @@ from jaxops._fuse import report as fuse_report
 from jaxops._optimize import report, store
 from jaxops._optimize.program import ORIGINAL, Program, needed_effect
 from jaxops._optimize.search import Outcome, Search, Trial
-from jaxops._static import Static, check_callable
+from jaxops._static import Static
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,8 +44,8 @@ def optimize(
         seconds: no candidate is started after this time.
         progress: whether a search prints each candidate to standard error.
     """
-    check_callable("optimize", fn)
     check = Checks("optimize")
+    check.function("fn", fn)
     seconds = check.real("seconds", seconds, positive=True)
     optimizer = _Optimizer(fn, seconds, check.flag("progress", progress))
 

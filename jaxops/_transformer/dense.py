@@ -17,7 +17,7 @@ from jaxops._floats import full_precision, wide_dtype
 from jaxops._lowering import device_count
 from jaxops._partitioner import Axes
 from jaxops._primitive import Default, Implementation, from_operands
-from jaxops._transformer.kernels import RowOp, rows, vector
+from jaxops._transformer.kernels import RowOp
 
 FEW_ROWS = 16
 TILES = (1, 2), (2, 4), (8, 8), (16, 16)
@@ -42,7 +42,7 @@ def linear(
     """
     check = Checks("linear")
     check.implementation(implementation)
-    x, weight = rows(check, "x", x), check.floats("weight", weight)
+    x, weight = check.rows("x", x), check.floats("weight", weight)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         is_transposed = weight.ndim == 2 and len(weight) == x.shape[-1]
         remedy = "pass weight.T" if is_transposed else "give a row for each output"
@@ -50,7 +50,7 @@ def linear(
             f"weight must have shape (out, {x.shape[-1]}) for x of shape {x.shape}, "
             f"got {weight.shape}; {remedy}"
         )
-    bias = vector(check, "bias", bias, len(weight), f"weight of shape {weight.shape}")
+    bias = check.vector("bias", bias, len(weight), f"weight of shape {weight.shape}")
     return split_as(
         _split_of_product(x, weight),
         lambda x, *rest: product(x, *rest, implementation=implementation).astype(x.dtype),

@@ -12,7 +12,7 @@ from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import wide_dtype
 from jaxops._primitive import Default, Implementation, from_operands, tangents_of
-from jaxops._transformer.kernels import RowOp, same_shape
+from jaxops._transformer.kernels import RowOp
 
 
 def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = None) -> Array:
@@ -20,7 +20,7 @@ def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = N
     check = Checks("swiglu")
     check.implementation(implementation)
     gate, up = check.floats("gate", gate), check.floats("up", up)
-    same_shape(check, ("up", "gate"), up, gate)
+    check.same_shape(("up", "gate"), up, gate)
     dtype = gate.dtype if gate.dtype == up.dtype else wide_dtype(gate.dtype, up.dtype)
 
     def run(gate: Array, up: Array) -> Array:

@@ -8,7 +8,6 @@ from typing import Any
 from jax import Array
 
 from jaxops import _partitioner
-from jaxops._checks import Checks
 from jaxops._floats import uncovered
 from jaxops._partitioner import Axes, Names, Plan
 from jaxops._primitive import Op
@@ -63,33 +62,6 @@ class RowOp(Op):
 def per_row(vector: Array | None, rank: int) -> Array | None:
     """As an operand that all of a batch of this rank shares."""
     return None if vector is None else vector.reshape((1,) * rank + vector.shape)
-
-
-def rows(check: Checks, name: str, value: Any) -> Array:
-    x = check.floats(name, value)
-    if not x.ndim:
-        raise check.value_error(f"{name} must have an axis, got shape (); reshape it to (1,)")
-    return x
-
-
-def vector(check: Checks, name: str, value: Any, length: int, reason: str) -> Array | None:
-    if value is None:
-        return None
-    x = check.floats(name, value)
-    if x.shape != (length,):
-        raise check.value_error(
-            f"{name} must have shape {(length,)} to match {reason}, got {x.shape}; "
-            "reshape it, or use jax.vmap for several"
-        )
-    return x
-
-
-def same_shape(check: Checks, names: tuple[str, str], x: Array, like: Array) -> None:
-    if x.shape != like.shape:
-        raise check.value_error(
-            f"{names[0]} must have the shape of {names[1]}, {like.shape}, got {x.shape}; "
-            "reshape it, or use jnp.broadcast_to"
-        )
 
 
 def _names(letters: str, x: Any) -> Names:

@@ -14,7 +14,7 @@ from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import wide_dtype
 from jaxops._primitive import Implementation, from_operands, tangents_of
-from jaxops._transformer.kernels import RowOp, per_row, rows, same_shape, vector
+from jaxops._transformer.kernels import RowOp, per_row
 
 _LONG_ROW = 2**15
 
@@ -46,7 +46,7 @@ def rms_norm(
         weight: one factor for each entry of a row, in any floating dtype.
     """
     check = Checks("rms_norm")
-    return _normalize(check, rows(check, "x", x), None, weight, eps, implementation)[0]
+    return _normalize(check, check.rows("x", x), None, weight, eps, implementation)[0]
 
 
 def add_rms_norm(
@@ -59,8 +59,8 @@ def add_rms_norm(
 ) -> Normed:
     """``x + residual`` in the dtype of ``residual``, and its ``rms_norm`` in the dtype of ``x``."""
     check = Checks("add_rms_norm")
-    x, residual = rows(check, "x", x), rows(check, "residual", residual)
-    same_shape(check, ("residual", "x"), residual, x)
+    x, residual = check.rows("x", x), check.rows("residual", residual)
+    check.same_shape(("residual", "x"), residual, x)
     return Normed(*_normalize(check, x, residual, weight, eps, implementation))
 
 
@@ -73,7 +73,7 @@ def _normalize(
     implementation: Implementation,
 ) -> Sequence[Array]:
     check.implementation(implementation)
-    weight = vector(check, "weight", weight, x.shape[-1], f"x of shape {x.shape}")
+    weight = check.vector("weight", weight, x.shape[-1], f"x of shape {x.shape}")
     options: Any = {"eps": check.real("eps", eps), "implementation": implementation}
     wide = wide_dtype(*(each.dtype for each in (x, residual, weight) if each is not None))
     # The kernels take operands in the dtype of their result, or in the one that they compute in.

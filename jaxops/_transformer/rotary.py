@@ -10,10 +10,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
-from jaxops._checks import Checks
+from jaxops._checks import Checks, can_broadcast
 from jaxops._derivative import sum_to
 from jaxops._floats import wide_dtype
-from jaxops._primitive import Default, Implementation, from_operands, in_places, keywords
+from jaxops._primitive import Implementation, from_operands, in_places, keywords
 from jaxops._transformer.kernels import RowOp, per_row
 
 
@@ -72,10 +72,8 @@ def rope(
 
 def _positions(check: Checks, value: Any, shape: tuple[int, ...]) -> Array:
     positions, tokens = check.numbers("positions", value), shape[:-2]
-    pairs = zip(positions.shape[::-1], tokens[::-1], strict=False)
-    fits = positions.ndim <= len(tokens) and all(own in (1, wanted) for own, wanted in pairs)
     # One position for several tokens is more likely an offset than meant.
-    if not fits or (positions.shape or (1,))[-1] != tokens[-1]:
+    if not can_broadcast(positions.shape, tokens) or (positions.shape or (1,))[-1] != tokens[-1]:
         raise check.value_error(
             f"positions must have shape {tokens} or {tokens[-1:]} for x of shape {shape}, "
             f"got {positions.shape}; give one for each token"
@@ -192,6 +190,5 @@ _rope = _Rotation(
     results=lambda x, *_, **__: [x],
     reference=_reference,
     recompute=from_operands(_reference),
-    default=Default.NATIVE,
     axes="Nh,,p,p->Nh",
 )

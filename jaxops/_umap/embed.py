@@ -128,10 +128,7 @@ def _check_init(check: Checks, init: Any, shape: tuple[int, int]) -> Array | Non
         check.choice("init, unless it is an array,", init, ("spectral", "random"))
         return None
     given = check.matrix("init", init)
-    if given.shape != shape:
-        raise check.value_error(
-            f"init must have shape {shape}, got {given.shape}; give n_components for each row"
-        )
+    check.has_shape("init", given, shape, "give n_components for each row")
     return given
 
 

@@ -64,8 +64,5 @@ def check_classes(check: Checks, labels: Any, target_weight: Any, rows: int) -> 
     if labels is None:
         return None
     labels = check.integers("labels", labels, "number the classes, as np.unique's inverse does")
-    if labels.shape != (rows,):
-        raise check.value_error(
-            f"labels must have shape {(rows,)}, got {labels.shape}; give one class for each row"
-        )
+    check.has_shape("labels", labels, (rows,), "give one class for each row")
     return Classes(whole(labels), math.exp(-2.5 / (1 - weight)) if weight < 1 else 0.0)

@@ -17,7 +17,9 @@ from jaxops._masks.fill import masked_fill
 from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_select
 from jaxops._native import VERSION as __version__
 from jaxops._optimize.transform import optimize
-from jaxops._run_time.user_kernel import Buffer, Launch, kernel
+from jaxops._run_time.buffer import Buffer
+from jaxops._run_time.launch import Launch
+from jaxops._run_time.user_kernel import kernel
 from jaxops._slices import slice_assign, take
 from jaxops._top_k import TopK, top_k
 from jaxops._trace.recording import Trace, trace

@@ -40,6 +40,11 @@ def split_of(x: Array) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def unless_taken(axes: Any, taken: Any) -> Any:
+    """An entry of a split, or None if it shares a mesh axis with those of ``taken``."""
+    return axes if set(jax.tree.leaves(axes)).isdisjoint(jax.tree.leaves(taken)) else None
+
+
 def split_as(split: Sequence[Any], function: Callable[..., Array], *operands: Any) -> Array:
     """Leaves explicitly split operands to XLA's partitioner, and gives the result this split."""
     return split_each_as([split], lambda *xs: [function(*xs)], *operands)[0]

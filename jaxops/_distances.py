@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import Checks
 from jaxops._metrics import Metric, distance, map_rows, parse_metric
-from jaxops._primitive import Implementation, Op
+from jaxops._primitive import Implementation, Op, from_operands
 
 
 def pairwise_distances(
@@ -46,5 +46,5 @@ _pairwise = Op(
     "pairwise_distances",
     results=lambda x, y, metric: [jax.ShapeDtypeStruct((x.shape[0], y.shape[0]), x.dtype)],
     reference=_reference,
-    recompute=lambda _, x, y, metric: _reference(x, y, metric=metric),
+    recompute=from_operands(_reference),
 )

@@ -1,8 +1,8 @@
-"""Flattens a jaxpr, so that a rewrite can reach across the jitted functions within it."""
+"""Walks and rewrites jaxprs, and flattens them so that a rewrite reaches across inner ``jit``s."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, new_jax
 from jax.interpreters import mlir
 
 STRETCH = "jaxops_fused"
+"""The primitive that ``fuse`` puts in the place of a stretch of block ops."""
 RETRACED = frozenset(
     {"checkpoint", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan", "while"}
 )
@@ -34,13 +35,21 @@ mlir.register_lowering(
 )
 
 
-def is_jaxpr(value: Any) -> bool:
+def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
 def opened(jaxpr: Any) -> Any:
     """Before JAX 0.11, a jaxpr with the values of its constants is a wrapper."""
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def closed(
+    operands: Sequence[Any], results: Sequence[Any], eqns: Sequence[Any], debug_info: Any
+) -> Any:
+    """A jaxpr of some equations of the function that ``debug_info`` describes."""
+    names = debug_info._replace(arg_names=None, result_paths=None)
+    return ClosedJaxpr(Jaxpr([], operands, results, eqns, debug_info=names), [])
 
 
 def with_body(jaxpr: Any, eqns: Sequence[Any], results: Sequence[Any], **more: Any) -> Any:
@@ -91,17 +100,25 @@ def spliced(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
 def within(eqn: Any) -> list[Any]:
     """The jaxprs among an equation's parameters."""
     each = (y for x in eqn.params.values() for y in (x if isinstance(x, tuple) else [x]))
-    return list(filter(is_jaxpr, each))
+    return list(filter(_is_jaxpr, each))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Also those of the jaxprs within."""
+    for eqn in opened(jaxpr).eqns:
+        yield eqn
+        for inner in within(eqn):
+            yield from equations(inner)
 
 
 def with_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
     """The equation, with each of its jaxprs changed."""
 
     def changed(param: Any) -> Any:
-        if isinstance(param, tuple) and any(map(is_jaxpr, param)):
+        if isinstance(param, tuple) and any(map(_is_jaxpr, param)):
             # Some are named tuples.
             return getattr(param, "_make", tuple)(map(changed, param))
-        return change(param) if is_jaxpr(param) else param
+        return change(param) if _is_jaxpr(param) else param
 
     return eqn.replace(params={key: changed(x) for key, x in eqn.params.items()})
 

@@ -31,6 +31,12 @@ class Plan(NamedTuple):
     local: Callable[..., Sequence[Array]]
 
 
+def names_of(x: Any, last: Names) -> Names:
+    """Numbers the dimensions before the ``last``. One of size 1 is broadcast, and never split."""
+    names = [*(f"leading_{i}" for i in range(x.ndim - len(last))), *last]
+    return [name if size > 1 else None for name, size in zip(names, x.shape, strict=True)]
+
+
 def can_partition(ctx: Any) -> bool:
     """Whether the program is for several devices, and Shardy will split it in this process.
 
@@ -108,12 +114,13 @@ def _factors(arrays: Sequence[Names], side: str) -> str:
 
 def axes_like(model: Any, names: Names) -> tuple[Mesh, dict[str, Axes]]:
     """Splits each name as this array does, as far as that is even."""
-    mesh, split = as_mesh(model.sharding, model.ndim)
+    mesh, split = _as_mesh(model.sharding, model.ndim)
     dimensions = zip(names, split, model.shape, strict=True)
     return mesh, {name: dividing(mesh, axes, size) for name, axes, size in dimensions if name}
 
 
 def useful_parts(array: tuple[Any, Names]) -> int:
+    """Into how many parts an array is split along its named dimensions."""
     x, names = array
     return math.prod(n for n, name in zip(parts(x.sharding, x.ndim), names, strict=True) if name)
 
@@ -128,7 +135,7 @@ def parts(sharding: Sharding, rank: int) -> tuple[int, ...]:
     return tuple(count // size for size in sharding.shard_shape((count,) * rank))
 
 
-def as_mesh(sharding: Sharding, rank: int) -> tuple[Mesh, list[Axes]]:
+def _as_mesh(sharding: Sharding, rank: int) -> tuple[Mesh, list[Axes]]:
     """A mesh with axes of prime size, and the axes that split each dimension as ``sharding`` does.
 
     If no mesh describes the order of its devices, the axes leave out some of the split.

@@ -23,6 +23,8 @@ Implementation = Literal["native", "xla"] | None
 Static = Hashable
 """A kernel gets those that are numbers as attributes."""
 
+_OTHER_PLATFORM = "native kernels for the CPU and CUDA only"
+
 
 class Default(enum.Enum):
     """What ``implementation=None`` runs on a platform that has kernels."""
@@ -166,17 +168,18 @@ class Op:
     def _as_lowered(
         self, reference: Callable[..., Any], platform: str | None, devices: int
     ) -> Callable[..., Any]:
+        """The reference as XLA gets it. Derivatives use the plain one."""
         return reference
 
-    def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
+    def _missing_kernel(self, platform: str, avals: Sequence[Any]) -> str | None:
         """Why no kernel covers this call, if none does."""
-        return None if platform else "native kernels for the CPU and CUDA only"
+        return None
 
     def _lower(
         self, platform: str | None, ctx: Any, *operands: Any, **params: Any
     ) -> Sequence[Any]:
         implementation = params["implementation"]
-        missing = self._missing_kernel(platform, ctx.avals_in)
+        missing = self._missing_kernel(platform, ctx.avals_in) if platform else _OTHER_PLATFORM
         if implementation is None:
             is_native = not missing and self._defaults_to_native(platform, ctx)
             implementation = "native" if is_native else "xla"

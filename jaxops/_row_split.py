@@ -90,8 +90,7 @@ def _put(x: Any, sharding: NamedSharding) -> Array:
 
 def row_axes(x: Any) -> tuple[str, ...]:
     """The explicit mesh axes that split the rows of ``x``."""
-    axes = split_of(x)[0] if isinstance(x, Array) and x.ndim else None
-    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+    return tuple(jax.tree.leaves(split_of(x)[:1])) if isinstance(x, Array) else ()
 
 
 def free_axes(mesh: Mesh | AbstractMesh) -> set[str]:

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._attention.dot_product import dot_product_attention
-from jaxops._batches import split_of
+from jaxops._batches import split_of, unless_taken
 from jaxops._checks import Checks
 from jaxops._primitive import Implementation
 
@@ -137,6 +137,5 @@ def _split_first_like(query: Array, x: Array) -> Array:
     if own == first:
         return x
     sharding = jax.typeof(x if first is None else query).sharding
-    taken = set(jax.tree.leaves(first))
-    rest = [None if taken & set(jax.tree.leaves(along)) else along for along in others]
+    rest = [unless_taken(along, first) for along in others]
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(first, *rest)))

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxops as jo
-from jaxops._knn.local import Self
-from jaxops._knn.ring import Search, search_blocks
+from jaxops._knn.local import Search, Self
+from jaxops._knn.ring import search_blocks
 from jaxops._metrics import Metric
 from jaxops._row_split import RowSplit
 from tests import hard_data, oracles

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._attention.arguments import MOST_TOKENS, AttentionChecks, scaled
-from jaxops._attention.cache_reference import append_and_attend
+from jaxops._attention.cache_reference import append_and_attend, step_results
 from jaxops._attention.kernels import AttentionOp
 from jaxops._batches import split_each_as, split_of
 from jaxops._floats import wide_dtype
@@ -185,10 +185,6 @@ def _checked(check: AttentionChecks, cache: Any, key: Array, value: Array) -> KV
     return KVCache(keys, values, saturated(lengths), saturated(table))
 
 
-def _results(query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, **__: Any) -> Any:
-    return [ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), keys, values]
-
-
 def _axes(*operands: Any, **_: Any) -> str:
     *_others, page_table, _new_lengths = operands
     pools = "bskh,bskv" if page_table is None else "pskh,pskv"
@@ -197,7 +193,7 @@ def _axes(*operands: Any, **_: Any) -> str:
 
 _step = AttentionOp(
     "cached_attention",
-    results=_results,
+    results=step_results,
     reference=append_and_attend,
     recompute=from_operands(append_and_attend),
     written={3: 1, 4: 2},

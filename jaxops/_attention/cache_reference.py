@@ -1,7 +1,9 @@
 """A step of cached attention in plain JAX. It defines what the kernels compute."""
 
+from typing import Any
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxops._attention.reference import NO_LIMIT, Inputs, attend, positions
 
@@ -52,6 +54,12 @@ def append_and_attend(
     if page_table is not None:
         sees_lost |= _spans_a_lost_page(keys, page_table, first, places)
     return [jnp.where((is_new & sees_lost)[..., None, None], jnp.nan, out), *pools]
+
+
+def step_results(
+    query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, **__: Any
+) -> Any:
+    return [ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), keys, values]
 
 
 def _store(pool: Array, page_table: Array | None, new: Array, places: Array, fits: Array) -> Array:

@@ -31,9 +31,7 @@ class AttentionOp(Op):
         super().__init__(name, **op)
         self._axes, self._pads_heads = axes, pads_heads
 
-    def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
-        if platform is None:
-            return super()._missing_kernel(platform, avals)
+    def _missing_kernel(self, platform: str, avals: Sequence[Any]) -> str | None:
         widest = max(x.shape[-1] for x in avals[:3])
         if platform == "cuda" and widest > _LARGEST_GPU_HEAD:
             return f"CUDA kernels for head sizes up to {_LARGEST_GPU_HEAD}, got {widest}"

@@ -4,12 +4,11 @@ Unlike in ``cached_attention`` every slot counts, so a NaN behind the mask shows
 kernel has code of its own for it.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 
+from jaxops._attention.cache_reference import step_results
 from jaxops._primitive import Default, Op, from_operands
 
 
@@ -38,13 +37,9 @@ def _reference(
     return [out.reshape(*query.shape[:3], -1), keys, values]
 
 
-def _results(query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, **__: Any) -> Any:
-    return [ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), keys, values]
-
-
 masked_decode = Op(
     "masked_decode",
-    results=_results,
+    results=step_results,
     reference=_reference,
     recompute=from_operands(_reference),
     default=Default.XLA,

@@ -45,10 +45,7 @@ def lower(
 
 
 def _names(letters: str, x: Any) -> Names:
-    """A dimension of size 1 is broadcast, so every device needs it."""
-    batch = [f"batch_{i}" for i in range(x.ndim - len(letters))]
-    names = [*batch, *(letter if letter in "bnk" else None for letter in letters)]
-    return [name if size > 1 else None for name, size in zip(names, x.shape, strict=True)]
+    return _partitioner.names_of(x, [letter if letter in "bnk" else None for letter in letters])
 
 
 def _plan(

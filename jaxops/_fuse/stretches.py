@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import Literal, Var
 
 from jaxops import _jaxprs
 from jaxops._fuse import coverage, views
@@ -202,9 +202,10 @@ def _stretch(flow: _Flow, group: list[int], wanted: set[Any], debug_info: Any) -
         """A cache must be a whole buffer, and XLA makes a weight dense."""
         if place in coverage.written_in_place(eqn):
             return True
-        return place in coverage.read_in_place(eqn) and not is_readable(
-            flow.view(eqn.invars[place])
-        )
+        if place not in coverage.read_in_place(eqn):
+            return False
+        weight = flow.view(eqn.invars[place])
+        return not (weight.has_whole_pieces(1) or weight.is_dense())
 
     for eqn in (flow.ops[i] for i in group):
         given = [
@@ -219,10 +220,4 @@ def _stretch(flow: _Flow, group: list[int], wanted: set[Any], debug_info: Any) -
         or not flow.readers[x].issubset(group)
         or j in coverage.written_in_place(eqn).values()
     ]
-    names = debug_info._replace(arg_names=None, result_paths=None)
-    ops = ClosedJaxpr(Jaxpr([], parameters, results, eqns, debug_info=names), [])
-    return Stretch(ops, operands, results)
-
-
-def is_readable(weight: View) -> bool:
-    return weight.has_whole_pieces(1) or weight.is_dense()
+    return Stretch(_jaxprs.closed(parameters, results, eqns, debug_info), operands, results)

@@ -2,15 +2,16 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._integers import index_dtype
+from jaxops._knn import Neighbors
 from jaxops._metrics import Metric, distance, map_rows
-from jaxops._primitive import Op
+from jaxops._primitive import Implementation, Op
 from jaxops._top_k import leading
 
 SCANNED = -1
@@ -23,6 +24,16 @@ class Self(enum.IntEnum):
     COMPETES = 0
     LEFT_OUT = 1
     FIRST = 2
+
+
+class Search(NamedTuple):
+    k: int
+    metric: Metric
+    self_rule: Self
+    implementation: Implementation
+
+    def locally(self, data: Array, queries: Array | None, where: Array | None) -> Neighbors:
+        return Neighbors(*search_locally(data, queries, where, **self._asdict())[:2])
 
 
 def row_count(data: Any, metric: Metric) -> int:

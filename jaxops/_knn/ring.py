@@ -18,17 +18,9 @@ from jaxops._batches import vary_alike, whole
 from jaxops._integers import index_dtype
 from jaxops._knn import Neighbors
 from jaxops._knn.lists import keep, nearest
-from jaxops._knn.local import Self, search_locally
+from jaxops._knn.local import Search, Self
 from jaxops._metrics import Metric, distance
-from jaxops._primitive import Implementation
 from jaxops._row_split import RowSplit, free_axes, row_axes
-
-
-class Search(NamedTuple):
-    k: int
-    metric: Metric
-    self_rule: Self
-    implementation: Implementation
 
 
 class _Block(NamedTuple):
@@ -40,7 +32,7 @@ class _Block(NamedTuple):
     def search(self, search: Search, queries: Array | None) -> Neighbors:
         if queries is not None:
             search = search._replace(self_rule=Self.COMPETES)
-        distances, indices, *_ = search_locally(self.rows, queries, self.where, **search._asdict())
+        distances, indices = search.locally(self.rows, queries, self.where)
         indices = indices.astype(self.start.dtype)
         return Neighbors(distances, jnp.where(indices < 0, -1, indices + self.start))
 
@@ -74,12 +66,8 @@ def _search_split(
     if splits_data:
         found = search_spread(search, split, rows, data, queries, where)
     else:
-        found = _for_each_device(
-            split,
-            lambda *operands: Neighbors(*search_locally(*operands, **search._asdict())[:2]),
-            (whole(data), queries, where),
-            are_split=(False, True, False),
-        )
+        operands = whole(data), queries, where
+        found = _for_each_device(split, search.locally, operands, are_split=(False, True, False))
     if split.is_named and split.total(count) == count:
         return found
     return Neighbors(*(split.gather(x, count) for x in found))
@@ -143,7 +131,7 @@ def _search_distances(
         block, where = jnp.where(where[None], block, jnp.inf), None  # It would mask the rows too.
     leaves_self_out = search.self_rule == Self.LEFT_OUT
     wider = search._replace(k=search.k + leaves_self_out, self_rule=Self.COMPETES)
-    found = Neighbors(*search_locally(block, None, where, **wider._asdict())[:2])
+    found = wider.locally(block, None, where)
     if leaves_self_out:
         others = found.indices != _numbers(_start(split, len(block)), len(block))
         found = nearest(keep(found, others), search.k)

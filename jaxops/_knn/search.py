@@ -7,8 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors
-from jaxops._knn.local import Self, row_count, search_locally
-from jaxops._knn.ring import Search, search_blocks, search_split
+from jaxops._knn.local import Search, Self, row_count
+from jaxops._knn.ring import search_blocks, search_split
 from jaxops._metrics import Metric, parse_metric
 from jaxops._primitive import Implementation
 from jaxops._row_split import AxisName, find_split, matrix_for
@@ -78,7 +78,7 @@ def knn(
     search = Search(k, parsed, self_rule, implementation)
     mask = check.where(where, rows, gather=split is None)
     if split is None:
-        return Neighbors(*search_locally(points, searchers, mask, **search._asdict())[:2])
+        return search.locally(points, searchers, mask)
     if split.is_manual:
         return search_blocks(search, split, points, searchers, mask)
     return search_split(search, split, points, searchers, mask)

@@ -4,7 +4,7 @@ import collections
 import functools
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -104,14 +104,6 @@ class Program:
 
 def _call_precisely(function: Function, *operands: Any) -> Any:
     return jaxpr_as_fun(at_highest_precision(jax.make_jaxpr(function)(*operands)))(*operands)
-
-
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Also those of the jaxprs within."""
-    for eqn in _jaxprs.opened(jaxpr).eqns:
-        yield eqn
-        for inner in _jaxprs.within(eqn):
-            yield from equations(inner)
 
 
 def needed_effect(jaxpr: Any) -> str | None:

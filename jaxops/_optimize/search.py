@@ -7,16 +7,11 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxops._jaxprs import equations
 from jaxops._optimize.agreement import disagreement
 from jaxops._optimize.place import Place
 from jaxops._optimize.precision import at_highest_precision
-from jaxops._optimize.program import (
-    ORIGINAL,
-    TILINGS,
-    Choice,
-    Program,
-    equations,
-)
+from jaxops._optimize.program import ORIGINAL, TILINGS, Choice, Program
 from jaxops._optimize.timing import Runnable
 
 _NOISE = 0.03

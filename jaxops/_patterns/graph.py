@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import Literal, Var, jaxpr_as_fun
 
 from jaxops import _jaxprs
 
@@ -86,8 +86,7 @@ class Graph:
         """The equations that lead from distinct variables and constants to ``results``."""
         given = set(operands)
         eqns = _jaxprs.needed([x for x in self._eqns if not x.effects], results, given)
-        names = self._debug_info._replace(arg_names=None, result_paths=None)
-        return jaxpr_as_fun(ClosedJaxpr(Jaxpr([], operands, results, eqns, debug_info=names), []))
+        return jaxpr_as_fun(_jaxprs.closed(operands, results, eqns, self._debug_info))
 
     def needs(self, operands: Sequence[Any], results: Sequence[Any]) -> bool:
         """Whether one of ``operands`` depends on one of ``results``."""

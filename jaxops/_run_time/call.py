@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from jaxops._integers import round_up
 from jaxops._run_time.compiler import Compiled
 
 POINTER_BYTES = 8
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 def custom_call(
@@ -32,7 +30,7 @@ def custom_call(
     cooperative: bool = False,
     batch_rank: int = 0,
     batch_in_grid: bool = False,
-    attributes: Mapping[str, Any] = _NOTHING,
+    attributes: Mapping[str, Any],
 ) -> Sequence[Any]:
     """Launches a kernel from within a lowering rule, and gives the results.
 

@@ -15,8 +15,6 @@ from jaxops._run_time.buffer import Buffer
 from jaxops._run_time.kernel_op import KernelCall, checks_of
 from jaxops._run_time.launch import Launch, checked
 
-__all__ = ["Buffer", "Launch", "kernel"]
-
 _NOT_THE_USERS = (
     *("-arch", "--gpu-architecture", "-dc", "--device-c", "-rdc", "--relocatable-device-code"),
     *("-dlto", "--dlink-time-opt", "-optix-ir", "--optix-ir"),

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
-from jaxops._batches import split_as, split_of
+from jaxops._batches import split_as, split_of, unless_taken
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import full_precision, wide_dtype
@@ -71,12 +71,7 @@ def product(x: Array, weight: Array, bias: Array | None = None, **keywords: Any)
 
 def _split_of_product(x: Array, weight: Array) -> tuple[Any, ...]:
     leading, columns = split_of(x)[:-1], split_of(weight)[0]
-    used = {axis for entry in leading for axis in _axes(entry)}
-    return (*leading, None if used.intersection(_axes(columns)) else columns)
-
-
-def _axes(entry: Any) -> tuple[Any, ...]:
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+    return (*leading, unless_taken(columns, leading))
 
 
 def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array:

@@ -27,9 +27,7 @@ class RowOp(Op):
         super().__init__(name, **op)
         self._floats, self._axes = floats, axes
 
-    def _missing_kernel(self, platform: str | None, avals: Sequence[Any]) -> str | None:
-        if platform is None:
-            return super()._missing_kernel(platform, avals)
+    def _missing_kernel(self, platform: str, avals: Sequence[Any]) -> str | None:
         return uncovered(platform, avals[: self._floats])
 
     def _lower_kernel(
@@ -65,10 +63,8 @@ def per_row(vector: Array | None, rank: int) -> Array | None:
 
 
 def _names(letters: str, x: Any) -> Names:
-    """A dimension of size 1 is broadcast, so every device needs it."""
     last = [letter if letter.isupper() else None for letter in letters.removeprefix("...")]
-    names = [*(f"leading_{i}" for i in range(x.ndim - len(last))), *last]
-    return [name if size > 1 else None for name, size in zip(names, x.shape, strict=True)]
+    return _partitioner.names_of(x, last)
 
 
 def _plan(

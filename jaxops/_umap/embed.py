@@ -12,9 +12,8 @@ from jax.typing import ArrayLike
 from jaxops._batches import in_mesh_of, look_up
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors
-from jaxops._knn.local import Self
-from jaxops._knn.ring import Search, search_spread
-from jaxops._knn.search import knn
+from jaxops._knn.local import Search, Self
+from jaxops._knn.ring import search_spread
 from jaxops._metrics import Metric, parse_metric
 from jaxops._primitive import Implementation
 from jaxops._row_split import AxisName, RowSplit, matrix_for
@@ -115,7 +114,7 @@ def umap(
             *operands,
             n_neighbors=n_neighbors,
             shape=shape,
-            metric=metric,
+            metric=parsed,
             spectral=given is None and init == "spectral",
             settings=settings,
             split=split,
@@ -154,7 +153,7 @@ def _embed(
     *,
     n_neighbors: int,
     shape: tuple[int, int],
-    metric: str,
+    metric: Metric,
     spectral: bool,
     settings: LayoutSettings,
     split: RowSplit | None,
@@ -168,14 +167,12 @@ def _embed(
         members &= jnp.isfinite(given).all(axis=1)
     if where is not None:
         members &= where
+    search = Search(n_neighbors - 1, metric, Self.LEFT_OUT, implementation)
     if neighbors is None and split:
-        search = Search(n_neighbors - 1, Metric[metric.upper()], Self.LEFT_OUT, implementation)
         found = search_spread(search, split, rows, x, None, members)
         neighbors = Neighbors(*(split.gather(part, rows) for part in found))
     elif neighbors is None:
-        neighbors = knn(
-            x, n_neighbors - 1, metric=metric, where=members, implementation=implementation
-        )
+        neighbors = search.locally(x, None, members)
     else:
         distances, indices = neighbors
         kept = members[:, None] & look_up(members, indices)
@@ -192,9 +189,9 @@ def _embed(
     return jnp.where(members[:, None], embedding, jnp.nan)
 
 
-def _usable(x: Array, metric: str) -> Array:
+def _usable(x: Array, metric: Metric) -> Array:
     finite = jnp.isfinite(x)
-    if metric != "precomputed":
+    if metric != Metric.PRECOMPUTED:
         return finite.all(axis=1)
     # One bad point puts NaN in every row of the matrix, so a row needs only one good distance.
     return (finite & ~jnp.eye(len(x), x.shape[1], dtype=bool)).any(axis=1) | finite.all(axis=1)

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+_STEP_ELEMENTS = 1 << 24
+"""How many numbers one step of ``map_rows`` may hold."""
+
 
 def whole(x: Array, batch_rank: int = 0) -> Array:
     """Gathers all but the batch dimensions, where the type of ``x`` says that they are split."""
@@ -132,3 +135,12 @@ def over_batch(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
         return _partitioned_by_xla(functools.partial(mapped, rank), split)(*arrays)
 
     return call
+
+
+def map_rows(function: Callable[..., Any], *arrays: Any, row_elements: int) -> Any:
+    """``vmap`` in steps, so that memory stays bounded, in derivatives too."""
+    rows = len(jax.tree.leaves(arrays)[0])
+    step = max(_STEP_ELEMENTS // max(row_elements, 1), 1)
+    if rows <= step:
+        return jax.vmap(function)(*arrays)
+    return lax.map(jax.checkpoint(lambda row: function(*row)), arrays, batch_size=step)

@@ -4,8 +4,9 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._batches import map_rows
 from jaxops._checks import Checks
-from jaxops._metrics import Metric, distance, map_rows, parse_metric
+from jaxops._metrics import Metric, distance, parse_metric
 from jaxops._primitive import Implementation, Op, from_operands
 
 

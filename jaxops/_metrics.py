@@ -1,17 +1,11 @@
 """The metrics in plain JAX, for the references and the derivatives."""
 
 import enum
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._checks import Checks
-
-# How many numbers one step of a map over rows may hold.
-_STEP_ELEMENTS = 1 << 24
 
 
 class Metric(enum.IntEnum):
@@ -47,15 +41,6 @@ def distance(metric: Metric, q: Array, x: Array) -> Array:
         return jnp.sum(jnp.square(difference), axis=-1)
     scaled, scale = normalise_range(difference)
     return _safe_norm(scaled) * scale[..., 0]
-
-
-def map_rows(function: Callable[..., Any], *arrays: Any, row_elements: int) -> Any:
-    """``vmap`` in steps, so that memory stays bounded, in derivatives too."""
-    rows = len(jax.tree.leaves(arrays)[0])
-    step = max(_STEP_ELEMENTS // max(row_elements, 1), 1)
-    if rows <= step:
-        return jax.vmap(function)(*arrays)
-    return lax.map(jax.checkpoint(lambda row: function(*row)), arrays, batch_size=step)
 
 
 def normalise_range(x: Array) -> tuple[Array, Array]:

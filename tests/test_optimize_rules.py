@@ -8,7 +8,7 @@ from jax import lax
 
 from benchmarks import plain_llama
 from examples import llama
-from jaxops import _metrics, _native
+from jaxops import _batches, _native
 from jaxops._attention import textbook as attention_textbook
 from jaxops._knn import textbook as knn_textbook
 from jaxops._optimize import place
@@ -124,7 +124,7 @@ def test_neighbours_on_ties_and_infinity(device, key):
 def test_a_large_original_is_run_in_blocks(device, monkeypatch, key):
     function, operands = MATCHES[key]
     monkeypatch.setattr(place, "MOST_WHOLE_SCORES", 0)
-    monkeypatch.setattr(_metrics, "_STEP_ELEMENTS", 1)
+    monkeypatch.setattr(_batches, "_STEP_ELEMENTS", 1)
     for module in (knn_textbook, attention_textbook):
         monkeypatch.setattr(module, "peak", lambda _: jnp.float32(np.nan))
     with jax.default_matmul_precision("highest"):

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.formula import ATTENTION, Formula
+from jaxops._attention.kernels import is_short
 from jaxops._attention.masked_decode import masked_decode
-from jaxops._fuse.attention import is_short
 from jaxops._patterns.algebra import Found
 from jaxops._patterns.indexing import columns_of
 from jaxops._patterns.indices import Group, atoms, size_of, without

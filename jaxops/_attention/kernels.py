@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxops._primitive import Op, with_params
 
 _LARGEST_GPU_HEAD = 256
 _GPU_ACCESS_BYTES = 16
+_MOST_SHORT_GROUP, _MOST_SHORT_DIMS = 8, 128
 
 
 class AttentionOp(Op):
@@ -57,6 +59,20 @@ class AttentionOp(Op):
             padded = functools.partial(_with_padded_heads, call, axes, ctx.avals_out)
             return mlir.lower_fun(padded, multiple_results=True)(ctx, *operands)
         return super()._lower_kernel(platform, ctx, *operands, **params)
+
+
+def is_short(query: Any, keys: Any, values: Any, scale: float) -> bool:
+    """Whether cuda/ops/attention/short_decode.cuh takes a call, given no pages and no softcap."""
+    (rows, tokens, heads, key_dims), (*_, key_heads, value_dims) = query.shape, values.shape
+    return bool(
+        query.dtype.itemsize == 2
+        and tokens == 1
+        and heads <= _MOST_SHORT_GROUP * key_heads
+        and max(key_dims, value_dims) <= _MOST_SHORT_DIMS
+        and math.gcd(key_dims, value_dims) % 8 == 0
+        and max(keys.size, values.size) < rows << 31
+        and 1e-30 < scale < 1e30
+    )
 
 
 def _padding(x: Any) -> int:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxops._attention.kernels import is_short
+from jaxops._attention.reference import NO_LIMIT
 from jaxops._fuse.op import WARPS, Builder, Op, axes_of, tiles_for, type_of
 from jaxops._fuse.views import View
 from jaxops._integers import ceil_div, round_up
@@ -12,7 +14,7 @@ from jaxops._run_time.cards import Card
 
 _PARTS, _MERGE = "cached_attention", "cached_attention_merge"
 _STEP_KEYS, _BUNDLE = 16, 16
-_MOST_SHORT_GROUP, _MOST_SHORT_DIMS, _MOST_SHORT_PARTS = 8, 128, 16
+_MOST_SHORT_PARTS = 16
 _MOST_PROLOGUE_BYTES = 16 << 10
 _MERGE_PIECE = 2
 """As a step of its own, the merge is quickest with a thread for each word."""
@@ -44,29 +46,12 @@ def are_few(tiles: int, card: Card) -> bool:
     return 3 * tiles <= card.multiprocessors
 
 
-def is_short(query: Any, keys: Any, values: Any, scale: float) -> bool:
-    """Whether cuda/ops/attention/short_decode.cuh takes a call, given no pages and no softcap."""
-    (rows, tokens, heads, key_dims), (*_, key_heads, value_dims) = query.shape, values.shape
-    return bool(
-        query.dtype.itemsize == 2
-        and tokens == 1
-        and heads <= _MOST_SHORT_GROUP * key_heads
-        and max(key_dims, value_dims) <= _MOST_SHORT_DIMS
-        and math.gcd(key_dims, value_dims) % 8 == 0
-        and max(keys.size, values.size) < rows << 31
-        and 1e-30 < scale < 1e30
-    )
-
-
 def _attention(to: Builder, eqn: Any, call: _Call, out: View) -> None:
-    static = {"left": -1, "softcap": 0} | dict(eqn.params["static"])
-    (rows, tokens, _, key_dims), (*_, key_heads, value_dims) = (
-        call.query.shape,
-        call.value.shape,
-    )
+    static = {"left": NO_LIMIT, "softcap": 0} | dict(eqn.params["static"])
+    (rows, tokens, _, key_dims), (*_, key_heads, value_dims) = call.query.shape, call.value.shape
     capacity = call.keys.shape[1] * (call.page_table.shape[1] if call.page_table else 1)
     # As Reach in attention.cc: further than any length and any position together.
-    left = 1 << 33 if static["left"] < 0 else min(static["left"], 1 << 33)
+    left = 1 << 33 if static["left"] == NO_LIMIT else min(static["left"], 1 << 33)
     constants: dict[str, Any] = {
         "T": type_of(out),
         "kRows": rows,

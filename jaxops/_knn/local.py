@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._batches import map_rows
 from jaxops._integers import index_dtype
 from jaxops._knn import Neighbors
-from jaxops._metrics import Metric, distance, map_rows
+from jaxops._metrics import Metric, distance
 from jaxops._primitive import Implementation, Op
 from jaxops._top_k import leading
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._batches import map_rows
 from jaxops._knn.search import knn
-from jaxops._metrics import Metric, distance, map_rows
+from jaxops._metrics import Metric, distance
 from jaxops._patterns.rules import peak
 from jaxops._top_k_rules import Ranking
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
-from jaxops._metrics import map_rows
+from jaxops._batches import map_rows
 from jaxops._patterns.graph import ELEMENTWISE
 from jaxops._patterns.indices import Group, atoms, fresh, size_of, without
 from jaxops._patterns.terms import Layout, Term, moved

@@ -1,9 +1,10 @@
-"""The folder in which jaxops keeps things between processes."""
+"""Writes files whole, and keeps some between processes."""
 
 import contextlib
 import os
-import uuid
+import secrets
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 _unwritable: set[Path] = set()
@@ -15,17 +16,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxops")
 
 
-def write_whole(path: Path, content: bytes, things: str, remakes: str) -> None:
-    """Other processes see the whole file or none. The two words are for a warning."""
-    home = path.parent
-    draft = home / f".{uuid.uuid4().hex}"
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".jaxops-{secrets.token_hex(8)}.tmp")
+
+
+def write_whole(path: Path, parts: Iterable[bytes]) -> None:
+    """Others see the old file until the new one is whole."""
+    draft = draft_of(path)
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
+        with draft.open("xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def keep(path: Path, content: bytes, *, things: str, remakes: str) -> None:
+    """Writes into the cache folder, or else warns once, in these words."""
+    home = path.parent
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        write_whole(path, [content])
+    except OSError as error:
         if home not in _unwritable:
             _unwritable.add(home)
             warnings.warn(

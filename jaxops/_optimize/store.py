@@ -23,7 +23,7 @@ def key_of(program: Program, devices: Sequence[Any]) -> str:
     return hashlib.sha256(json.dumps([program.fingerprint, cards, versions]).encode()).hexdigest()
 
 
-def path_of(key: str) -> Path:
+def _path_of(key: str) -> Path:
     return _files.cache_folder() / f"choices-v{_VERSION}" / f"{key}.json"
 
 
@@ -38,11 +38,12 @@ def write(key: str, outcome: Outcome) -> None:
         "trials": trials,
     }
     entry = {"format": _FORMAT, "version": _VERSION, "checksum": _checksum(content), **content}
-    _files.write_whole(path_of(key), json.dumps(entry, indent=1).encode(), "choices", "searches")
+    text = json.dumps(entry, indent=1).encode()
+    _files.keep(_path_of(key), text, things="choices", remakes="searches")
 
 
 def read(key: str, program: Program) -> Outcome | None:
-    path = path_of(key)
+    path = _path_of(key)
     try:
         outcome = parse(path.read_bytes(), key)
         if not program.allows(outcome.choice):

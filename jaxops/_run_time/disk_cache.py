@@ -24,9 +24,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    """After a crash, the checksum decides."""
     entry = _checksum(key, content) + content
-    _files.write_whole(folder() / key, entry, "compiled kernels", "compiles them")
+    _files.keep(folder() / key, entry, things="compiled kernels", remakes="compiles them")
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import secrets
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxops import _files
 from jaxops._checks import Checks
 from jaxops._trace import labels, summary, timeline
 from jaxops._trace.calls import Call
@@ -75,7 +75,7 @@ class Trace:
 
     def _finish(self, contents: Contents) -> None:
         self._contents, self._ops = contents, summary.summarize(contents.calls)
-        _write(self.path, timeline.encode(self.calls, str(self), self._problems()))
+        _files.write_whole(self.path, timeline.encode(self.calls, str(self), self._problems()))
         for problem in self._problems():
             warnings.warn(f"jaxops.trace: {problem}", RuntimeWarning, stacklevel=4)
 
@@ -127,7 +127,7 @@ def _writable(given: Any) -> Path:
         raise _check.value_error(
             f"path must be a regular file, got {name!r}; name one such as 'step.pftrace'"
         )
-    probe = _beside(path)
+    probe = _files.draft_of(path)
     try:
         probe.touch(exist_ok=False)
     except OSError as error:
@@ -135,19 +135,3 @@ def _writable(given: Any) -> Path:
         raise OSError(error.errno, message, name) from error
     probe.unlink()
     return path
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(f".jaxops-{secrets.token_hex(8)}.tmp")
-
-
-def _write(path: Path, parts: Iterable[bytes]) -> None:
-    partial = _beside(path)
-    try:
-        with partial.open("xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import threading
 import time
 
@@ -342,6 +343,25 @@ def test_threads_share_one_search(clock):
         list(map(action, threads))
     assert_close(results, [norm(X, WEIGHT)] * 4, 1e-5)
     assert clock.runs == 2
+
+
+def test_explain_while_another_thread_wraps_functions():
+    wrapped, done = [jo.optimize(norm) for _ in range(10_000)], threading.Event()
+
+    def wrap():
+        while not done.wait(1e-4):
+            wrapped.append(jo.optimize(norm))
+
+    thread, interval = threading.Thread(target=wrap), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        for _ in range(10):
+            assert "0 fused kernels" in jo.explain(jnp.sin, X)
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])

@@ -1,6 +1,8 @@
 """The UMAP estimator, beside ``jo.umap`` and umap-learn's."""
 
 import inspect
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -72,6 +74,13 @@ def test_a_second_fit_replaces_the_graph():
     fitted = model().fit(X)
     assert fitted.graph_.shape == (150, 150)
     assert fitted.fit(X[:40]).graph_.shape == (40, 40)
+
+
+def test_threads_may_read_the_graph_at_once(monkeypatch):
+    fitted, to_scipy = model().fit(X), jo.FuzzyGraph.to_scipy
+    monkeypatch.setattr(jo.FuzzyGraph, "to_scipy", lambda x: time.sleep(0.1) or to_scipy(x))
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: fitted.graph_.shape, range(4))) == {(150, 150)}
 
 
 def test_labels_pull_classes_apart(device):

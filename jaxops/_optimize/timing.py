@@ -24,7 +24,9 @@ class Runnable:
         with warnings.catch_warnings():
             # The program that is chosen will give the same warning.
             warnings.filterwarnings("ignore", "Some donated buffers")
-            self._compiled = function.lower(*arrays).compile()
+            lowered = function.lower(*arrays)
+        # The filters belong to all threads, so they are not held while this takes its time.
+        self._compiled = lowered.compile()
         self._arrays, self._donated = arrays, donated
         sizes = self._compiled.memory_analysis()
         self._result_bytes = sizes.output_size_in_bytes if sizes else 0

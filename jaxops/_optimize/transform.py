@@ -1,6 +1,7 @@
 """``optimize``: which program a call runs, and when it first searches."""
 
 import functools
+import inspect
 import sys
 import threading
 import warnings
@@ -60,8 +61,9 @@ def optimize(
 
 
 def optimizer_of(fn: Any) -> "_Optimizer | None":
-    known = [ref for function, ref in _optimizers.items() if function is fn]
-    return known[0]() if known else None
+    # Other callables may be unhashable, or refuse a weak reference.
+    known = _optimizers.get(fn) if inspect.isfunction(fn) else None
+    return known() if known else None
 
 
 class _Optimizer:
@@ -208,7 +210,8 @@ class _Runner:
         inner = (x for eqn in jaxpr.eqns for x in _jaxprs.within(eqn))
         key = *inner, *jaxpr.in_avals
         if key not in self._cases:
-            self._cases[key] = _Case(jaxpr, results, self._devices)
+            # Another thread may have made one meanwhile, and searched for it.
+            self._cases.setdefault(key, _Case(jaxpr, results, self._devices))
         return self._cases[key]
 
     def _settled(self, arrays: Sequence[Any]) -> _Case | None:

@@ -83,9 +83,11 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
     def graph_(self) -> Any:
         # Only on demand: to copy and sort a large graph takes longer than the fit.
         check_is_fitted(self, "embedding_")
-        matrix = self._graph.to_scipy()
-        del self._graph
-        return matrix
+        graph: Any = self.__dict__.get("_graph")
+        if "graph_" not in self.__dict__:  # Another thread may have been quicker.
+            self.__dict__["graph_"] = graph.to_scipy()
+        self.__dict__.pop("_graph", None)
+        return self.__dict__["graph_"]
 
     @property
     def _n_features_out(self) -> int:

@@ -16,6 +16,7 @@ from jax.experimental import io_callback
 
 import jaxops as jo
 from benchmarks import plain_llama
+from jaxops import _host_memory
 from jaxops._knn import textbook
 from jaxops._optimize import timing
 from jaxops._optimize.agreement import disagreement
@@ -296,10 +297,11 @@ def test_what_counts_as_agreement():
 
 
 @pytest.mark.parametrize("key", [("knn", "expanded"), ("attention", "plain")], ids="-".join)
-def test_an_original_that_runs_out_of_memory_loses(clock, monkeypatch, key):
+def test_an_original_that_runs_out_of_memory_loses(clock, monkeypatch, tmp_path, key):
     function = MATCHES[key][0]
     operands = normals(*([(12_000, 4)] * 2 if key[0] == "knn" else [(1, 12_000, 1, 8)] * 3))
-    monkeypatch.setattr(timing, "host_bytes", lambda: 400 << 20)
+    (tmp_path / "memory.max").write_text(f"{400 << 20}\n")  # A container's limit.
+    monkeypatch.setattr(_host_memory, "_CGROUP", tmp_path)
     with jax.default_device(jax.devices("cpu")[0]):
         found = (optimized := jo.optimize(function))(*operands)
         assert "the original (out of memory)" in jo.explain(optimized, *operands)

@@ -1,6 +1,5 @@
 """Runs and times a jaxpr on a caller's arrays, which it leaves as they are."""
 
-import os
 import statistics
 import time
 import warnings
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
+from jaxops._host_memory import host_bytes
 from jaxops._optimize.program import silenced
 
 _SAMPLE_SECONDS, _TOTAL_SECONDS, _MOST_SAMPLES = 0.02, 0.25, 7
@@ -57,7 +57,3 @@ class Runnable:
         started = time.perf_counter()
         jax.block_until_ready([self._compiled(*operands) for operands in queue])
         return (time.perf_counter() - started) / calls
-
-
-def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,7 +1,5 @@
 """SciPy's sparse matrices: as rows, as distances, and as results."""
 
-import contextlib
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ import scipy.sparse
 import sklearn
 
 from jaxops._checks import Checks
+from jaxops._host_memory import free_host_bytes
 
 NumPyArray = np.ndarray[Any, Any]
 
@@ -36,16 +35,6 @@ def densify(check: Checks, matrix: Any, dtype: np.dtype[Any]) -> NumPyArray:
             )
     with np.errstate(over="ignore"):
         return matrix.astype(dtype, copy=False).toarray()
-
-
-def free_host_bytes() -> int:
-    """The kernel's estimate, or less in a container whose limit is lower."""
-    fields = Path("/proc/meminfo").read_text().split()
-    free = 1024 * int(fields[fields.index("MemAvailable:") + 1])
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # No such group, or no limit.
-            free = min(free, int(Path("/sys/fs/cgroup", name).read_text()))
-    return free
 
 
 def nearest_stored(check: Checks, matrix: Any, k: int, *, leave_self_out: bool) -> tuple[Any, Any]:

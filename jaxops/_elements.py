@@ -41,10 +41,12 @@ def elements(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Arra
     return cast(Array, held)
 
 
-def scalar(check: Checks, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    x = elements(check, name, value, dtype)
+def check_fill(check: Checks, value: Any, dtype: np.dtype[Any]) -> Array:
+    x = elements(check, "fill_value", value, dtype)
     if x.ndim:
-        raise check.value_error(f"{name} must be a scalar, got shape {x.shape}; pass one number")
+        raise check.value_error(
+            f"fill_value must be a scalar, got shape {x.shape}; pass one number"
+        )
     return x
 
 

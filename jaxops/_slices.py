@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
-from jaxops._elements import scalar
+from jaxops._elements import check_fill
 from jaxops._floats import is_narrow_float
 from jaxops._integers import INT64_MAX, count_dtype, saturated
 from jaxops._linear import LinearOp
@@ -82,9 +82,7 @@ def take(
         x = split_as([None], jnp.ravel, x)
     axis = check.axis(0 if axis is None else axis, x.shape)
     check.countable("the axis", x.shape[axis])
-    fill = scalar(
-        check, "fill_value", _missing(x.dtype) if fill_value is None else fill_value, x.dtype
-    )
+    fill = check_fill(check, _missing(x.dtype) if fill_value is None else fill_value, x.dtype)
     wrap_negative = check.flag("wrap_negative", wrap_negative)
     return split_as(
         _split_of_taken(x, indices, axis),

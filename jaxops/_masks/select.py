@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
-from jaxops._elements import scalar
+from jaxops._elements import check_fill
 from jaxops._integers import INT64_MAX, count_dtype, index_dtype
 from jaxops._linear import LinearOp
 from jaxops._masks.count import ranks
@@ -54,7 +54,7 @@ def masked_select(
     x, mask = check.movable("x", x), check.mask(mask)
     axis = _mask_axis(check, x, mask, axis)
     places = x.size if axis == FLAT else mask.size
-    fill = scalar(check, "fill_value", fill_value, x.dtype)
+    fill = check_fill(check, fill_value, x.dtype)
     count, values = _select(
         x, mask, fill, axis=axis, size=_size(check, size, places), implementation=implementation
     )
@@ -79,7 +79,7 @@ def flatnonzero(
     check.implementation(implementation)
     mask = check.mask(mask)
     check.countable("mask", mask.size)
-    fill = scalar(check, "fill_value", fill_value, index_dtype(mask.size))
+    fill = check_fill(check, fill_value, index_dtype(mask.size))
     count, values = _flatnonzero(
         mask, fill, size=_size(check, size, mask.size), implementation=implementation
     )

@@ -1,4 +1,4 @@
-"""A progress bar over stages that run on the device."""
+"""A progress bar over the stages of UMAP, which run on the device."""
 
 import contextlib
 import time
@@ -15,12 +15,12 @@ Stage = Callable[[str, Callable[[], Any]], Any]
 
 
 @contextlib.contextmanager
-def stages(title: str, count: int, shown: bool, options: dict[str, Any] | None) -> Iterator[Stage]:
+def stages(count: int, shown: bool, options: dict[str, Any] | None) -> Iterator[Stage]:
     """Gives a function that runs one stage, by name. A kernel cannot report from inside."""
     if not shown:
         yield lambda _, run: run()
         return
-    with tqdm(**{"total": count, "desc": title, "bar_format": _FORMAT} | (options or {})) as bar:
+    with tqdm(**{"total": count, "desc": "UMAP", "bar_format": _FORMAT} | (options or {})) as bar:
 
         def stage(name: str, run: Callable[[], Any]) -> Any:
             bar.set_postfix_str(name)

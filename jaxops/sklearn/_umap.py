@@ -73,7 +73,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             others = min(settings["n_neighbors"] - 1, len(x))
             found = Neighbors(*nearest_stored(self._check, new, others, leave_self_out=False))
             new, settings = _bare(new), settings | {"metric": "euclidean", "neighbors": found}
-        with stages("UMAP", 1, self.verbose, self.tqdm_kwds) as stage:
+        with stages(1, self.verbose, self.tqdm_kwds) as stage:
             placed = stage(
                 "placing", lambda: umap_transform(new, x, self.embedding_, key, **settings)
             )
@@ -108,7 +108,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             labels = None if y is None else read_labels(check, y, rows)
             shared: Any = {"labels": labels, "target_weight": self.target_weight}
             start = self._start(x, metric, seed)
-            with stages("UMAP", 3, self.verbose, self.tqdm_kwds) as stage:
+            with stages(3, self.verbose, self.tqdm_kwds) as stage:
                 found = stage("neighbours", lambda: self._neighbors(x, metric, n_neighbors - 1))
                 graph = stage(
                     "graph", lambda: fuzzy_graph(found, n_neighbors=n_neighbors, **shared)

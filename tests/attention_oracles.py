@@ -50,9 +50,9 @@ def passes(operands, dtype, scale=None, softcap=None, **masks):
     wide = np.float64 if dtype == np.float64 else np.float32
     arrays = {name: np.asarray(x).astype(wide) for name, x in operands.items()}
     query, key, value = (arrays[name].swapaxes(1, 2) for name in ("query", "key", "value"))
-    rows, heads, queries, dims = query.shape
-    group, bias = heads // key.shape[1], arrays.get("bias", wide(0))
-    scale = wide(dims**-0.5 if scale is None else scale)
+    (rows, heads, queries, dims), key_heads = query.shape, key.shape[1]
+    group, bias = heads // max(key_heads, 1), arrays.get("bias", wide(0))
+    scale = wide(max(dims, 1) ** -0.5 if scale is None else scale)
     seen = visible((rows, heads, queries, key.shape[2]), **masks) & (bias != -np.inf)
     sees, is_seen = seen.any(3, keepdims=True), seen.any(2)[..., None]
     query = np.where(sees, query, 0)
@@ -65,14 +65,14 @@ def passes(operands, dtype, scale=None, softcap=None, **masks):
         return rounded(x).swapaxes(1, 2)
 
     def by_key_head(x):
-        return x.reshape(rows, -1, group, *x.shape[2:]).sum(2)
+        return x.reshape(rows, key_heads, group, *x.shape[2:]).sum(2)
 
     scores, slope = scale * (query @ key.mT), scale
     if softcap:
         capped = np.tanh(scores / wide(softcap))
         scores, slope = wide(softcap) * capped, scale * (1 - capped**2)
     scores = np.where(seen, scores + bias, -np.inf)
-    top = np.where(sees, scores.max(3, keepdims=True), 0)
+    top = np.where(sees, scores.max(3, keepdims=True, initial=-np.inf), 0)
     with np.errstate(over="ignore"):
         weights = np.exp(scores - top)
     total = np.where(sees, weights.sum(3, keepdims=True), 1)
@@ -100,13 +100,13 @@ def passes(operands, dtype, scale=None, softcap=None, **masks):
         sizes["d_key"] = abs(scale) * by_key_head(terms.mT @ abs(query))
         sizes["d_value"] = by_key_head(doubt.mT @ abs(d_out))
         if "bias" in arrays:
-            d_bias = _sum_to(bias.shape, d_scores)
+            d_bias = sum_to(bias.shape, d_scores)
             results["d_bias"] = rounded(d_bias) if operands["bias"].dtype == dtype else d_bias
-            sizes["d_bias"] = _sum_to(bias.shape, terms)
-    return results, {name: float(x.max()) for name, x in sizes.items()}
+            sizes["d_bias"] = sum_to(bias.shape, terms)
+    return results, {name: float(x.max(initial=0)) for name, x in sizes.items()}
 
 
-def _sum_to(shape, x):
+def sum_to(shape, x):
     padded = (1,) * (x.ndim - len(shape)) + shape
     return x.sum(tuple(i for i, n in enumerate(padded) if n == 1)).reshape(shape)
 
@@ -132,7 +132,9 @@ def expect(operands, **options):
             plain_error = np.maximum(abs(error), 2.0**-22 * magnitude + of_sums)
         else:
             roundoff = float(jnp.finfo(plain_dtype).eps) / 2
-            plain_error = max(abs(error).max(), roundoff * magnitude.max() + of_sums)
+            plain_error = max(
+                abs(error).max(initial=0), roundoff * magnitude.max(initial=0) + of_sums
+            )
         expected[name] = Expected(value, error, 2 * shrink * plain_error)
     return expected
 
@@ -153,33 +155,50 @@ def slots(cache, row):
     return in_pool.repeat(size), np.tile(np.arange(size), len(table))
 
 
-def cached(query, key, value, cache, new_lengths=None, local_window_size=None, **options):
-    """What `expect` gives for the output, and the cache after the step."""
-    rows, tokens = query.shape[:2]
-    counts = np.clip(
-        np.broadcast_to(tokens if new_lengths is None else new_lengths, rows), 0, tokens
-    )
+def appended(key, value, cache, counts, local_window_size=None):
+    """The cache with `counts` more tokens in each row, and which queries see a lost token."""
     lengths, pools = np.int64(cache.lengths), [np.array(cache.keys), np.array(cache.values)]
     left = None if local_window_size is None else int(np.ravel(local_window_size)[0])
-    lost, places = np.zeros((rows, tokens), bool), [slots(cache, row) for row in range(rows)]
-    for row, (pages, offsets) in enumerate(places):
-        for token in range(counts[row]):
+    lost = np.zeros(key.shape[:2], bool)
+    for row, count in enumerate(counts):
+        pages, offsets = slots(cache, row)
+        for token in range(count):
             last = lengths[row] + token
             if 0 <= last < len(pages) and pages[last] >= 0:
                 for pool, new in zip(pools, (key, value), strict=True):
                     pool[pages[last], offsets[last]] = new[row, token].astype(pool.dtype)
             first = min(lengths[row], 0) if left is None else max(min(lengths[row], 0), last - left)
             lost[row, token] = first < 0 or last >= len(pages) or pages[first : last + 1].min() < 0
-    keys, values = (np.stack([pool[place] for place in places]) for pool in pools)
+    lengths = np.minimum(lengths + counts, 2**31 - 1).astype(np.int32)
+    return cache._replace(keys=pools[0], values=pools[1], lengths=lengths), lost
+
+
+def rows_of(cache):
+    """The keys and values of each row in order, and which places have a page."""
+    if cache.page_table is None:
+        return cache.keys, cache.values, np.ones(cache.keys.shape[:2], bool)
+    (count, size), table = cache.keys.shape[:2], np.asarray(cache.page_table)
+    pages = np.where((table >= 0) & (table < count), table, -1).repeat(size, 1)
+    place = pages, np.arange(pages.shape[1]) % size
+    return cache.keys[place], cache.values[place], pages >= 0
+
+
+def cached(query, key, value, cache, new_lengths=None, local_window_size=None, **options):
+    """What `expect` gives for the output, and the cache after the step."""
+    rows, tokens = query.shape[:2]
+    counts = np.clip(
+        np.broadcast_to(tokens if new_lengths is None else new_lengths, rows), 0, tokens
+    )
+    after, lost = appended(key, value, cache, counts, local_window_size)
+    keys, values, _ = rows_of(after)
     expected = expect(
         {"query": query, "key": keys, "value": values},
         mask=~lost[:, None, :, None],
         is_causal=True,
         query_seq_lengths=counts,
-        query_offset=lengths,
+        query_offset=np.int64(cache.lengths),
         local_window_size=local_window_size,
         **options,
     )["out"]
     expected.value[lost] = np.nan
-    lengths = np.minimum(lengths + counts, 2**31 - 1).astype(np.int32)
-    return expected, cache._replace(keys=pools[0], values=pools[1], lengths=lengths)
+    return expected, after

@@ -23,12 +23,18 @@ def distances(x, y, metric):
             return -np.einsum("id,jd->ij", x, y)
         if metric != "cosine":
             return cdist(x, y, "cityblock" if metric == "manhattan" else metric)
+        x, y = _near_one(x), _near_one(y)
         # Half the squared chord, since 1 - cos loses nearly parallel rows even in float64.
         norms = [np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, y)]
         units = [rows / np.where(n == 0, 1, n) for rows, n in zip((x, y), norms, strict=True)]
         chords = cdist(*units, "sqeuclidean") / 2
         chords[chords < 1e-30] = 0  # Parallel, but for the rounding of `units`.
-        return np.where((norms[0] == 0) != (norms[1] == 0).T, 1, chords)
+        return np.where(((norms[0] == 0) != (norms[1] == 0).T) & ~np.isnan(chords), 1, chords)
+
+
+def _near_one(rows):
+    """Scaled by powers of two, so that their squares neither overflow nor vanish."""
+    return np.ldexp(rows, -np.frexp(abs(rows).max(axis=1, keepdims=True, initial=0))[1])
 
 
 def knn(data, k, queries=None, metric="euclidean", include_self=False, where=None):

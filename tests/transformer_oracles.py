@@ -35,6 +35,7 @@ def _mean(x):
 def rms_norm(x, weight=None, *, eps=1e-6, cotangents=None):
     x, factors = _double(x), 1 if weight is None else _double(weight)
     peak = abs(x).max(-1, keepdims=True, initial=np.sqrt(eps))
+    peak = np.minimum(peak, np.finfo(np.float64).max)
     root = peak * np.sqrt(_mean((x / peak) ** 2) + eps / peak / peak)
     unit = x / root
     results = [Exact(unit * factors, abs(unit * factors))]

@@ -18,6 +18,7 @@ RETRACED = frozenset(
 ENTERED = RETRACED | {"shard_map"}
 """Those whose jaxprs may be rewritten."""
 _spliced = Primitive("jaxops_spliced")
+_JAX_SOFTMAX = f"_softmax at {jax.__path__[0]}/"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -150,6 +151,14 @@ def _called(eqn: Any) -> Any:
     params = eqn.params
     if eqn.primitive.name in (STRETCH, _spliced.name):
         return params["ops"]
+    # From jax 0.12 these two are calls. Their bodies have the same derivatives.
+    if eqn.primitive.name == "custom_jvp_call" and len(eqn.invars) == 1:
+        source = opened(params["call_jaxpr"]).debug_info.func_src_info or ""
+        return params["call_jaxpr"] if source.startswith(_JAX_SOFTMAX) else None
+    if type(params.get("_prim")).__name__ == "Nonzero":
+        avals = [x.aval for x in eqn.invars]
+        is_plain = all(x.sharding.mesh.empty for x in avals)
+        return jax.make_jaxpr(params["_prim"].expand)(*avals) if is_plain else None
     if eqn.primitive.name != "jit" or params["compiler_options_kvs"]:
         return None
     shardings = *params["in_shardings"], *params["out_shardings"]

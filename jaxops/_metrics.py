@@ -46,10 +46,17 @@ def distance(metric: Metric, q: Array, x: Array) -> Array:
 def normalise_range(x: Array) -> tuple[Array, Array]:
     """Splits off a power of two, so that squares neither overflow nor vanish."""
     largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axis=-1, keepdims=True, initial=0)
-    limit = jnp.finfo(x.dtype).maxexp - 2
-    exponent = jnp.clip(jnp.frexp(largest)[1], -limit, limit)
-    one = jnp.ones_like(largest)
-    return x * jnp.ldexp(one, -exponent), jnp.ldexp(one, exponent)
+    # By their bits: from jax 0.12, jnp.frexp fails under vmap along an explicit mesh axis.
+    facts = jnp.finfo(x.dtype)
+    bias = facts.maxexp - 1
+    biased = lax.bitcast_convert_type(largest, f"int{facts.bits}") >> facts.nmant
+    exponent = jnp.clip(biased - bias + 1, 1 - bias, bias - 1)
+    exponent = jnp.where((largest > 0) & jnp.isfinite(largest), exponent, 0)
+    down, up = (
+        lax.bitcast_convert_type((bias + power) << facts.nmant, x.dtype)
+        for power in (-exponent, exponent)
+    )
+    return x * down, up
 
 
 def _safe_norm(x: Array) -> Array:

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
 
@@ -24,8 +23,8 @@ from jaxops._transformer import rules
 from tests.compare import assert_close, assert_same_bits
 from tests.llama_models import PLAIN, random_model
 from tests.rewriting import normals
-from tests.spellings import MATCHES
-from tests.spellings.attention import FLAX_ATTENTION
+from tests.spellings import MATCHES, nnx_layers
+from tests.spellings.nnx_layers import needs_nnx, nnx
 from tests.spellings.searches import expanded, nearest
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.filterwarnings("error:jaxops")]
@@ -115,8 +114,9 @@ def test_a_rule_that_fails_does_not_stop_the_program(clock, monkeypatch):
         assert_close(jo.optimize(norm)(X, WEIGHT), norm(X, WEIGHT), 1e-5)
 
 
+@needs_nnx
 def test_a_training_step_with_a_gradient_that_is_only_noise(device, clock):
-    layer, state = nnx.split(FLAX_ATTENTION)
+    layer, state = nnx.split(nnx_layers.ATTENTION)
     (x,) = normals((2, 20, 8))
     function = jo.optimize(
         jax.value_and_grad(lambda state: jnp.sum(nnx.merge(layer, state)(x) ** 2))
@@ -125,6 +125,7 @@ def test_a_training_step_with_a_gradient_that_is_only_noise(device, clock):
     assert runs_ours(function, state, op="attention")
 
 
+@needs_nnx
 def test_a_change_to_an_argument_is_not_lost_silently():
     @nnx.jit
     def step(layer):

@@ -3,7 +3,7 @@
 Each entry is a function and its operands. Equal extents let a wrong axis pass every shape check.
 """
 
-from tests.spellings import attention, masks, rows, searches
+from tests.spellings import attention, masks, nnx_layers, rows, searches
 from tests.spellings.table import MATCHES, NEAR_MISSES
 
-__all__ = ["MATCHES", "NEAR_MISSES", "attention", "masks", "rows", "searches"]
+__all__ = ["MATCHES", "NEAR_MISSES", "attention", "masks", "nnx_layers", "rows", "searches"]

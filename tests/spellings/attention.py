@@ -2,7 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 from tests.rewriting import normals
@@ -53,7 +53,6 @@ def total_without_the_mask(s):
 HEADS, CAUSAL = normals(*[(8, 8, 8, 8)] * 3), np.tri(8, dtype=bool)
 GROUPED = normals((2, 5, 6, 8), (2, 7, 2, 8), (2, 7, 2, 8))
 LONGER = normals((2, 9, 2, 8), (2, 7, 2, 8), (2, 7, 2, 8))
-FLAX_ATTENTION = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
 EQUINOX_ATTENTION = eqx.nn.MultiheadAttention(2, 8, key=KEY)
 table(
     "attention",
@@ -103,10 +102,6 @@ table(
             GROUPED,
         ),
         "linen": lambda *xs: linen.dot_product_attention(*xs, mask=padded(*xs)),
-        "nnx": (
-            lambda x: FLAX_ATTENTION(x, mask=nnx.make_causal_mask(x[..., 0])),
-            normals((2, 5, 8)),
-        ),
         "equinox": (lambda x: EQUINOX_ATTENTION(x, x, x, CAUSAL), normals((8, 8))),
         "used_elsewhere": lambda q, k, v: (
             jnp.einsum(

@@ -2,7 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 from benchmarks import plain_llama
@@ -15,7 +15,6 @@ def squares(x, axis=-1):
 
 
 ROWS = normals((8, 8), (8,))
-FLAX_NORM = nnx.RMSNorm(8, scale_init=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
 table(
     "rms_norm",
     ROWS,
@@ -28,7 +27,6 @@ table(
         "weight_of_rows": lambda x, w: x * lax.rsqrt(squares(x) + 1e-5) * w[:, None],
         "casts": halved(plain_llama.rms_norm),
         "cast_before_the_weight": halved(lambda x, w: w * plain_llama.rms_norm(x, 1.0)),
-        "nnx": lambda x, _: FLAX_NORM(x),
         "linen": lambda x, w: linen.RMSNorm().apply({"params": {"scale": w}}, x),
         "equinox": lambda x, _: jax.vmap(eqx.nn.RMSNorm(8))(x),
     },
@@ -167,7 +165,7 @@ table(
     },
 )
 
-FLAX_LINEAR, EQUINOX_LINEAR = nnx.Linear(24, 24, rngs=nnx.Rngs(0)), eqx.nn.Linear(24, 24, key=KEY)
+EQUINOX_LINEAR = eqx.nn.Linear(24, 24, key=KEY)
 THIN = normals((3, 24), (24, 24))
 table(
     "linear",
@@ -194,4 +192,4 @@ table(
         "one_number": lambda x, w: x[0] @ w[0],
     },
 )
-table("linear, transposed", THIN, {"matmul": jnp.matmul, "nnx": lambda x, _: FLAX_LINEAR(x)}, {})
+table("linear, transposed", THIN, {"matmul": jnp.matmul}, {})

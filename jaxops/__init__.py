@@ -3,6 +3,10 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+# First, so that too old a JAX gets an explanation and not a missing name.
+from jaxops._native import VERSION as __version__
+
+# isort: split
 from jaxops import flax as flax
 from jaxops._attention.cache import KVCache, cached_attention
 from jaxops._attention.dot_product import dot_product_attention
@@ -15,7 +19,6 @@ from jaxops._knn.search import knn
 from jaxops._masks.count import masked_count, masked_prefix_sum
 from jaxops._masks.fill import masked_fill
 from jaxops._masks.select import Selection, flatnonzero, masked_scatter, masked_select
-from jaxops._native import VERSION as __version__
 from jaxops._optimize.transform import optimize
 from jaxops._run_time.buffer import Buffer
 from jaxops._run_time.launch import Launch

@@ -14,7 +14,7 @@ class Device(NamedTuple):
     name: str
     kind: str
     implementation: str | None
-    """``"native"``, ``"xla"``, or None where ops raise because the build lacks the kernels."""
+    """``"native"``, ``"xla"``, or None where ops raise because the kernels cannot run."""
 
 
 class Info(NamedTuple):
@@ -42,7 +42,7 @@ class Info(NamedTuple):
             f"Kernel cache: {self.kernel_cache}",
         ]
         for name, kind, implementation in self.devices:
-            lines.append(f"{name} ({kind}): {implementation or _native.NO_CUDA_KERNELS}")
+            lines.append(f"{name} ({kind}): {implementation or _native.cuda_obstacle()}")
         return "\n".join(lines)
 
 
@@ -50,7 +50,7 @@ def _describe(device: jax.Device) -> Device:
     name = str(device)
     implementation: str | None = "native" if device.platform == "cpu" else "xla"
     if name.startswith("cuda"):
-        implementation = "native" if _native.CUDA_VERSION else None
+        implementation = None if _native.cuda_obstacle() else "native"
     return Device(name, device.device_kind, implementation)
 
 

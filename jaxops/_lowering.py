@@ -12,6 +12,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jaxops import _native
+from jaxops._integers import round_up
 from jaxops._trace import labels
 
 _MOST_LENT_BYTES = 1 << 16
@@ -32,11 +33,9 @@ def custom_call(
     written: Mapping[int, int],
     lent: Container[int],
 ) -> Sequence[Any]:
-    """Calls the op's kernel, with scratch as one more result that is then dropped."""
+    """Calls the kernel of an ``Op``."""
     target = _native.TARGETS[name, platform]
     label = labels.of_op(name, ctx, batch_rank)
-    batch = ctx.avals_out[0].shape[:batch_rank]
-    shared = [aval.shape[:batch_rank] != batch for aval in ctx.avals_in]
     sizes = [aval.size * aval.dtype.itemsize for aval in ctx.avals_in]
     lends = [
         platform == "cuda" and i in lent and n <= _MOST_LENT_BYTES for i, n in enumerate(sizes)
@@ -46,7 +45,7 @@ def custom_call(
         "batch_rank": batch_rank,
         "operand_count": len(present),
         "present": _bits(present),
-        "shared": _bits(shared),
+        "shared": _bits(_shared(ctx, batch_rank)),
         "lent": _bits(lends),
     }
     attributes = {key: x if isinstance(x, float) else int(x) for key, x in attributes.items()}
@@ -56,7 +55,35 @@ def custom_call(
         [_describe(aval) for aval in ctx.avals_out],
         attributes,
     )
-    scratch_bytes += sum(n + -n % _ALIGNMENT for n in itertools.compress(sizes, lends))
+    scratch_bytes += sum(round_up(n, _ALIGNMENT) for n in itertools.compress(sizes, lends))
+    typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
+    return emit(
+        ctx,
+        operands,
+        target=name,
+        platform=platform,
+        batch_rank=batch_rank,
+        scratch_bytes=scratch_bytes,
+        written=written,
+        lent=np.flatnonzero(lends).tolist(),
+        attributes=typed | label,
+    )
+
+
+def emit(
+    ctx: Any,
+    operands: Sequence[Any],
+    *,
+    target: str,
+    platform: str,
+    batch_rank: int,
+    scratch_bytes: int,
+    written: Mapping[int, int],
+    lent: Container[int] = (),
+    attributes: Mapping[str, Any],
+) -> Sequence[Any]:
+    """A custom call that XLA may split along the batch, with scratch as a last, dropped result."""
+    batch, shared = ctx.avals_out[0].shape[:batch_rank], _shared(ctx, batch_rank)
     scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
     # An exported program may be called on any number of devices, so no number of copies would do.
     splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
@@ -64,17 +91,20 @@ def custom_call(
         ctx, operands = _copy_for_each_device(ctx, operands, shared, batch)
     if written:
         operands = [
-            x if i in written or lends[i] else _own_buffer(x, platform)
+            x if i in written or i in lent else _own_buffer(x, platform)
             for i, x in enumerate(operands)
         ]
     ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
     rule = jax.ffi.ffi_lowering(
-        name,
+        target,
         operand_output_aliases=dict(written),
         extra_attributes=_partitioning(ctx, batch_rank if splits else 0),
     )
-    typed = {key: np.asarray(x)[()] for key, x in attributes.items()}
-    return [_own_buffer(x, platform) for x in rule(ctx, *operands, **typed, **label)[:-1]]
+    return [_own_buffer(x, platform) for x in rule(ctx, *operands, **attributes)[:-1]]
+
+
+def _shared(ctx: Any, batch_rank: int) -> list[bool]:
+    return [x.shape[:batch_rank] != ctx.avals_out[0].shape[:batch_rank] for x in ctx.avals_in]
 
 
 def _own_buffer(value: Any, platform: str) -> Any:

@@ -1,5 +1,7 @@
 """Loads the extension and registers its FFI targets with JAX."""
 
+import ctypes
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +27,11 @@ RUN_TIME_TARGET = "jaxops_run_time_kernel"
 INCLUDE_FOLDER = Path(_core.__file__).parent / "_jaxops_include"
 """The headers that kernels compiled at run time may include."""
 
-NO_CUDA_KERNELS = (
-    "this build of jaxops has no CUDA kernels. Put nvcc on PATH and reinstall with "
-    '`JAXOPS_CUDA=ON pip install --force-reinstall --no-deps .`, or pass implementation="xla"'
+_REINSTALL = (
+    "reinstall with `JAXOPS_CUDA=ON pip install --force-reinstall --no-deps .`, or pass "
+    'implementation="xla"'
 )
+NO_CUDA_KERNELS = f"this build of jaxops has no CUDA kernels. Put nvcc on PATH and {_REINSTALL}"
 
 
 class Target(NamedTuple):
@@ -43,8 +46,42 @@ def check_jaxlib(built_on: str, running: str) -> None:
     if Version(running).release < Version(built_on).release:
         raise ImportError(
             f"jaxops was built on jaxlib {built_on} and cannot load in jaxlib {running}. "
-            "Upgrade jax, or reinstall jaxops."
+            f"Run `pip install --upgrade 'jax>={built_on}'`."
         )
+
+
+@functools.cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None where there is no driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def cuda_obstacle() -> str | None:
+    """What keeps the CUDA kernels from running here, with the remedy, if anything does."""
+    if not CUDA_VERSION:
+        return NO_CUDA_KERNELS
+    # Compiled kernels run on every driver of their toolkit's major version.
+    needed, driver = Version(CUDA_VERSION).major, driver_version()
+    if driver and driver[0] < needed:
+        return (
+            f"this build of jaxops needs a driver for CUDA {needed}, and the one here ends at CUDA "
+            f"{driver[0]}.{driver[1]}. Upgrade it, or set CUDACXX to an nvcc {driver[0]}.x and "
+            f"{_REINSTALL}"
+        )
+    return None
+
+
+def require_cuda(name: str) -> None:
+    """Lowering calls this: a failure in a handler would come later, and say less."""
+    if obstacle := cuda_obstacle():
+        raise RuntimeError(f"jaxops: {name} is on a GPU, but {obstacle}.")
 
 
 def _register() -> dict[tuple[str, str], Target]:

@@ -51,6 +51,9 @@ class Op:
             ``Derivative``. It gets the whole batch: the operands, the results and the operands'
             tangents as three sequences, with None for a zero, and then the keywords of the call.
             It gives the tangents of the leading results. With neither, differentiating raises.
+        xla_is_faster: where ``default`` would run the kernel, says whether the benchmarks give this
+            call to the reference. It takes the platform, the operands' types with their batch
+            dimensions, and ``batch_rank`` beside the static arguments.
         written: for each operand that is updated in place, the result that takes its buffer. No
             operand before it may be absent.
         lent: operands of such an op that XLA may pass as pointers into larger arrays, while they
@@ -66,12 +69,13 @@ class Op:
         recompute: Callable[..., Sequence[Array]] | None = None,
         tangents: Callable[..., Sequence[Array]] | None = None,
         default: Default = Default.NATIVE,
+        xla_is_faster: Callable[..., bool] = lambda *_, **__: False,
         written: Mapping[int, int] | None = None,
         lent: Container[int] = (),
     ) -> None:
         self._name, self._default, self._written = name, default, written or {}
         self._results, self._reference, self._lent = results, reference, lent
-        self._recompute, self._tangents = recompute, tangents
+        self._recompute, self._tangents, self._xla_is_faster = recompute, tangents, xla_is_faster
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -160,7 +164,10 @@ class Op:
         batched = functools.partial(over_batch(one, batch_rank), *lax.stop_gradient(results))
         return tangents_of(batched, operands, tangents)
 
-    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
+    def _defaults_to_native(self, platform: str | None, ctx: Any, params: Any) -> bool:
+        rule = functools.partial(self._xla_is_faster, platform, batch_rank=params["batch_rank"])
+        if with_params(rule, **params)(*ctx.avals_in):
+            return False
         if self._default is Default.NATIVE_ON_ONE_DEVICE:
             return _lowering.device_count(ctx) == 1
         return self._default is Default.NATIVE
@@ -181,7 +188,7 @@ class Op:
         implementation = params["implementation"]
         missing = self._missing_kernel(platform, ctx.avals_in) if platform else _OTHER_PLATFORM
         if implementation is None:
-            is_native = not missing and self._defaults_to_native(platform, ctx)
+            is_native = not missing and self._defaults_to_native(platform, ctx, params)
             implementation = "native" if is_native else "xla"
         if implementation == "xla":
             return self._lower_reference(platform, ctx, *operands, **params)
@@ -189,8 +196,8 @@ class Op:
             raise NotImplementedError(
                 f'jaxops: {self._name} has {missing}. Leave implementation out, or pass "xla".'
             )
-        if (self._primitive.name, platform) not in _native.TARGETS:
-            raise RuntimeError(f"jaxops: {self._name} is on a GPU, but {_native.NO_CUDA_KERNELS}.")
+        if platform == "cuda":
+            _native.require_cuda(self._name)
         return self._lower_kernel(platform, ctx, *operands, **params)
 
     def _lower_reference(

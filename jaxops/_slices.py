@@ -179,11 +179,9 @@ def _take_reference(
     return [gather(x, _signed(indices, x.shape[axis], wrap_negative), fill, axis)]
 
 
-class _Take(LinearOp):
-    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
-        # On a CPU, XLA would copy all of x to read it as integers.
-        is_copied = platform == "cpu" and is_narrow_float(ctx.avals_in[0].dtype)
-        return is_copied and super()._defaults_to_native(platform, ctx)
+def _xla_takes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
+    """It fuses a gather into its users, but on a CPU would copy all of x to read it as integers."""
+    return not (platform == "cpu" and is_narrow_float(x.dtype))
 
 
 _assign = LinearOp(
@@ -194,10 +192,11 @@ _assign = LinearOp(
     default=Default.NATIVE_ON_ONE_DEVICE,
     written={0: 0},
 )
-_take = _Take(
+_take = LinearOp(
     "take",
     results=_take_results,
     reference=_take_reference,
     linear=(0, 2),
     default=Default.NATIVE_ON_ONE_DEVICE,
+    xla_is_faster=_xla_takes_faster,
 )

@@ -62,7 +62,6 @@ def test_require_gpu_fails_without_one():
 
 
 def test_a_gpu_without_kernels_is_explained(monkeypatch):
-    monkeypatch.delitem(_native.TARGETS, ("jaxops_top_k", "cuda"), raising=False)
     monkeypatch.setattr(_native, "CUDA_VERSION", None)
 
     def lower(implementation):
@@ -81,6 +80,21 @@ def test_a_gpu_without_kernels_is_explained(monkeypatch):
 
     monkeypatch.setattr(_info.jax, "local_devices", lambda: [Gpu()])
     assert "cuda:0 (a card): this build of jaxops has no CUDA kernels" in str(jo.info())
+
+
+def test_an_old_driver_is_explained(device, monkeypatch):
+    monkeypatch.setattr(_native, "CUDA_VERSION", "13.0.88")
+    monkeypatch.setattr(_native, "driver_version", lambda: (12, 4))
+    traced = jax.jit(lambda x: jo.top_k(x, 2)).trace(np.zeros(13))
+    with pytest.raises(RuntimeError, match=r"driver for CUDA 13.*ends at CUDA 12\.4.*nvcc 12"):
+        traced.lower(lowering_platforms=("cuda",))
+    assert jo.top_k(np.float32([1, 5, 3]), 2, implementation="xla").indices.tolist() == [1, 2]
+
+
+def test_the_driver_tells_its_version(device):
+    if device.platform != "gpu":
+        pytest.skip("there may be no driver")
+    assert (12, 0) <= _native.driver_version() < (100, 0)
 
 
 def test_an_older_jaxlib_than_the_builds_is_refused():

@@ -36,8 +36,15 @@ def test_every_dtype_with_its_extremes(device, implementation, x64, dtype, large
         biggest = float(jnp.finfo(dtype).max)
         extremes = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, biggest, -biggest]).astype(dtype)
     x[:, rng.permutation(700)[: 3 * len(extremes)]] = np.tile(extremes, 3)
-    for k in (30, 700):
+    for k in (1, 30, 700):
         check(x, k, implementation, largest=largest)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_best_one_among_ties(device, implementation, largest):
+    values = np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0])
+    pairs = np.stack(np.meshgrid(values, values), -1).reshape(-1, 2)
+    check(np.repeat(pairs, 2500, axis=1), 1, implementation, largest=largest)
 
 
 def test_a_negative_nan_is_greatest_too(device, implementation):

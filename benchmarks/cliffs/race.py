@@ -14,8 +14,9 @@ from benchmarks import harness
 
 Function = Callable[..., Any]
 NOISE_LENGTH = 2**24 + 43
-# A short op runs on several sets of operands in a call. Else Python would set its time.
-ENOUGH_BYTES, MOST_SETS = 1 << 28, 8
+# On a GPU, an op runs several times in a call, or Python would set its time. It takes turns among
+# several sets of operands, so that they are less often cached.
+ENOUGH_BYTES, MOST_RUNS, MOST_SETS = 1 << 30, 24, 4
 TIMING_SECONDS = 0.03
 
 
@@ -41,6 +42,7 @@ class Compiled(NamedTuple):
     error: Function
     programs: dict[str, Function]
     """Ours comes first."""
+    runs: int
 
 
 @cache
@@ -58,14 +60,20 @@ def _draw(operands: Sequence[Operand], sets: int, noise: Array) -> list[list[Arr
     return [[one(x, i * sets + j) for j in range(sets)] for i, x in enumerate(operands)]
 
 
-def _in_turn(function: Function, *operands: list[Array]) -> list[list[Array]]:
-    results: list[list[Array]] = []
-    function = jax.jit(function)
-    for each in zip(*operands, strict=True):
-        # XLA would otherwise merge the sets into one kernel.
-        each, results = lax.optimization_barrier((each, results))
-        results.append(jax.tree.leaves(function(*each)))
-    return [list(sets) for sets in zip(*results, strict=True)]
+def _in_turn(
+    function: Function, runs: int, updated: int, *operands: list[Array]
+) -> list[list[Array]]:
+    function, sets = jax.jit(function), [list(each) for each in zip(*operands, strict=True)]
+    results: dict[int, list[Array]] = {}
+    for run in range(runs):
+        turn = run % len(sets)
+        # XLA would otherwise drop runs, or merge them into one kernel.
+        sets, results = lax.optimization_barrier((sets, results))
+        results[turn] = jax.tree.leaves(function(*sets[turn]))
+        sets[turn][:updated] = results[turn][:updated]
+        results[turn] = results[turn][updated:]
+    wholes = [sets[turn][:updated] + rest for turn, rest in results.items()]
+    return [list(each) for each in zip(*wholes, strict=True)]
 
 
 def _largest_error(found: list[list[Array]], expected: list[list[Array]]) -> Array:
@@ -77,20 +85,23 @@ def _largest_error(found: list[list[Array]], expected: list[list[Array]]) -> Arr
 def compiled(race: Race) -> Compiled:
     """Many threads may call this at once."""
     size = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in race.operands)
-    sets = min(max(ENOUGH_BYTES // size, 1), MOST_SETS) if harness.on_gpu() else 1
+    runs = min(max(ENOUGH_BYTES // size, 1), MOST_RUNS) if harness.on_gpu() else 1
+    sets = min(runs, MOST_SETS)
     draw = jax.jit(partial(_draw, race.operands, sets)).lower(_noise()).compile()
     operands = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), draw.out_info)
     programs: dict[str, Any] = {}
     for name, function in {"jaxops": race.ours, **race.peers}.items():
-        program = jax.jit(partial(_in_turn, function), donate_argnums=range(race.updated))
+        repeated = partial(_in_turn, function, runs, race.updated)
+        program = jax.jit(repeated, donate_argnums=range(race.updated))
         try:
             programs[name] = program.lower(*operands).compile()
         except (RuntimeError, ValueError):
             # cuDNN refuses some calls.
             if name == "jaxops":
                 raise
-    results = jax.eval_shape(partial(_in_turn, race.ours), *operands)
-    return Compiled(race, draw, jax.jit(_largest_error).lower(results, results).compile(), programs)
+    results = programs["jaxops"].out_info
+    error = jax.jit(_largest_error).lower(results, results).compile()
+    return Compiled(race, draw, error, programs, runs)
 
 
 def _run(entry: Compiled, program: Function, operands: list[list[Array]]) -> Any:
@@ -116,5 +127,5 @@ def seconds(entry: Compiled) -> dict[str, float]:
             ours, operands[:] = results, entry.draw(_noise()) if entry.race.updated else operands
         elif not (error := float(entry.error(ours, results))) <= entry.race.tolerance:
             raise AssertionError(f"jaxops and {name} differ by {error:.1e}")
-        times[name] = harness.seconds(run, TIMING_SECONDS) / len(results[0])
+        times[name] = harness.seconds(run, TIMING_SECONDS) / entry.runs
     return times

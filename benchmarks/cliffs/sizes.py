@@ -123,7 +123,8 @@ def masks() -> Iterator[Race]:
     for shape in shapes + [(ELEMENTS // n, n) for n in (2, 31, 1000, 40_000)]:
         x, mask = Operand(shape), _flags(*shape)
         yield select(shape)
-        ours, peer = jax.vmap(jo.masked_scatter), jax.vmap(scatter)
+        ours: Function = jax.vmap(jo.masked_scatter)
+        peer: Function = jax.vmap(scatter)
         yield Race(_named("masked_scatter", shape), ours, {"gather": peer}, [x, mask, x])
         ours, peer = jax.vmap(jo.masked_prefix_sum), jax.vmap(prefix_sum)
         yield Race(_named("masked_prefix_sum", shape, bool), ours, {"cumsum": peer}, [mask])
@@ -180,7 +181,9 @@ def _attention(
         with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
             return jax.nn.dot_product_attention(*operands, is_causal=causal, implementation=backend)
 
-    backends = ["cudnn"] * (GPU and dtype == HALF) + ["xla"] * (keys <= 128 or dtype == jnp.float32)
+    backends = ["cudnn"] * (GPU and dtype == HALF) + ["xla"] * (
+        min(queries, keys) <= 512 or dtype == jnp.float32
+    )
     name = _named("attention", (rows, queries, keys, dims), dtype, bias=bias)
     ours = partial(jo.dot_product_attention, is_causal=causal)
     yield from _both_passes(name, ours, {x: partial(peer, x) for x in backends}, operands)
@@ -203,7 +206,9 @@ def decode() -> Iterator[Race]:
         return cache.keys, cache.values, out
 
     backend: Any = "cudnn" if GPU else "xla"
-    peers = {backend: partial(step, partial(decoding.plain_step, backend, appends=True))}
+    peers: dict[str, Function] = {
+        backend: partial(step, partial(decoding.plain_step, backend, appends=True))
+    }
     for rows, length, dims in itertools.product((1, 8, 128), (128, 2048, 16_384), (64, 128)):
         if rows * length <= ELEMENTS // 256:
             cache = Operand((rows, length, 8, dims), HALF)
@@ -220,7 +225,7 @@ def rows() -> Iterator[Race]:
         x, weight = Operand(shape, HALF), Operand(shape[1:], HALF)
         name = _named("rms_norm", shape, HALF)
         yield from _both_passes(name, jo.rms_norm, {"JAX": plain.rms_norm}, [x, weight])
-        peers = {"JAX": plain.add_rms_norm}
+        peers: dict[str, Function] = {"JAX": plain.add_rms_norm}
         yield Race(f"add_{name}", jo.add_rms_norm, peers, [x, x, weight], tolerance=ROUNDING)
     for heads, dims in [(1, 64), (2, 128), (8, 64), (32, 128), (12, 80), (5, 18), (128, 256)]:
         frequencies = np.float32(1e4 ** -(np.arange(0, dims, 2) / dims))

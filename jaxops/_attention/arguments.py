@@ -65,10 +65,10 @@ class AttentionChecks(Checks):
             self.has_shape(name, x, (rows,), "give one integer for each row")
         return jnp.broadcast_to(saturated(x), (rows,))
 
-    def scale(self, value: Any, dims: int) -> tuple[float, Array | None]:
+    def scale(self, value: Any, query: Array) -> tuple[float, Array | None]:
         """The kernels' constant, and for a JAX array a factor that the query must take."""
         if value is None:
-            return 1 / math.sqrt(max(dims, 1)), None
+            return 1 / math.sqrt(max(query.shape[-1], 1)), None
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             x = self.numbers("scale", value)
             if x.ndim:
@@ -79,11 +79,19 @@ class AttentionChecks(Checks):
                 return 1.0, x
         if not math.isfinite(value):
             raise self.value_error(f"scale must be finite, got {value}")
-        return float(value), None
+        return self._fits("scale", float(value), query), None
 
-    def softcap(self, value: Any) -> float:
+    def softcap(self, value: Any, query: Array) -> float:
         """To the kernels, 0 is no cap."""
-        return 0.0 if value is None else self.real("softcap", value, positive=True)
+        if value is None:
+            return 0.0
+        return self._fits("softcap", self.real("softcap", value, positive=True), query)
+
+    def _fits(self, name: str, value: float, query: Array) -> float:
+        wide = wide_dtype(query.dtype)
+        if abs(value) > float(np.finfo(wide).max):
+            raise self.value_error(f"{name} is {value}, too large for {wide}; pass a smaller one")
+        return value
 
     def window(self, value: Any) -> tuple[int, int]:
         if value is None:

@@ -68,6 +68,8 @@ class KVCache(NamedTuple):
             raise check.type_error(f"dtype must be a dtype, got {dtype!r}; use bfloat16") from error
         if not jnp.issubdtype(dtype, jnp.floating):
             raise check.type_error(f"dtype must be floating, got {dtype}; use bfloat16")
+        if jnp.finfo(dtype).bits < 8:
+            raise check.type_error(f"dtype must have 8 bits or more, got {dtype}; use bfloat16")
         slots, table = _slots_and_table(check, batch, capacity, page_size, num_pages)
         keys, values = (jnp.zeros((*slots, heads, dims), dtype) for dims in (head_dim, value_dim))
         return cls(keys, values, jnp.zeros(batch, jnp.int32), table)
@@ -108,11 +110,15 @@ def cached_attention(
     check.heads_match(query, key, value)
     check.shaped("key", key, (*query.shape[:2], None, None), f"query of shape {query.shape}")
     checked = _checked(check, cache, key, value)
-    rows, tokens, _, dims = query.shape
+    rows, tokens = query.shape[:2]
     new_lengths = check.per_row("new_lengths", new_lengths, rows)
-    scale, factor = check.scale(scale, dims)
+    scale, factor = check.scale(scale, query)
     left, _ = check.window(local_window_size)
-    static: dict[str, Any] = {"scale": scale, "softcap": check.softcap(softcap), "left": left}
+    static: dict[str, Any] = {
+        "scale": scale,
+        "softcap": check.softcap(softcap, query),
+        "left": left,
+    }
 
     def run(
         query: Array, new: Sequence[Array], cache: KVCache, counts: Any, factor: Any

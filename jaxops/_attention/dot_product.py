@@ -71,10 +71,10 @@ def dot_product_attention(
         key_lengths=check.per_row("key_value_seq_lengths", key_value_seq_lengths, rows),
         query_offset=None if at_start else check.per_row("query_offset", query_offset, rows),
     )
-    scale, factor = check.scale(scale, query.shape[-1])
+    scale, factor = check.scale(scale, query)
     left, right = check.window(local_window_size)
     right = 0 if check.flag("is_causal", is_causal) else right
-    softcap = check.softcap(softcap)
+    softcap = check.softcap(softcap, query)
     static: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": right}
     return_residual = check.flag("return_residual", return_residual)
 

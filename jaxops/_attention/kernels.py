@@ -13,9 +13,11 @@ from jax.interpreters import mlir
 from jaxops import _partitioner
 from jaxops._attention import sharding
 from jaxops._floats import uncovered
+from jaxops._integers import ceil_div
 from jaxops._primitive import Op, with_params
 
-_LARGEST_GPU_HEAD = 256
+_LARGEST_HEAD = {"cpu": 2**24, "cuda": 256}
+_MOST_GPU_TILES = 2**30
 _GPU_ACCESS_BYTES = 16
 _MOST_SHORT_GROUP, _MOST_SHORT_DIMS = 8, 128
 
@@ -35,8 +37,10 @@ class AttentionOp(Op):
 
     def _missing_kernel(self, platform: str, avals: Sequence[Any]) -> str | None:
         widest = max(x.shape[-1] for x in avals[:3])
-        if platform == "cuda" and widest > _LARGEST_GPU_HEAD:
-            return f"CUDA kernels for head sizes up to {_LARGEST_GPU_HEAD}, got {widest}"
+        if widest > (most := _LARGEST_HEAD[platform]):
+            return f"{platform.upper()} kernels for head sizes up to {most}, got {widest}"
+        if platform == "cuda" and (tiles := max(map(_tiles, avals[:2]))) >= _MOST_GPU_TILES:
+            return f"CUDA kernels for under {_MOST_GPU_TILES} tiles of 64 tokens, got {tiles}"
         return uncovered(platform, avals[:3])
 
     def _lower_kernel(
@@ -73,6 +77,11 @@ def is_short(query: Any, keys: Any, values: Any, scale: float) -> bool:
         and max(keys.size, values.size) < rows << 31
         and 1e-30 < scale < 1e30
     )
+
+
+def _tiles(x: Any) -> int:
+    *rows, tokens, heads, _ = x.shape
+    return math.prod(rows) * heads * ceil_div(tokens, 64)
 
 
 def _padding(x: Any) -> int:

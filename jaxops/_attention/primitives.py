@@ -70,11 +70,22 @@ def _backward_reference(*operands: Any, with_bias: bool, **static: Any) -> Seque
     return jax.vjp(forward, *floats)[1](cotangents)
 
 
+def _xla_is_faster(platform: str, query: Any, key: Any, *_: Any, **__: Any) -> bool:
+    """Many short sequences leave a GPU's tiles nearly empty.
+
+    Both passes must choose alike, since only the forward kernel gives ``normalizers``. So this
+    ignores the dimensions of ``vmap``, which may map one pass alone.
+    """
+    (rows, queries, heads), keys = query.shape[-4:-1], key.shape[-3]
+    return platform == "cuda" and max(queries, keys) <= 32 and rows * heads >= 1024
+
+
 forward = AttentionOp(
     "attention",
     results=_forward_results,
     reference=_forward_reference,
     tangents=_tangents,
+    xla_is_faster=_xla_is_faster,
     axes=lambda *_, **__: f"{_INPUT_AXES}->btnv,btn,btn2",
     pads_heads=True,
 )
@@ -90,6 +101,7 @@ _backward = AttentionOp(
     results=_backward_results,
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
+    xla_is_faster=_xla_is_faster,
     axes=lambda *_, **__: f"{_INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv,bnts",
     pads_heads=True,
 )

@@ -16,6 +16,8 @@ from jaxops._integers import count_dtype, index_dtype
 from jaxops._primitive import Default, Implementation, Op
 
 Shape = int | Sequence[int] | None
+_LARGE = 2**20
+"""A smaller call takes as long as its launches."""
 
 
 def masked_count(
@@ -116,14 +118,28 @@ def ranks(mask: Array, shape: tuple[int, ...]) -> Array:
     return (jnp.cumsum(flags, dtype=flags.dtype) - flags).reshape(shape)
 
 
+def _xla_counts_faster(platform: str, mask: Any, *, batch_rank: int, leading: int) -> bool:
+    """The kernels gain by wide loads along one long run, or across many columns."""
+    run = math.prod(mask.shape[batch_rank : batch_rank + leading])
+    columns = math.prod(mask.shape[batch_rank + leading :])
+    is_narrow = run < 2**15 if columns == 1 else columns < 1024
+    return platform == "cuda" and mask.size >= _LARGE and is_narrow
+
+
+def _xla_ranks_faster(platform: str, mask: Any, *, shape: tuple[int, ...], **_: Any) -> bool:
+    return platform == "cuda" and mask.size >= _LARGE and math.prod(shape) <= 2
+
+
 _count = Op(
     "masked_count",
     results=_count_results,
     reference=_count_reference,
     default=Default.NATIVE_ON_ONE_DEVICE,
+    xla_is_faster=_xla_counts_faster,
 )
 _prefix_sum = Op(
     "masked_prefix_sum",
     results=lambda _, *, shape: [jax.ShapeDtypeStruct(shape, index_dtype(math.prod(shape)))],
     reference=lambda mask, *, shape: [ranks(mask, shape)],
+    xla_is_faster=_xla_ranks_faster,
 )

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxops import _lowering, _native
@@ -49,9 +48,8 @@ def custom_call(
         batch_in_grid: one launch takes many problems instead, along the grid's z.
         attributes: further attributes of the custom call.
     """
-    require_cuda(compiled.symbol)
+    _native.require_cuda(compiled.symbol)
     batch = ctx.avals_out[0].shape[:batch_rank]
-    shared = [aval.shape[:batch_rank] != batch for aval in ctx.avals_in]
     strides = [
         math.prod(aval.shape[batch_rank:]) * aval.dtype.itemsize
         if aval.shape[:batch_rank] == batch
@@ -81,28 +79,16 @@ def custom_call(
         "batch_in_grid": np.int64(batch_in_grid),
         "cleared_bytes": np.int64(cleared_bytes),
     }
-    # An exported program may be called on any number of devices, so no number of copies would do.
-    splits = not (any(shared) and ctx.module_context.lowering_parameters.for_export)
-    if any(shared) and splits:
-        ctx, operands = _lowering._copy_for_each_device(ctx, operands, shared, batch)
-    if written:
-        operands = [
-            x if i in written else _lowering._own_buffer(x, "cuda") for i, x in enumerate(operands)
-        ]
-    scratch = jax.core.ShapedArray((1,) * batch_rank + (scratch_bytes,), np.dtype(np.uint8))
-    ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
-    rule = jax.ffi.ffi_lowering(
-        _native.RUN_TIME_TARGET,
-        operand_output_aliases=dict(written),
-        extra_attributes=_lowering._partitioning(ctx, batch_rank if splits else 0),
+    return _lowering.emit(
+        ctx,
+        operands,
+        target=_native.RUN_TIME_TARGET,
+        platform="cuda",
+        batch_rank=batch_rank,
+        scratch_bytes=scratch_bytes,
+        written=written,
+        attributes={**own, **attributes},
     )
-    results = rule(ctx, *operands, **own, **attributes)[:-1]
-    return [_lowering._own_buffer(x, "cuda") for x in results]
-
-
-def require_cuda(name: str) -> None:
-    if not _native.CUDA_VERSION:
-        raise RuntimeError(f"jaxops: {name} is on a GPU, but {_native.NO_CUDA_KERNELS}.")
 
 
 def _three(extents: int | Sequence[int]) -> np.ndarray[Any, Any]:

@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array
 
 from jaxops._checks import Checks
+from jaxops._native import require_cuda
 from jaxops._primitive import Implementation, Op
 from jaxops._run_time import cards
 from jaxops._run_time.arguments import Argument, Packer
 from jaxops._run_time.buffer import Buffer
-from jaxops._run_time.call import custom_call, require_cuda
+from jaxops._run_time.call import custom_call
 from jaxops._run_time.launch import Launch
 from jaxops._run_time.signature import compile_with_signature
 from jaxops._trace import labels

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
-from jaxops._batches import split_as, split_of, unless_taken
+from jaxops._batches import batch_shape, split_as, split_of, unless_taken
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
 from jaxops._floats import full_precision, wide_dtype
@@ -209,13 +209,18 @@ class _Linear(_Product):
         x = jnp.moveaxis(x, axis, batch_rank)
         return self._bind([x, *rest], batch_rank=batch_rank, **params), [batch_rank]
 
-    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
-        (_, weight, *_), (out,) = ctx.avals_in, ctx.avals_out
-        columns, depth = math.prod(weight.shape[:-1]), weight.shape[-1]
-        # A GPU's block has a few whole columns, so it would have far too much or too little to do.
-        if platform == "cuda" and min(columns, depth) < 512 and max(columns, depth) > 2**14:
-            return False
-        return super()._defaults_to_native(platform, ctx) and out.size <= FEW_ROWS * columns
+
+def _xla_is_faster(
+    platform: str, x: Any, weight: Any, *rest: Any, batch_rank: int, **_: Any
+) -> bool:
+    columns, depth = math.prod(weight.shape[:-1]), weight.shape[-1]
+    batch = batch_shape([each for each in (x, weight, *rest) if each is not None], batch_rank)
+    outputs = math.prod((*batch, *x.shape[batch_rank:-1], weight.shape[-2]))
+    # A GPU's block has a few whole columns, so it would have far too much or too little to do.
+    is_lopsided = min(columns, depth) < 512 and max(columns, depth) > 2**14
+    # Tensor cores need several products for one in float32, which a single row does not repay.
+    is_float_vector = outputs == columns and weight.dtype == jnp.float32 and weight.size >= 2**24
+    return outputs > FEW_ROWS * columns or (platform == "cuda" and (is_lopsided or is_float_vector))
 
 
 _linear = _Linear(
@@ -224,6 +229,7 @@ _linear = _Linear(
     reference=_reference,
     tangents=_tangents,
     default=Default.NATIVE_ON_ONE_DEVICE,
+    xla_is_faster=_xla_is_faster,
     floats=2,
     axes="...K,NK,N->...N",
 )

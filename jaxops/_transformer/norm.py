@@ -1,5 +1,6 @@
 """Root-mean-square normalization, with or without a residual added first."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -179,26 +180,21 @@ def _backward_reference(
     return [d_x.astype(x.dtype), d_weight][: 1 + with_weight]
 
 
-class _Norm(RowOp):
-    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
-        """A row has one block of a GPU, so it takes some dozens of long ones to keep it busy."""
-        x = ctx.avals_out[0]
-        return not (platform == "cuda" and x.shape[-1] > _LONG_ROW and x.size < 32 * x.shape[-1])
+def _xla_normalizes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
+    """A row has one block of a GPU, so it takes some dozens of long ones to keep it busy."""
+    return platform == "cuda" and x.shape[-1] > _LONG_ROW and x.size < 32 * x.shape[-1]
 
 
-class _Backward(RowOp):
-    def _defaults_to_native(self, platform: str | None, ctx: Any) -> bool:
-        """A long row's sums for the weight's gradient do not fit a block's shared memory."""
-        return not (platform == "cuda" and ctx.avals_out[0].shape[-1] > _LONG_ROW)
+def _xla_pulls_back_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
+    """A long row's sums for the weight's gradient do not fit a block's shared memory."""
+    return platform == "cuda" and x.shape[-1] > _LONG_ROW
 
 
-_norm = _Norm("rms_norm", results=lambda x, *_, **__: [x], reference=_reference, tangents=_tangents)
-_add_norm = _Norm(
-    "add_rms_norm",
-    results=lambda x, residual, *_, **__: [x, residual],
-    reference=_reference,
-    tangents=_tangents,
+_forward = functools.partial(
+    RowOp, reference=_reference, tangents=_tangents, xla_is_faster=_xla_normalizes_faster
 )
+_norm = _forward("rms_norm", results=lambda x, *_, **__: [x])
+_add_norm = _forward("add_rms_norm", results=lambda x, residual, *_, **__: [x, residual])
 _derivative = Derivative(
     "rms_norm_tangent",
     results=lambda x, *_, dtype, **__: [ShapeDtypeStruct(x.shape, dtype), x],
@@ -206,11 +202,12 @@ _derivative = Derivative(
     saved=2,
     gradients=_gradients,
 )
-_backward = _Backward(
+_backward = RowOp(
     "rms_norm_backward",
     results=_backward_results,
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
+    xla_is_faster=_xla_pulls_back_faster,
     floats=3,
     axes="...d,d,...d,...d->...d,d",
 )

@@ -1,0 +1,73 @@
+"""On a GPU, the default gives XLA the shapes on which it is faster, and no others."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops as jo
+from jaxops import _native
+from tests import attention_oracles
+from tests.cases import gradient, normal
+from tests.compare import assert_close
+
+best = functools.partial(jo.top_k, k=1)
+count_rows, count_columns = (functools.partial(jo.masked_count, axis=axis) for axis in (1, 0))
+
+
+def attend(x, **options):
+    return jo.dot_product_attention(x, x, x, **options)
+
+
+def project(weight):
+    return jo.linear(jnp.ones(weight.shape[1], weight.dtype), weight)
+
+
+def kernels(function, shape, dtype):
+    if _native.cuda_obstacle():
+        pytest.skip("the CUDA kernels are not built")
+    traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
+    return traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @jaxops_")
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "for_xla", "for_the_kernel"),
+    [
+        (best, "float32", (9000, 128), (9000, 127)),
+        (count_rows, "bool", (2000, 1000), (60, 40_000)),
+        (count_columns, "bool", (2000, 1000), (2000, 1024)),
+        (jax.vmap(jo.masked_prefix_sum), "bool", (2**20, 2), (2**20, 3)),
+        (attend, "bfloat16", (32, 32, 32, 64), (32, 33, 32, 64)),
+        (gradient(attend), "bfloat16", (32, 32, 32, 64), (31, 32, 32, 64)),
+        (project, "float32", (4096, 4096), (4096, 2048)),
+    ],
+)
+def test_the_choice_follows_the_shape(function, dtype, for_xla, for_the_kernel):
+    assert kernels(function, for_xla, dtype) == 0
+    assert kernels(function, for_the_kernel, dtype) > 0
+
+
+@pytest.mark.parametrize("rows", [31, 32])
+def test_both_passes_of_attention_choose_alike(rows, device):
+    """Only the backward pass is mapped."""
+    x, cotangents = normal((rows, 3, 32, 8), (2, rows, 3, 32, 8))(np.random.default_rng(0))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def pulled_back(implementation):
+        out, pull_back = jax.vjp(functools.partial(attend, implementation=implementation), x)
+        return out, jax.vmap(pull_back)(cotangents)
+
+    found = pulled_back(None)
+    assert_close(found[0], attention_oracles.attention(x, x, x)[0], 1e-5)
+    assert_close(found, pulled_back("native"), 1e-4)
+
+
+def test_attention_past_the_kernels_limits_is_refused():
+    native = functools.partial(attend, implementation="native")
+    with pytest.raises(NotImplementedError, match="tiles of 64 tokens, got 1073741824"):
+        kernels(native, (2**15, 1, 2**15, 8), "bfloat16")
+    traced = jax.jit(native).trace(jax.ShapeDtypeStruct((1, 1, 1, 2**24 + 1), "float32"))
+    with pytest.raises(NotImplementedError, match="CPU kernels for head sizes up to 16777216"):
+        traced.lower(lowering_platforms=("cpu",))

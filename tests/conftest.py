@@ -21,9 +21,18 @@ def gpus():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail if JAX finds no GPU")
+    parser.addoption(
+        "--awkward-buffers",
+        action="store_true",
+        help="give every kernel unaligned buffers full of garbage. Tests of programs' text fail.",
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("--awkward-buffers"):
+        from tests import awkward_buffers
+
+        awkward_buffers.in_effect().start()
     if config.getoption("--require-gpu") and not gpus():
         raise pytest.UsageError(f"--require-gpu was given, but JAX has only {jax.devices()}")
     if "JAXOPS_CACHE_DIR" not in os.environ:

@@ -1,15 +1,9 @@
-"""Launches every kernel on small, ragged shapes, for compute-sanitizer: ``make sanitize``.
+"""Launches every CUDA kernel on small, ragged shapes, and checks its results."""
 
-Arguments name the families to run. By default, all do.
-"""
-
+import argparse
 import functools
 import itertools
 import os
-import sys
-
-# Gives each array an allocation of its own, so that a step beyond it is seen.
-os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +12,7 @@ import numpy as np
 import jaxops as jo
 from benchmarks import plain_llama
 from tests import attention_checks as checks
-from tests import llama_models, oracles, own_kernels, rewriting
+from tests import awkward_buffers, llama_models, oracles, own_kernels, rewriting
 from tests import random_arrays as random
 from tests import transformer_checks as rows
 from tests.compare import assert_as_numpy, assert_close, assert_exact
@@ -231,11 +225,31 @@ def fuse(rng):
                 assert_close(found, jax.jit(step)(*operands), 0.08)
 
 
-if __name__ == "__main__":
+FAMILIES = {
+    family.__name__: family
+    for group in [
+        (top_k, knn, pruning, tree, umap, masks, slices),
+        (attention, short_decoding, transformer, own, fuse),
+    ]
+    for family in group
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.every_kernel", description=__doc__)
+    parser.add_argument("families", nargs="*", help=f"by default all: {', '.join(FAMILIES)}")
+    parser.add_argument("--awkward-buffers", action="store_true", help="unaligned, with garbage")
+    options = parser.parse_args()
+    if options.awkward_buffers:
+        awkward_buffers.in_effect().start()
+    # Gives each array an allocation of its own, so that a sanitizer sees a step beyond it.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     jax.config.update("jax_default_device", jax.devices("gpu")[0])
-    every = (top_k, knn, pruning, tree, umap, masks, slices, attention, short_decoding, transformer)
-    families = {family.__name__: family for family in (*every, own, fuse)}
     with jax.enable_x64():
-        for name in sys.argv[1:] or families:
-            families[name](np.random.default_rng(0))
+        for name in options.families or FAMILIES:
+            FAMILIES[name](np.random.default_rng(0))
             print(f"{name} done", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@ project(jaxops VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES CXX)
 
 set(JAXOPS_CUDA AUTO CACHE STRING "CUDA kernels: ON, OFF, or AUTO to build them if nvcc is found")
 option(JAXOPS_WERROR "Treat compiler warnings as errors" OFF)
+set(JAXOPS_SANITIZE "" CACHE STRING "Instrument the CPU kernels: address or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -11,10 +12,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${JAXOPS_WERROR})
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 include(cmake/Jaxlib.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Sanitizers.cmake)
 
 # A source's name says how it is compiled. Drivers put an op's steps in order, and are compiled once
 # for each platform.
@@ -32,7 +35,7 @@ list(REMOVE_ITEM gpu_sources ${hopper_sources})
 find_sources(fused_cpu_sources cuda/common/matrix_cpu.cc cuda/ops/attention/*_cpu.cc
              cuda/ops/knn/filter_cpu.cc cuda/ops/transformer/linear_cpu.cc)
 
-nanobind_add_module(_jaxops_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(_jaxops_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})
 target_include_directories(_jaxops_core PRIVATE cuda)
 target_include_directories(_jaxops_core SYSTEM PRIVATE ${JAXLIB_INCLUDE_DIR})
@@ -43,6 +46,9 @@ target_compile_options(_jaxops_core PRIVATE
     -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 set_source_files_properties(${fused_cpu_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
+if(JAXOPS_SANITIZE)
+  jaxops_sanitize(_jaxops_core)
+endif()
 if(JAXOPS_HAS_CUDA)
   jaxops_add_gpu_code(_jaxops_core SOURCES ${gpu_sources} DRIVERS ${drivers} HOPPER ${hopper_sources})
 endif()

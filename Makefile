@@ -13,7 +13,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda -type f)
 NATIVE_SOURCES := $(shell find cuda tests/native -type f) benchmarks/cub_select.cu
 GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90a,code=sm_90a
 
-.PHONY: demo cells llama test test-gpu sanitize benchmark lint format clean
+.PHONY: demo cells llama test test-gpu test-installs sanitize sanitize-address sanitize-threads \
+  benchmark cliffs lint format clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/embed.py $(ARGS)
@@ -31,15 +32,23 @@ test-gpu: $(VENV)/has-test build/product_error
 	build/product_error
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --require-gpu $(ARGS)
 
-# If the sanitizer follows XLA into the compilers that it starts, they hang.
+test-installs:
+	scripts/check-installs $(ARGS)
+
 sanitize: $(VENV)/has-examples
-	for tool in memcheck racecheck synccheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jaxops \
-	    --target-processes application-only $(BIN)/python -m tests.every_kernel $(ARGS) || exit 1; \
-	done
+	PYTHON=$(BIN)/python scripts/sanitize-gpu $(ARGS)
+
+sanitize-address:
+	PYTHON=$(PYTHON) scripts/sanitize-cpu address $(ARGS)
+
+sanitize-threads:
+	PYTHON=$(PYTHON) scripts/sanitize-cpu thread $(ARGS)
 
 benchmark: $(VENV)/has-examples $(if $(CUDA_MAJOR),build/cub_select.so)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+cliffs: $(VENV)/has-examples
+	$(BIN)/python -m benchmarks.cliffs $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

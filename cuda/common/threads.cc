@@ -27,13 +27,14 @@ struct Loop {
 
   void Drain() {
     const IeeeScope ieee;
-    for (int64_t begin; (begin = next.fetch_add(grain)) < count;) {
+    // The counters order no piece after another, so ThreadSanitizer sees any overlap among them.
+    for (int64_t begin; (begin = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
       try {
         body(begin, Min(begin + grain, count));
       } catch (...) {
         if (!failed.exchange(true)) error = std::current_exception();
       }
-      if (--unfinished == 0) unfinished.notify_all();
+      if (unfinished.fetch_sub(1, std::memory_order_release) == 1) unfinished.notify_all();
     }
   }
 

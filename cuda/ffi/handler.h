@@ -13,6 +13,7 @@
 #include "common/arena.h"
 #include "common/device.h"
 #include "ffi/call.h"
+#include "ffi/ordering.h"
 #include "ffi/traced.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -116,9 +117,9 @@ template <class Binding>
 XLA_FFI_Error* CpuHandler(XLA_FFI_CallFrame* frame) {
   const auto run = [](ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                       ffi::Dictionary attrs) {
-    const Cpu cpu{pool.num_threads(),
-                  [&](std::function<void()> f) { pool.Schedule(std::move(f)); }};
-    return Execute<Binding>(cpu, args, rets, attrs);
+    const AfterEndedCalls ordered;
+    const auto schedule = [&](std::function<void()> f) { pool.Schedule(Task(std::move(f))); };
+    return Execute<Binding>(Cpu{pool.num_threads(), schedule}, args, rets, attrs);
   };
   static const auto* handler = BindWith<ffi::ThreadPool>().To(run).release();
   return handler->Call(frame);

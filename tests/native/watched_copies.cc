@@ -1,0 +1,27 @@
+// Linked into a build for ThreadSanitizer, which is told to ignore the C library so that XLA's
+// copies raise no false alarms. These show it our own copies again.
+#include <cstddef>
+
+extern "C" {
+
+void __tsan_read_range(const void* start, size_t bytes);
+void __tsan_write_range(void* start, size_t bytes);
+void* __real_memcpy(void* to, const void* from, size_t bytes);
+void* __real_memmove(void* to, const void* from, size_t bytes);
+void* __real_memset(void* to, int byte, size_t bytes);
+
+void* __wrap_memcpy(void* to, const void* from, size_t bytes) {
+  __tsan_read_range(from, bytes), __tsan_write_range(to, bytes);
+  return __real_memcpy(to, from, bytes);
+}
+
+void* __wrap_memmove(void* to, const void* from, size_t bytes) {
+  __tsan_read_range(from, bytes), __tsan_write_range(to, bytes);
+  return __real_memmove(to, from, bytes);
+}
+
+void* __wrap_memset(void* to, int byte, size_t bytes) {
+  __tsan_write_range(to, bytes);
+  return __real_memset(to, byte, bytes);
+}
+}

@@ -10,7 +10,7 @@ namespace {
 template <class T, int kBytes>
 struct Multiplier {
   static constexpr int kLanes = kBytes / sizeof(T);
-  using Vector = jaxops::Vector<T, kBytes>;
+  using Vector = Simd<T, kBytes>;
 
   MatrixProduct<T> product;
   MatrixView<T> to;

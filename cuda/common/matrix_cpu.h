@@ -9,18 +9,9 @@
 #include "common/float_type.h"
 #include "common/halves.h"
 #include "common/portable.h"
+#include "common/vector_cpu.h"
 
 namespace jaxops {
-
-inline constexpr int kLineBytes = 64;  // Of the cache. No vector is wider.
-
-template <class T, int kBytes>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(kBytes), may_alias));
-};
-
-template <class T, int kBytes>
-using Vector = typename VectorOf<T, kBytes>::Type;
 
 template <class T>
 struct MatrixView {

@@ -31,17 +31,6 @@ struct Gathered {
 };
 
 template <class T, int kBytes>
-T SumOfLanes(const Vector<T, kBytes>& vector) {
-  if constexpr (kBytes == 2 * sizeof(T)) {
-    return vector[0] + vector[1];
-  } else {
-    Vector<T, kBytes / 2> halves[2];
-    memcpy(halves, &vector, kBytes);
-    return SumOfLanes<T, kBytes / 2>(halves[0] + halves[1]);
-  }
-}
-
-template <class T, int kBytes>
 class RunAttention {
  public:
   RunAttention(const Problem& problem, int row, Range keys)
@@ -65,8 +54,9 @@ class RunAttention {
 
  private:
   static constexpr int kLanes = kBytes / sizeof(T);
+  using Vector = Simd<T, kBytes>;
 
-  static Vector<T, kBytes>* Vectors(T* row) { return reinterpret_cast<Vector<T, kBytes>*>(row); }
+  static Vector* Vectors(T* row) { return reinterpret_cast<Vector*>(row); }
 
   // Calls body(query, first key, step), where `step` holds kStepKeys keys of the query's key head.
   void ForEachStep(const Heads& heads, auto body) const {
@@ -103,7 +93,7 @@ class RunAttention {
     const int vectors = CeilDiv(query_heads.dims, kLanes);
     const T scale = problem_.scale;
     ForEachStep(problem_.key, [&](int64_t query, int key, const Matrix<T>& step) {
-      Vector<T, kBytes> sums[kStepKeys] = {};
+      Vector sums[kStepKeys] = {};
       for (int j = 0; j < vectors; ++j) {
         for (int i = 0; i < kStepKeys; ++i)
           sums[i] += Vectors(queries[query])[j] * Vectors(step[i])[j];
@@ -137,9 +127,9 @@ class RunAttention {
     ForEachStep(problem_.value, [&](int64_t query, int key, const Matrix<T>& step) {
       T weights[kStepKeys];
       std::copy_n(scores_[query] + key, kStepKeys, weights);
-      Vector<T, kBytes>* sums = Vectors(weighted_values[query]);
+      Vector* sums = Vectors(weighted_values[query]);
       for (int j = 0; j < vectors; ++j) {
-        Vector<T, kBytes> sum = sums[j];
+        Vector sum = sums[j];
         for (int i = 0; i < kStepKeys; ++i) sum += weights[i] * Vectors(step[i])[j];
         sums[j] = sum;
       }

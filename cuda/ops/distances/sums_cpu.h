@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/vector_cpu.h"
 #include "ops/distances/metric.h"
 
 namespace jaxops {
@@ -72,9 +73,8 @@ class Prefetcher {
 
   template <int kBytes>
   void Advance() {
-    constexpr int kLine = 64;
     if (next_ >= end_) return;
-    for (int at = 0; at < kBytes; at += kLine) {
+    for (int at = 0; at < kBytes; at += kLineBytes) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + at), 0, 2);
     }
     next_ += kBytes;
@@ -92,8 +92,8 @@ struct Square {
 template <int kBytes>
 struct Summation {
   static constexpr int kLanes = kBytes / sizeof(double);
-  typedef double Vector __attribute__((vector_size(kBytes), aligned(8), may_alias));
-  typedef int64_t Bits __attribute__((vector_size(kBytes), aligned(8), may_alias));
+  using Vector = Simd<double, kBytes>;
+  using Bits = Simd<int64_t, kBytes>;
 
   template <class T, size_t... kLane>
   static void Widen(Vector& to, const T* from, std::index_sequence<kLane...>) {

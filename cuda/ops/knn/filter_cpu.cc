@@ -4,6 +4,7 @@
 // This file is compiled with fused multiply-adds, which the error bound allows for.
 #include "common/simd.h"
 #include "common/threads.h"
+#include "common/vector_cpu.h"
 #include "ops/knn/filter.h"
 
 namespace jaxops {
@@ -16,8 +17,8 @@ struct Block {
   static constexpr int kLanes = kBytes / sizeof(float);
   static constexpr int kQueries = kBytes == 64 ? 8 : 4;  // Half of the registers hold sums.
   static constexpr int kRows = 2 * kLanes;
-  typedef float Vector __attribute__((vector_size(kBytes), aligned(4), may_alias));
-  typedef int32_t Bits __attribute__((vector_size(kBytes)));
+  using Vector = Simd<float, kBytes>;
+  using Bits = Simd<int32_t, kBytes>;
 
   struct RowGates {
     float biases[kRows], thresholds[kRows];
@@ -57,7 +58,7 @@ struct Block {
 #pragma GCC unroll 16
     for (int bit = 0; bit < 2 * kQueries; ++bit) {
       const Gate q = queries[bit / 2];
-      const auto load = [&](const float* row) {
+      const auto load = [&](const float* row) -> const Vector* {
         return reinterpret_cast<const Vector*>(row) + bit % 2;
       };
       const Vector product = *load(products[bit / 2]);

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
-#include "common/array.h"
+#include "common/vector_cpu.h"
 
 namespace jaxops {
 
@@ -36,7 +37,7 @@ inline constexpr OctetTable kOctetPlaces = [] {
 // Vectors stay inside these functions: passing one would depend on the instruction set.
 template <class T>
 struct Octets {
-  typedef T Vector __attribute__((vector_size(8 * sizeof(T)), aligned(sizeof(T)), may_alias));
+  using Vector = Simd<T, 8 * sizeof(T)>;
 
   // Moves the flagged ones of from[0, 8) to the front of out[0, 8), and spoils the rest.
   static void Compress(uint8_t flags, const T* from, T* out) {

@@ -47,7 +47,7 @@ struct Dots {
   static constexpr int kPassColumns = 4;  // All rows meet these before any meets the next.
   static constexpr int kLanes = kBytes / sizeof(Wide);
   static constexpr int kStep = kBytes / sizeof(Stored), kVectors = kStep / kLanes;
-  using Vector = jaxops::Vector<Wide, kBytes>;
+  using Vector = Simd<Wide, kBytes>;
 
   const Matrix<Wide>& x;
   const Stored* weight;
@@ -95,7 +95,7 @@ struct Dots {
 #pragma GCC unroll 4
       for (int j = 0; j < kColumns; ++j) {
         const Vector total = lanes[i][j];
-        sums[row + i][column + j] = TreeSum<kLanes>(reinterpret_cast<const Wide*>(&total));
+        sums[row + i][column + j] = SumOfLanes<Wide, kBytes>(total);
       }
     }
     for (; at < depth; ++at) {

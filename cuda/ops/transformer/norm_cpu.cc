@@ -24,7 +24,8 @@ Wide Mean(int64_t count, auto term) {
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
     }
-    total += TreeSum<kLanes>(lanes);
+    total +=
+        SumOfLanes<Wide, sizeof lanes>(reinterpret_cast<const Simd<Wide, sizeof lanes>&>(lanes));
   }
   for (; i < count; ++i) total += term(i);
   return total / count;

@@ -80,17 +80,4 @@ class Writer {
   std::vector<Wide> buffer_;
 };
 
-// Adds up a power of two of numbers, as a tree.
-template <int kCount, class T>
-T TreeSum(const T* terms) {
-  if constexpr (kCount == 1) {
-    return terms[0];
-  } else {
-    T pairs[kCount / 2];
-#pragma omp simd
-    for (int i = 0; i < kCount / 2; ++i) pairs[i] = terms[i] + terms[i + kCount / 2];
-    return TreeSum<kCount / 2>(pairs);
-  }
-}
-
 }  // namespace jaxops::transformer

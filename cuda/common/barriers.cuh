@@ -59,6 +59,15 @@ class Barrier {
   uint64_t state_;
 };
 
+// True in one lane of the warp. The compiler knows that, and spares TMA a loop over the lanes.
+// It needs sm_90.
+__device__ inline bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // Orders this thread's writes to shared memory before what TMA and wgmma do next.
 __device__ inline void FenceAsyncUnits() {
 #if __CUDA_ARCH__ >= 900

@@ -57,6 +57,31 @@ JAXOPS_HD inline bool IsAligned(const void* address, uint64_t bytes) {
   return reinterpret_cast<uint64_t>(address) % bytes == 0;
 }
 
+// Registers, as one or more wide loads fill them.
+template <class T, int kCount>
+struct alignas(Min<uint64_t>(kCount * sizeof(T), 16)) Vector {
+  T at[kCount];
+
+  JAXOPS_HD static bool IsAt(const void* address) { return IsAligned(address, alignof(Vector)); }
+};
+
+// The place of the lowest set bit. There must be one.
+JAXOPS_HD inline int LowestBit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(bits) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
+}
+
+JAXOPS_HD inline int CountBits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 // A word with its `count` lowest bits set: none below 0, and all from 32.
 JAXOPS_HD constexpr uint32_t LowBits(int count) {
   return count >= 32 ? ~0u : (1u << Max(count, 0)) - 1;

@@ -15,14 +15,6 @@ namespace jaxops {
 inline constexpr int kGroupWarps = 4, kGroupThreads = kGroupWarps * kWarp;
 inline constexpr int kGroupRows = kGroupWarps * kFragmentRows;
 
-// True in one lane of the warp. The compiler knows that, and spares TMA a loop over the lanes.
-__device__ inline bool ElectOne() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
-               : "=r"(elected));
-  return elected;
-}
-
 // All threads of the cluster that have not exited.
 __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

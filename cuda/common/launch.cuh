@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/caches.cuh"
 #include "common/device.h"
-#include "common/vector.cuh"
 #include "common/warp.cuh"
 
 namespace jaxops {
@@ -116,17 +116,24 @@ inline Grid WarpGrid(int64_t items, int64_t warp_bytes) {
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t GlobalThreads() { return int64_t{gridDim.x} * blockDim.x; }
 
-// The dynamic shared memory, aligned for any swizzle.
-__device__ inline char* AlignedShared() {
+// The block's dynamic shared memory, at a multiple of 16 bytes.
+template <class T>
+__device__ T* DynamicShared() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+// The same, aligned for any swizzle and for fast copies. That pads a kernel's static memory.
+template <class T = char>
+__device__ T* AlignedShared() {
   extern __shared__ __align__(1024) char aligned_shared[];
-  return aligned_shared;
+  return reinterpret_cast<T*>(aligned_shared);
 }
 
 // This warp's part of the dynamic shared memory, when each has `count` elements.
 template <class T>
 __device__ T* WarpShared(int64_t count) {
-  extern __shared__ uint4 dynamic_shared[];
-  return reinterpret_cast<T*>(dynamic_shared) + threadIdx.x / kWarp * count;
+  return DynamicShared<T>() + threadIdx.x / kWarp * count;
 }
 
 template <class Body>

@@ -2,6 +2,7 @@
 // bits are in shared memory. NVRTC can compile this header.
 #pragma once
 
+#include "common/caches.cuh"
 #include "common/floats.cuh"
 #include "common/warp.cuh"
 
@@ -11,8 +12,9 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-__device__ inline float LoadShared(uint32_t address) {
-  return *static_cast<const float*>(__cvta_shared_to_generic(address));
+template <class T = float>
+__device__ T LoadShared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
 // Starts to copy 16 bytes.
@@ -28,17 +30,14 @@ inline constexpr bool kHintsCopies = false;
 inline constexpr bool kHintsCopies = true;
 #endif
 
-// As CopyAsync if `copies`. Otherwise it writes zeros, and reads nothing. What is read once is the
-// first to leave the L2 cache.
+// As CopyAsync if `copies`. Otherwise it writes zeros, and reads nothing.
 template <bool kReadOnce>
 __device__ void CopyAsyncOrClear(uint32_t to, const void* from, bool copies) {
   if constexpr (kReadOnce && kHintsCopies) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;\n"
         "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, clears, %3; }" ::"r"(to),
-        "l"(from), "r"(int{copies}), "l"(policy));
+        "l"(from), "r"(int{copies}), "l"(EvictFirst()));
   } else {
     asm volatile(
         "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;\n"

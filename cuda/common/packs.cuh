@@ -3,15 +3,14 @@
 
 #include "common/broadcast.h"
 #include "common/launch.cuh"
-#include "common/vector.cuh"
 
 namespace jaxops {
 
-// 16 bytes of elements, at first zero. Narrow ones share words, or each would take a register.
-template <class T>
+// The elements of one load, at first zero. Narrow ones share words, or each would take a register.
+template <class T, int kCount = 16 / sizeof(T)>
 class Pack {
  public:
-  static constexpr int kSize = 16 / sizeof(T);
+  static constexpr int kSize = kCount;
 
   __device__ static bool IsAt(const T* address) { return Words::IsAt(address); }
 

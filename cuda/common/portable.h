@@ -31,7 +31,7 @@ JAXOPS_HD To BitCast(From from) {
   return to;
 }
 
-// One wide load on the GPU. `from` must be aligned as a Block is.
+// One wide load on the GPU, where `from` must be aligned as a Block is. The CPU takes any address.
 template <class Block, class T>
 JAXOPS_HD Block LoadAligned(const T* from) {
 #ifdef __CUDA_ARCH__
@@ -40,23 +40,6 @@ JAXOPS_HD Block LoadAligned(const T* from) {
   Block block;
   memcpy(static_cast<void*>(&block), from, sizeof block);
   return block;
-#endif
-}
-
-// The place of the lowest set bit. There must be one.
-JAXOPS_HD inline int LowestBit(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __ffs(bits) - 1;
-#else
-  return __builtin_ctz(bits);
-#endif
-}
-
-JAXOPS_HD inline int CountBits(uint32_t bits) {
-#ifdef __CUDA_ARCH__
-  return __popc(bits);
-#else
-  return __builtin_popcount(bits);
 #endif
 }
 

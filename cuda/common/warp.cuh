@@ -22,17 +22,41 @@ __device__ inline bool Uniform(bool value) { return __any_sync(kAllLanes, value)
 // How many of the lanes in `ballot` come before this one.
 __device__ inline int RankInBallot(unsigned ballot) { return __popc(ballot & LowBits(Lane())); }
 
-// Sums over each aligned group of `lanes` lanes, a power of two. All of `callers` must call it.
-template <class T>
-__device__ T GroupSum(T value, int lanes, unsigned callers = kAllLanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(callers, value, step);
+// Combines over each aligned group of `lanes` lanes, a power of two. All of `callers` must call it.
+template <class T, class Combine>
+__device__ T GroupReduce(T value, int lanes, Combine combine, unsigned callers = kAllLanes) {
+  for (int step = lanes / 2; step > 0; step /= 2) {
+    value = combine(value, __shfl_xor_sync(callers, value, step));
+  }
   return value;
 }
 
-// As GroupSum, for the greatest value that is not NaN.
+template <class T>
+__device__ T GroupSum(T value, int lanes, unsigned callers = kAllLanes) {
+  return GroupReduce(value, lanes, [](T a, T b) { return a + b; }, callers);
+}
+
+// The greatest value that is not NaN.
 __device__ inline float GroupMax(float value, int lanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  return GroupReduce(value, lanes, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Replaces each value by its GroupSum. It is unrolled even if `lanes` is no constant.
+template <class T, int kCount>
+__device__ void GroupSums(T (&values)[kCount], int lanes) {
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    if (step >= lanes) continue;
+    for (T& value : values) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+}
+
+// The sum over this lane and those before it, in the first `lanes` lanes. The whole warp calls it.
+template <class T>
+__device__ T WarpPrefixSum(T value, int lanes = kWarp) {
+  for (int step = 1; step < lanes; step *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (Lane() >= step) value += earlier;
   }
   return value;
 }

@@ -26,7 +26,7 @@ enum class Method { kMmaSync, kWgmma, kWgmmaWithBiases };
 
 __global__ void StoreProducts(Rows tile, float* out) {
   TileProduct::Run(
-      &BlockShared<char>(), tile.elements, [&](int) { return tile.elements; }, 1, tile.depth,
+      AlignedShared(), tile.elements, [&](int) { return tile.elements; }, 1, tile.depth,
       [&](int, Products& products) {
         products.ForEach(
             [&](float product, int row, int column) { out[row * kTileRows + column] = product; });
@@ -37,7 +37,7 @@ __global__ void StoreProducts(Rows tile, float* out) {
 __global__ void StoreHopperScores(Rows tile, float* out) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Product = HopperProduct<1>;
-  Product& product = BlockShared<Product>();
+  Product& product = *AlignedShared<Product>();
   if (threadIdx.x < kTileRows) product.Init(threadIdx.x, tile.gates[threadIdx.x].bias);
   __syncthreads();
   if (threadIdx.x == kGroupThreads) product.Fetch(tile, 0, tile, 1, [](int) { return 0; });

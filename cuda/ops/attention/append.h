@@ -48,10 +48,6 @@ struct CacheStep {
   }
 
  private:
-  struct alignas(16) Wide {
-    uint32_t words[4];
-  };
-
   template <class Unit>
   JAXOPS_HD static void CopyUnits(char* to, const char* from, int64_t bytes, int thread,
                                   int threads) {
@@ -65,7 +61,7 @@ struct CacheStep {
     char* target = to.At(to_slot, 0);
     const char* source = from.At(from_slot, 0);
     if (to.is_aligned() && from.is_aligned()) {
-      CopyUnits<Wide>(target, source, to.slot_bytes(), thread, threads);
+      CopyUnits<Vector<uint32_t, 4>>(target, source, to.slot_bytes(), thread, threads);
     } else {
       CopyUnits<uint16_t>(target, source, to.slot_bytes(), thread, threads);
     }

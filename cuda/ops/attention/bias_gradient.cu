@@ -119,7 +119,7 @@ __global__ __launch_bounds__(kPortableThreads,
                     {term.first_query, term.first_query + kCell},
                     problem.BandOf(term.row)};
     const Range seen = item.band.SeenByAny(item.own), cell{term.first_key, term.first_key + kCell};
-    const Range keys{Max(seen.begin, cell.begin), Min(seen.end, cell.end)};
+    const Range keys = Overlap(seen, cell);
     const Range queries{item.own.begin, Min(item.own.end, item.band.own_end)};
     const uint8_t flags =
         keys.empty() ? 0 : pass.coverage.FlagsOf(problem, item.row, item.head, queries, keys);

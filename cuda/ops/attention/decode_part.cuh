@@ -34,8 +34,8 @@ class PartAttention {
     const unsigned holders =
         __ballot_sync(kAllLanes, all.first <= part_ && part_ < all.first + all.count);
     if (holders == 0) return;
-    const RowParts parts = all.FromLane(__ffs(holders) - 1);
-    row_ = gang * kWarp + __ffs(holders) - 1, band_ = parts.band;
+    const RowParts parts = all.FromLane(LowestBit(holders));
+    row_ = gang * kWarp + LowestBit(holders), band_ = parts.band;
     const auto [begin, end] = parts.KeysOf(part_);
     const Owner owner{row_,
                       {Head(FragmentRow(0)), Head(FragmentRow(1))},

@@ -50,11 +50,7 @@ struct RowParts {
     RowParts parts{};
     if (Lane() < rows) parts.band = job.step.problem.BandOf(gang * kWarp + Lane());
     parts.count = Share(parts.steps(), rows, job.gang_parts);
-    int end = parts.count;
-    for (int distance = 1; distance < rows; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      if (Lane() >= distance) end += before;
-    }
+    const int end = WarpPrefixSum(parts.count, rows);
     parts.first = gang * job.gang_parts + end - parts.count;
     return parts;
   }

@@ -68,9 +68,7 @@ struct StreamMemory {
   Ring<kShape.first_stages> first_ring;
   Ring<kShape.second_stages> second_ring;
 
-  __device__ static StreamMemory& Get() {
-    return *reinterpret_cast<StreamMemory*>(AlignedShared());
-  }
+  __device__ static StreamMemory& Get() { return *AlignedShared<StreamMemory>(); }
 };
 
 // Where a step is in the rings.

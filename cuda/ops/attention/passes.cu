@@ -18,9 +18,7 @@ template <class T>
 __device__ float DotShare(const Heads& a, const char* x, const Heads& b, const char* y,
                           GpuTeam team) {
   constexpr int kCount = 16 / sizeof(T);
-  struct alignas(16) Wide {
-    T at[kCount];
-  };
+  using Wide = Vector<T, kCount>;
   float sum = 0;
   if (a.is_aligned() && b.is_aligned()) {
 #pragma unroll 2

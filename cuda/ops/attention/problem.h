@@ -71,6 +71,10 @@ struct Range {
   JAXOPS_HD int size() const { return Max(end - begin, 0); }
 };
 
+JAXOPS_HD inline Range Overlap(Range a, Range b) {
+  return {Max(a.begin, b.begin), Min(a.end, b.end)};
+}
+
 // What lengths, causality and windows leave of one row. A position i of the side that owns the band
 // sees a position j of the other if i < own_end, j < other_end and low <= j - i <= high.
 struct Band {

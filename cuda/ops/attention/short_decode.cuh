@@ -7,7 +7,7 @@
 // are the fragments' first rows. The warp that reads the new token also stores it in the cache.
 #pragma once
 
-#include "common/vector.cuh"
+#include "common/caches.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace jaxops {

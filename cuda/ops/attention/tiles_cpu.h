@@ -29,8 +29,6 @@ inline Range PartOf(int extent, int size, int index) {
   return {index * size, index * size + Min(size, extent - index * size)};
 }
 
-inline Range Overlap(Range a, Range b) { return {Max(a.begin, b.begin), Min(a.end, b.end)}; }
-
 struct QueryTile {
   int row, key_head;
   Range tokens, heads;

@@ -35,6 +35,7 @@ struct Dealing {
 
   __device__ int rank() const { return Lane() & (lanes - 1); }
 
+  // As GroupSums, but not unrolled, since there may be 16 sums of two words each.
   template <int kCount>
   __device__ void SumOverGroup(double (&sums)[kCount]) const {
 #pragma unroll 1

@@ -9,6 +9,7 @@
 // other operands into the L2 cache.
 #pragma once
 
+#include "common/clock.cuh"
 #include "ops/fuse/kinds.cuh"
 
 namespace jaxops::fuse {
@@ -17,12 +18,6 @@ namespace jaxops::fuse {
 struct Record {
   uint64_t multiprocessor, waiting, working, end;
 };
-
-__device__ inline uint64_t Now() {
-  uint64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
-  return time;
-}
 
 __device__ inline uint32_t Multiprocessor() {
   uint32_t number;
@@ -130,7 +125,7 @@ class Block {
 
   template <class Kind>
   __device__ int RunTiles(Kind, const Frame& frame, int step, Record* records) {
-    const auto now = [] { return Layout::kTraces ? Now() : 0; };
+    const auto now = [] { return Layout::kTraces ? Nanoseconds() : 0; };
     uint64_t waiting = now();
     if (frame.words.waits() > 0) Await(frame.words);
     uint64_t working = now();
@@ -144,7 +139,7 @@ class Block {
       Kind::Run(frame, i, stream_, on_arrival, on_main);
       // Only the warp that watches the counters is sure to have read the clock after the wait.
       if (Layout::kTraces && threadIdx.x == 0) {
-        const uint64_t end = Now();
+        const uint64_t end = Nanoseconds();
         records[i] = {Multiprocessor(), waiting, working, end};
         waiting = working = end;
       }

@@ -106,7 +106,7 @@ class Stream {
     if (stride == bytes && pitch == bytes) bytes *= lines, lines = 1;
     const uint32_t to = SharedAddress(Stage()), barrier = shared_.ring.full(at_).address();
     if constexpr (kCopiesInBulk) {
-      if (IsElected()) {
+      if (ElectOne()) {
         shared_.ring.Fill(at_, lines * bytes);
 #pragma unroll 1
         for (int i = 0; i < lines; ++i) CopyOnce(to + i * pitch, from + i * stride, bytes, barrier);
@@ -122,22 +122,12 @@ class Stream {
     at_ = at_.Next(), ++under_way_;
   }
 
-  // Unlike a test of the lane, this lets the compiler keep the copy's operands uniform.
-  __device__ static bool IsElected() {
-    int is_elected;
-    asm volatile("{ .reg .pred one; elect.sync _|one, -1; selp.b32 %0, 1, 0, one; }"
-                 : "=r"(is_elected));
-    return is_elected;
-  }
-
   // Weights should push nothing out of the L2 cache.
   __device__ static void CopyOnce(uint32_t to, const char* from, int bytes, uint32_t barrier) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4;" ::"r"(to),
-        "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+        "l"(from), "r"(bytes), "r"(barrier), "l"(EvictFirst())
         : "memory");
   }
 

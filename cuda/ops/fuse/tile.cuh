@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/block.cuh"
-#include "common/vector.cuh"
+#include "common/caches.cuh"
 #include "common/warp.cuh"
 
 namespace jaxops::fuse {

@@ -16,7 +16,7 @@ struct Shared {
 
 __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     FilterKernel(const __grid_constant__ GpuFilter filter, const __grid_constant__ RoundPlan plan) {
-  Shared& shared = BlockShared<Shared>();
+  Shared& shared = *AlignedShared<Shared>();
   Run& run = shared.run;
   run.List<TileProduct::kThreads>(filter, plan, blockIdx.x);
   if (run.count == 0) return;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     CentresKernel(const __grid_constant__ CentreProducts<Platform::kGpu> job) {
   if (job.is_idle()) return;
   TileProduct::Run(
-      &BlockShared<char>(), job.rows.at((job.first_tile + blockIdx.x) * kTileRows, 0),
+      AlignedShared(), job.rows.at((job.first_tile + blockIdx.x) * kTileRows, 0),
       [&](int t) { return job.centres.at(t * kTileRows, 0); }, CeilDiv(job.groups, kTileRows),
       job.rows.depth,
       [&](int t, Products& products) {

@@ -68,13 +68,13 @@ constexpr int kSharing = 2;
 __global__ void __launch_bounds__(kThreads, 2)
     HopperFilterKernel(const __grid_constant__ GpuFilter filter,
                        const __grid_constant__ RoundPlan plan) {
-  BlockShared<Block<1>>().Work(filter, plan);
+  AlignedShared<Block<1>>()->Work(filter, plan);
 }
 
 __global__ void __launch_bounds__(kThreads, 2) __cluster_dims__(kSharing)
     SharingFilterKernel(const __grid_constant__ GpuFilter filter,
                         const __grid_constant__ RoundPlan plan) {
-  BlockShared<Block<kSharing>>().Work(filter, plan);
+  AlignedShared<Block<kSharing>>()->Work(filter, plan);
 }
 
 }  // namespace

@@ -88,8 +88,8 @@ class HopperProduct {
     const auto begin = [&](int half, int stage) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        gates[half][side] = LoadGate(own_gate + stage * sizeof(Stage) +
-                                     (half * kGroupRows + side * 8) * sizeof(Gate));
+        gates[half][side] = LoadShared<Gate>(own_gate + stage * sizeof(Stage) +
+                                             (half * kGroupRows + side * 8) * sizeof(Gate));
         biases[half][side] = piece(gates[half][side].bias) >> 16 | kMinusOne << 16;
       }
       halves[half].ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
@@ -161,10 +161,6 @@ class HopperProduct {
    private:
     uint32_t before_, through_;
   };
-
-  __device__ static Gate LoadGate(uint32_t address) {
-    return *static_cast<const Gate*>(__cvta_shared_to_generic(address));
-  }
 
   // Unswizzled matrices of 8 rows of 16 bytes, which lie `along` rows apart across the dimensions.
   __device__ static uint64_t Describe(const void* first, uint32_t along) {

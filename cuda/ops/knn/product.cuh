@@ -51,7 +51,7 @@ class TileProduct {
   template <class DataTile, class Visit>
   __device__ static void Run(void* shared, const Element* query_tile, DataTile data_tile, int tiles,
                              int depth, Visit visit) {
-    const uint32_t ring = __cvta_generic_to_shared(shared);
+    const uint32_t ring = SharedAddress(shared);
     const int steps = depth / kStageDims;
 
     int fetch_tile = 0, fetch_step = 0, fetch_stage = 0;

@@ -53,13 +53,6 @@ inline void LaunchRound(const Gpu& gpu, const GpuFilter& filter, Round round, Gr
   }
 }
 
-// The dynamic shared memory. Copies into it slow down unless it is aligned as a cache line.
-template <class T>
-__device__ T& BlockShared() {
-  extern __shared__ __align__(128) char block_shared[];
-  return *reinterpret_cast<T*>(block_shared);
-}
-
 // In shared memory: the tiles of this block's run that are not ruled out, in order.
 struct Run {
   int query_tile, count;

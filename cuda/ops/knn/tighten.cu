@@ -18,17 +18,8 @@ struct Team {
     return __ballot_sync(kAllLanes, vote) >> (Lane() - rank()) & LowBits(kLanes);
   }
 
-  template <class Combine>
-  __device__ static uint32_t Reduce(uint32_t value, Combine combine) {
-#pragma unroll
-    for (int step = kLanes / 2; step > 0; step /= 2) {
-      value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
-    }
-    return value;
-  }
-
-  __device__ static uint32_t Least(uint32_t x) { return Reduce(x, Min<uint32_t>); }
-  __device__ static uint32_t Greatest(uint32_t x) { return Reduce(x, Max<uint32_t>); }
+  __device__ static uint32_t Least(uint32_t x) { return GroupReduce(x, kLanes, Min<uint32_t>); }
+  __device__ static uint32_t Greatest(uint32_t x) { return GroupReduce(x, kLanes, Max<uint32_t>); }
 
   // Bisects between the keys. Each lane reads only those that it wrote.
   __device__ static float KthSmallest(const uint32_t* keys, int count, int k, uint32_t low,

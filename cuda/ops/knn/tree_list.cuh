@@ -66,15 +66,12 @@ class BestRows {
 
  private:
   __device__ int WaitingBefore(Rank<T> own) const {
-    struct alignas(16) Four {
-      Rank<T> ranks[4];
-    };
     int before = 0;
 #pragma unroll 1
     for (int i = 0; i < count_; i += 4) {
-      const Four four = LoadAligned<Four>(waiting_ + i);
+      const auto four = LoadAligned<Vector<Rank<T>, 4>>(waiting_ + i);
 #pragma unroll
-      for (const Rank<T> other : four.ranks) before += other < own;
+      for (const Rank<T> other : four.at) before += other < own;
     }
     return before;
   }

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(C) == 4 && kDims <= 4 ? 5
 
   const Layout<T, C> layout(whole);
   const int warp = Uniform<int>(threadIdx.x / kWarp);
-  Rank<T>* memory = WarpShared<Rank<T>>(0) + warp * layout.size;
+  Rank<T>* memory = DynamicShared<Rank<T>>() + warp * layout.size;
   auto* coordinates = reinterpret_cast<Coordinate<C>*>(memory);
   const int wanted = whole.wanted();
   const int32_t first = blockIdx.x % blocks * turns_per_block;

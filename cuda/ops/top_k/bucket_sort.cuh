@@ -39,7 +39,7 @@ __device__ void ForEachUpTo(int count, Visit visit) {
 template <int kMost, class Key>
 __device__ __noinline__ Dealt<Key> Deal(int count, int k) {
   constexpr int kCrowd = 24;
-  Entry<Key>* entries = SharedEntries<Key>();
+  Entry<Key>* entries = DynamicShared<Entry<Key>>();
   using Sizes = Vector<int, BlockPlan::kBucketsPerThread>;
   __shared__ int kept;
   const int owned = (count + blockDim.x - 1 - threadIdx.x) >> LowestBit(blockDim.x);

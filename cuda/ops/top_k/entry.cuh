@@ -23,13 +23,6 @@ __device__ int SlotOf(AnyEntry entry) {
   return static_cast<uint32_t>(entry);
 }
 
-// The block's dynamic shared memory.
-template <class Key>
-__device__ Entry<Key>* SharedEntries() {
-  extern __shared__ uint4 dynamic_shared[];
-  return reinterpret_cast<Entry<Key>*>(dynamic_shared);
-}
-
 __device__ inline int BitWidth(uint32_t value) { return 32 - __clz(value); }
 __device__ inline int BitWidth(uint64_t value) { return 64 - __clzll(value); }
 

@@ -49,7 +49,7 @@ __device__ void MergeOwn(const Entry* entries, int begin, int middle, int end, i
 template <int kCount, class Key>
 __device__ __noinline__ void SortByMerging(int count) {
   using Entry = selection::Entry<Key>;
-  Entry* entries = SharedEntries<Key>();
+  Entry* entries = DynamicShared<Entry>();
   const int first = threadIdx.x * kCount;
   Entry own[kCount];
 #pragma unroll

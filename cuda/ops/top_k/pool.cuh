@@ -48,7 +48,7 @@ class Pool {
  public:
   using Entry = selection::Entry<Key>;
 
-  __device__ static Entry* entries() { return SharedEntries<Key>(); }
+  __device__ static Entry* entries() { return DynamicShared<Entry>(); }
 
   __device__ Pool(BlockPlan plan, int k) : plan_(plan), k_(k) { Clear(); }
 

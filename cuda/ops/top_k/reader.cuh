@@ -57,10 +57,10 @@ class Reader {
     const Element* from = row_.elements + slot;
     const int last = slot + Offset(kKeys - 1, stride);
     uint32_t inside = LowBits(kKeys);
-    Words packs[kPacks];
+    Elements packs[kPacks];
     if (__all_sync(kAllLanes, slot >= begin_ && last < end_)) {
 #pragma unroll
-      for (int p = 0; p < kPacks; ++p) packs[p] = LoadAligned<Words>(from + p * stride);
+      for (int p = 0; p < kPacks; ++p) packs[p] = LoadAligned<Elements>(from + p * stride);
     } else {
       inside = 0;
 #pragma unroll
@@ -73,7 +73,7 @@ class Reader {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kKeys; ++i) keys[i] = row_.key(Unpack(packs[i / kPack], i % kPack));
+    for (int i = 0; i < kKeys; ++i) keys[i] = row_.key(packs[i / kPack][i % kPack]);
     uint32_t ranked = inside;
     if constexpr (HasExceptions<Row>) ranked = ApplyExceptions(slot, stride, inside, keys);
     if (ranked != LowBits(kKeys)) {
@@ -86,35 +86,17 @@ class Reader {
  private:
   static constexpr int kPacks = kKeys / kPack;
 
-  // Narrow elements share words until all loads are under way.
-  using Word = std::conditional_t<sizeof(Element) < 4, uint32_t, Element>;
-  static constexpr int kPerWord = sizeof(Word) / sizeof(Element);
-  using Words = Vector<Word, kPack / kPerWord>;
+  using Elements = Pack<Element, kPack>;
 
-  __device__ static Element Unpack(const Words& words, int i) {
-    if constexpr (kPerWord == 1) {
-      return words.at[i];
-    } else {
-      return words.at[i / kPerWord] >> i % kPerWord * 8 * sizeof(Element);
-    }
-  }
-
-  __device__ static Words LoadSome(const Element* from, uint32_t wanted) {
-    Words words{};
+  __device__ static Elements LoadSome(const Element* from, uint32_t wanted) {
+    Elements pack;
     if (wanted == LowBits(kPack)) {
-      words = LoadAligned<Words>(from);
+      pack = LoadAligned<Elements>(from);
     } else if (wanted != 0) {
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        const Word element = wanted >> i & 1 ? from[i] : Element{};
-        if constexpr (kPerWord == 1) {
-          words.at[i] = element;
-        } else {
-          words.at[i / kPerWord] |= element << i % kPerWord * 8 * sizeof(Element);
-        }
-      }
+      for (int i = 0; i < kPack; ++i) pack.Put(i, wanted >> i & 1 ? from[i] : Element{});
     }
-    return words;
+    return pack;
   }
 
   // Returns `inside` without the keys that must become the largest.

@@ -30,17 +30,6 @@ __device__ inline __uint128_t WarpMin(__uint128_t value) {
 __device__ inline int WarpSum(int value) { return __reduce_add_sync(kAllLanes, value); }
 __device__ inline int64_t WarpSum(int64_t value) { return GroupSum(value, kWarp); }
 
-// The sum over this lane and those before it.
-template <class T>
-__device__ T WarpPrefixSum(T value) {
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    const T earlier = __shfl_up_sync(kAllLanes, value, step);
-    if (Lane() >= step) value += earlier;
-  }
-  return value;
-}
-
 template <class T>
 struct Sums {
   T before, all;

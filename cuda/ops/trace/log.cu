@@ -3,6 +3,7 @@
 #include <future>
 #include <memory>
 
+#include "common/clock.cuh"
 #include "common/launch.cuh"
 #include "ops/trace/log.h"
 
@@ -21,12 +22,6 @@ struct State {
 
 // Each device has its own, at an address that outlives any trace.
 __device__ State state;
-
-__device__ uint64_t Nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-  return now;
-}
 
 // Where the entries go, or null.
 __device__ uint64_t* Reserve(uint64_t entries, bool ends_call) {

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kWarps* kWarp,
   unsigned tile = blockIdx.x;
   // Most calls are one product, whose loads should not wait for this.
   if (tile >= tiles) product = products[tile / tiles], tile %= tiles;
-  Thin(product, tile).Run(WarpShared<float>(0));
+  Thin(product, tile).Run(DynamicShared<float>());
 }
 
 template <class T, class Stored>

@@ -93,7 +93,7 @@ __global__ __launch_bounds__(ResidentThreads(kSize),
   const int64_t width = roster.width;
   const auto block_sums = [&] { return job.sums + blockIdx.x * width; };
   const auto shared_sums = [&](int index) {
-    return WarpShared<float>(0) + index * static_cast<int>(roster.team_floats());
+    return DynamicShared<float>() + index * static_cast<int>(roster.team_floats());
   };
   float* own_sums = nullptr;
   if (job.sums) own_sums = roster.shared_bytes() ? shared_sums(team.index()) : block_sums();

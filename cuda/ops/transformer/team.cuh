@@ -19,20 +19,13 @@ class RowTeam {
   __device__ int size() const { return size_; }
   __device__ int rank() const { return size_ > kWarp ? threadIdx.x : threadIdx.x & (size_ - 1); }
   // Among those of the block.
-  __device__ int index() const { return size_ > kWarp ? 0 : threadIdx.x >> (__ffs(size_) - 1); }
+  __device__ int index() const { return size_ > kWarp ? 0 : threadIdx.x >> LowestBit(size_); }
 
   // Replaces each value by its sum over the team, which has the same bits in all threads.
   template <int kCount>
   __device__ void Sum(float (&values)[kCount]) {
     static_assert(kCount <= kMostSums);
-    if (size_ <= kWarp) {
-#pragma unroll
-      for (int step = kWarp / 2; step > 0; step /= 2) {
-        if (step >= size_) continue;
-        for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, step);
-      }
-      return;
-    }
+    if (size_ <= kWarp) return GroupSums(values, size_);
     for (float& value : values) value = GroupSum(value, kWarp);
     turn_ ^= 1;
     for (int i = 0; i < kCount; ++i) {

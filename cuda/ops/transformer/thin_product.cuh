@@ -27,13 +27,12 @@ inline constexpr int64_t kMostThinExtent = 1 << 30;
 template <bool kFetchesAhead>
 __device__ Vector<uint32_t, 4> LoadOnce(const void* from) {
   Vector<uint32_t, 4> words;
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+
 #define JAXOPS_LOAD(size)                                                                   \
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint" size                           \
                ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"                                        \
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) \
-               : "l"(from), "l"(policy))
+               : "l"(from), "l"(EvictFirst()))
   if constexpr (kFetchesAhead) {
     JAXOPS_LOAD(".L2::256B");
   } else {

@@ -1,0 +1,23 @@
+// Tells the caches what will be loaded, and for how long. NVRTC can compile this header.
+#pragma once
+
+#include "common/basics.h"
+
+namespace jaxops {
+
+// The policy for what is read once: it is the first to leave the L2 cache.
+__device__ inline uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void PrefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ inline void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace jaxops

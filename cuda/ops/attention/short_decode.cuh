@@ -23,8 +23,8 @@ struct ShortDecoding {
   int capacity, key_heads, group, key_dims, value_dims;
   int left;  // How far back the query sees.
   float unit_log2;
-  const float* covers =
-      nullptr;  // For each slot of a masked cache: NaN, or what replaces its score.
+  // For each slot of a masked cache: NaN, or what replaces its score.
+  const float* covers = nullptr;
 };
 
 // The unnormalized results of a query over kCount sets of keys.
@@ -117,9 +117,8 @@ class ShortWarp {
       } else {
 #pragma unroll 1
         for (int origin = first; origin <= last(); origin += stride) {
-          Tokens tokens = All(origin);
-          Step(query, origin, tokens, softmax, sums);
-          StoreNew(origin, tokens);
+          Step(query, origin, All(origin), softmax, sums);
+          if (origin <= length_ && length_ < origin + Job::kStepKeys) StoreNew();
         }
       }
     }
@@ -135,6 +134,7 @@ class ShortWarp {
     });
   }
 
+  // One warp calls this. Half of it copies the new key into the cache, and half the new value.
   __device__ void StoreNew() const {
     const int dim = Lane() % (kWarp / 2) * kPiece;
     const bool is_key = Lane() < kWarp / 2;
@@ -249,14 +249,6 @@ class ShortWarp {
                                 __byte_perm(word(2), word(3), halves)};
       MultiplyAdd<T>(sums.at + 4 * dim, weights.pairs, right);
     }
-  }
-
-  __device__ void StoreNew(int origin, Tokens& tokens) const {
-    if (origin + Job::kStepKeys <= length_) return;
-    ForEach(origin, tokens, [&](Words& words, T* cache, const T*, int dims, int at, int dim) {
-      if (at == length_ && dim < dims)
-        *reinterpret_cast<Words*>(cache + Stored(length_) * dims + dim) = words;
-    });
   }
 
   // Without a window, the first step is known before the row's length has arrived.

@@ -1,6 +1,8 @@
 // Parallel loops on the caller's thread pool.
 #pragma once
 
+#include <algorithm>
+
 #include "common/device.h"
 
 namespace jaxops {
@@ -22,9 +24,14 @@ void ForEach(const Cpu& cpu, int64_t count, Body body) {
   });
 }
 
-inline void Clear(const Cpu&, void* memory, int64_t bytes) { memset(memory, 0, bytes); }
+// An empty array may have a null address, which memset and memcpy do not allow.
+inline void Clear(const Cpu&, void* memory, int64_t bytes) {
+  std::fill_n(static_cast<char*>(memory), bytes, 0);
+}
 
-inline void Copy(const Cpu&, void* to, const void* from, int64_t bytes) { memcpy(to, from, bytes); }
+inline void Copy(const Cpu&, void* to, const void* from, int64_t bytes) {
+  std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
+}
 
 // A team shares one item's inner loop. On the CPU it is a single thread.
 struct CpuTeam {

@@ -153,6 +153,7 @@ const int32_t* CutIntoTiles(const Gpu& gpu, Ordering<T> ordering, int64_t tiles,
     ordering.rows = rows.Current();
     Launch(gpu, {tiles, kKeyThreads}, SpanKeysKernel<T>, ordering, span_bits, coordinate_bits,
            scratch.keys.Current());
+    cudaGetLastError();  // CUB would report any earlier failure on this thread as its own.
     Check(cub::DeviceRadixSort::SortPairs(scratch.cub, scratch.cub_bytes, scratch.keys, rows, count,
                                           0, coordinate_bits + number_bits, gpu.stream));
   }

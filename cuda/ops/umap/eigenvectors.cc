@@ -68,9 +68,10 @@ struct StretchSum {
     const int slot = first_slot + item % slots;
     const int64_t first = item / slots * kStretch, end = Min(first + kStretch, s.vertices);
     const bool one_component = s.labels[first] == s.labels[end - 1];
-    int64_t sum = 0;
+    uint64_t sum = 0;  // Weights far above 1 make it wrap round.
     for (int64_t v = first + team.rank(); v < end; v += Team::kSize) {
-      const int64_t units = term(v, slot) * per_unit;
+      const double scaled = term(v, slot) * per_unit;
+      const int64_t units = std::abs(scaled) < 0x1p63 ? static_cast<int64_t>(scaled) : 0;
       if (!one_component) AtomicAdd(s.at(v, slot), units);
       sum += units;
     }

@@ -22,6 +22,7 @@ inline constexpr FloatType kTypeOf = !kIsNarrow<T> ? FloatType::kFloat
                                                    : FloatType::kBFloat;
 
 __device__ inline float Infinity() { return __int_as_float(0x7f800000); }
+__device__ inline float NotANumber() { return __int_as_float(-1); }
 
 __device__ inline float Widen(float x) { return x; }
 __device__ inline float Widen(Bf16 x) { return __uint_as_float(static_cast<uint32_t>(x) << 16); }

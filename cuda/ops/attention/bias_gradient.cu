@@ -103,11 +103,10 @@ template <class T>
 using Slab = Rows<T, 256 / sizeof(T)>;
 
 template <class T>
-__global__ __launch_bounds__(kPortableThreads,
-                             3) void BiasGradientKernel(const __grid_constant__ AttentionPass pass,
-                                                        const __grid_constant__ Gradients gradients,
-                                                        const __grid_constant__ BiasPlan plan,
-                                                        float* partial) {
+__global__ void __launch_bounds__(kPortableThreads, 3)
+    BiasGradientKernel(const __grid_constant__ AttentionPass pass,
+                       const __grid_constant__ Gradients gradients,
+                       const __grid_constant__ BiasPlan plan, float* partial) {
   const Problem& problem = pass.problem;
   const int warp_index = threadIdx.x / kWarp, widest = WidestHead(problem);
   const auto tile = [](int i) { return Slab<T>{AlignedShared()}.From(i * kCell); };

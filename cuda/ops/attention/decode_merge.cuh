@@ -57,7 +57,7 @@ class PartMerge {
     T* out = reinterpret_cast<T*>(results.out.data) + int64_t{query_} * results.out.dims;
 #pragma unroll
     for (int i = 0; i < kDims; ++i) {
-      const float result = is_lost_ ? __int_as_float(-1) : ScaleOrClear(dims[i], inverse);
+      const float result = is_lost_ ? NotANumber() : ScaleOrClear(dims[i], inverse);
       if (dim_ + i < results.out.dims) out[dim_ + i] = RoundTo<T>(result);
     }
     if (dim_ == 0) sum.total.Store(results, query_, job_.scoring);

@@ -115,8 +115,8 @@ class PartAttention {
 
   // The first 16 lanes find a step's keys, and the others its values.
   struct Source {
-    const char *stored,
-        *fresh;  // This head in the row's or the pool's first slot, and in the first new token.
+    // This head in the row's or the pool's first slot, and in the first new token.
+    const char *stored, *fresh;
     int64_t stride;
     const int32_t* pages;
   };

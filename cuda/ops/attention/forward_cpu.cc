@@ -1,9 +1,9 @@
 // The forward pass on the CPU. attention.h names the extents, and tiles_cpu.h has the layout.
 //
 // A task owns a tile of queries. It walks over the tiles of keys in their band, and keeps a running
-// softmax. Where a row has few tiles, the keys are cut into parts for separate
-// tasks, whose results are merged in order. The cut depends on the row alone, so neither the number
-// of threads nor the rest of the batch changes a result.
+// softmax. Where a row has few tiles, the keys are cut into parts for separate tasks, whose results
+// are merged in order. The cut depends on the row alone, so neither the number of threads nor the
+// rest of the batch changes a result.
 #include <optional>
 #include <vector>
 

@@ -20,8 +20,8 @@ struct StreamShape {
   int own_tiles;  // Of an item. A step has two tiles.
   int step;
   int own_stages, first_stages, second_stages;
-  int slices =
-      1;  // So many groups own the same positions, and divide the dimensions of their sums.
+  // So many groups own the same positions, and divide the dimensions of their sums.
+  int slices = 1;
   bool reads_pages = false;
 
   JAXOPS_HD constexpr int own_rows() const { return groups / slices * kGroupRows; }

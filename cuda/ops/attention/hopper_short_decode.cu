@@ -20,10 +20,9 @@ constexpr int kMostParts = 8, kMostDims = 128, kMostBlocks = 128;
 JAXOPS_HD constexpr int Warps(int dims) { return 1024 / dims; }
 
 template <class T, int kDims>
-__global__ __launch_bounds__(Warps(kDims) * kWarp,
-                             1) void ShortDecodeKernel(const __grid_constant__ ShortDecoding<T> job,
-                                                       T* out, int part_bits,
-                                                       SmallDivider by_heads) {
+__global__ void __launch_bounds__(Warps(kDims) * kWarp, 1)
+    ShortDecodeKernel(const __grid_constant__ ShortDecoding<T> job, T* out, int part_bits,
+                      SmallDivider by_heads) {
   constexpr int kWarps = Warps(kDims), kQueriesAtOnce = kWarps * kWarp / kDims;
   static_assert(Limits::kMostGroup == kMostParts);
   __shared__ PartialResults<kWarps, kDims> of_warps[Limits::kMostGroup];

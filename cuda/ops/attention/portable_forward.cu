@@ -9,13 +9,13 @@ template <class T, int kDims>
 using Stream = PortableStream<T, kDims, 1, false>;
 
 template <class T, int kDims>
-__global__ __launch_bounds__(
-    kPortableThreads,
-    kDims * sizeof(T) <= 128
-        ? 3
-        : 2) void PortableForwardKernel(const __grid_constant__ AttentionPass pass,
-                                        const __grid_constant__ ItemOrder order,
-                                        const __grid_constant__ ForwardResults results) {
+constexpr int kResidentBlocks = kDims * sizeof(T) <= 128 ? 3 : 2;
+
+template <class T, int kDims>
+__global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
+    PortableForwardKernel(const __grid_constant__ AttentionPass pass,
+                          const __grid_constant__ ItemOrder order,
+                          const __grid_constant__ ForwardResults results) {
   const Problem& problem = pass.problem;
   const Item item = order.Locate(problem, blockIdx.x);
   const WarpItem<T, false> warp(pass, item, threadIdx.x / kWarp);

@@ -123,7 +123,7 @@ class ShortWarp {
       }
     }
     Total total = softmax.total(0);
-    if (is_new_ && !fits()) total.sum = __int_as_float(-1);
+    if (is_new_ && !fits()) total.sum = NotANumber();
     if (member >= job_.group) return;
     if (Lane() % kQuad == 0) results[member].totals[place] = total;
     sums.ForEach([&](float sum, int side, int column) {

@@ -8,8 +8,7 @@ namespace jaxops {
 struct Step {
   int head;  // A query head.
   int begin;
-  int origin;  // Of the fragment's columns. It lies before `begin` where a tile has been moved
-               // back.
+  int origin;  // Of the fragment's columns. Before `begin` if the tile has been moved back.
   bool hides;  // Whether any of its pairs may be hidden.
 };
 

@@ -2,7 +2,6 @@
 // them from here, so that equal rows get equal scales. The whole warp must make each call.
 #pragma once
 
-#include "ops/distances/distances.h"
 #include "ops/distances/packets.cuh"
 
 namespace jaxops {

@@ -42,13 +42,13 @@ __global__ void __launch_bounds__(TileProduct::kThreads, 2)
     for (int i = 0; i < Products::kFragments; ++i) {
       queue.Test(products.fragments[i], rows[i], limits, t, Products::first_row(i), first_column);
     }
-    queue.DrainFrom<2>(2 * kWarp);
+    queue.DrainFrom(2 * kWarp);
   };
   TileProduct::Run(
       shared.ring, filter.queries.at(first_query, 0),
       [&](int t) { return filter.data.at(run.meetings[t].data_tile * kTileRows, 0); }, run.count,
       filter.data.depth, test);
-  queue.DrainFrom<2>(1);
+  queue.DrainFrom(1);
 }
 
 // A block owns a tile of rows.

@@ -6,7 +6,6 @@
 // Nothing here knows the metric. docs/exact-knn.md derives the bounds.
 #pragma once
 
-#include "common/atomics.h"
 #include "ops/knn/plan.h"
 #include "ops/knn/pruning.h"
 

@@ -1,3 +1,5 @@
+// Lays out the filter's scratch, and runs its steps: choose a frame, round the rows, group them if
+// that pays, filter and tighten round by round, and re-rank.
 #include "ops/knn/filtered.h"
 
 #include "common/driver.h"

@@ -3,7 +3,6 @@
 #include "ops/knn/groups.h"
 
 #include "common/driver.h"
-#include "ops/knn/bounds.h"
 
 namespace jaxops {
 namespace {

@@ -70,9 +70,8 @@ class HitQueue {
   }
 
   // Between tiles, registers are free for a wider drain.
-  template <int kDepth>
   __device__ void DrainFrom(int least) {
-    while (count_ >= least) Drain<kDepth>();
+    while (count_ >= least) Drain<2>();
   }
 
  private:

@@ -34,7 +34,7 @@ struct Block {
       if (kBlocks == 1 || Tile(turn) < count) {
         queue.Test(scores, rows, queries, Tile(turn), Product::FirstRow(half), 0);
       }
-      if (half == 1) queue.DrainFrom<2>(turn < last ? 2 * kWarp : 1);
+      if (half == 1) queue.DrainFrom(turn < last ? 2 * kWarp : 1);
     };
     product.Multiply(last + 1, filter.data.depth, test);
   }

@@ -1,6 +1,7 @@
 // The last step of the filter: order a query's candidates by their exact distances.
 #pragma once
 
+#include "common/atomics.h"
 #include "ops/knn/filter.h"
 
 namespace jaxops {

@@ -4,7 +4,7 @@
 // RerankKernel: a warp owns a query, and keeps its list in shared memory.
 #include <cuda_fp16.h>
 
-#include "common/packs.cuh"
+#include "common/launch.cuh"
 #include "ops/distances/pair.cuh"
 #include "ops/knn/bounds.h"
 #include "ops/knn/rerank.h"

@@ -2,7 +2,7 @@
 // and the smallest is the best. Every lane of the warp must make every call.
 #pragma once
 
-#include "common/launch.cuh"
+#include "common/warp.cuh"
 
 namespace jaxops {
 

@@ -108,7 +108,8 @@ class BestRows {
     if (size_ == capacity_) worst_ = sorted_[capacity_ - 1];
   }
 
-  Rank<T>*const waiting_, *const sorted_;
+  Rank<T>* const waiting_;
+  Rank<T>* const sorted_;
   const int capacity_;
   int size_ = 0, count_ = 0;  // Of the sorted, and of the waiting.
   Rank<T> worst_ = Rank<T>::None();

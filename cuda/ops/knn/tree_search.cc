@@ -1,3 +1,5 @@
+// Builds a tree: lists the rows, orders them, and fills the leaves and then the boxes, level by
+// level with a thread for each coordinate of a box. Then the queries walk it.
 #include "ops/knn/tree_search.h"
 
 #include "common/driver.h"

@@ -68,8 +68,7 @@ template <class T, class C>
 struct Walk {
   Search<T> search;
   Tree<C> tree;
-  bool in_tree_order;  // Whether the queries are the tree's rows, and take their turns as it has
-                       // them.
+  bool in_tree_order;  // Whether the queries are the tree's rows, taken in its order.
   // Where the data takes several trees, the best rows so far go from each to the next.
   bool resumes, finishes;
   Rank<T>* carried;  // (batch, queries, wanted)

@@ -9,6 +9,7 @@ namespace jaxops {
 void Compact(const Cpu&, const MaskedSelect&, Arena scratch);
 void Compact(const Gpu&, const MaskedSelect&, Arena scratch);
 
+// With kPlaces there is no x, and an entry is its own column.
 template <class T, bool kPlaces>
 struct Compaction {
   explicit Compaction(const MaskedSelect& op)

@@ -1,3 +1,5 @@
+// Counts whole rows, or columns. Few columns are folded first, and their partial sums are then
+// added kDepth at a time until one row is left.
 #include "ops/masks/count.h"
 
 #include <utility>

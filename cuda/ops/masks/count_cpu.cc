@@ -1,3 +1,5 @@
+// Rows are counted from the ranks of tiles_cpu.h. For columns, a task owns up to 1,024 neighbouring
+// ones of a slab, and adds up their flags row by row.
 #include "common/atomics.h"
 #include "ops/masks/count.h"
 #include "ops/masks/tiles_cpu.h"
@@ -23,25 +25,24 @@ void CountRows(const Cpu& cpu, const Broadcast& mask, int64_t length, const Arra
 void CountColumns(const Cpu& cpu, const Broadcast& mask, Columns shape, Indices sums) {
   constexpr int kOwned = 1024;
   const int64_t groups = CeilDiv(shape.width(), kOwned);
-  ParallelFor(cpu, shape.slabs * groups, GrainFor(shape.slab_size() / groups),
-              [&](int64_t begin, int64_t end) {
-                uint8_t flags[kOwned];
-                int64_t counts[kOwned];
-                for (int64_t task = begin; task < end; ++task) {
-                  const int64_t slab = task / groups, column = task % groups * kOwned;
-                  const int owned = Min<int64_t>(shape.width() - column, kOwned);
-                  std::fill_n(counts, owned, 0);
-                  for (int64_t i = column; i < shape.slab_size(); i += shape.width()) {
-                    const int count = Min<int64_t>(shape.slab_size() - i, owned);
-                    ExpandFlags(mask, slab * shape.slab_size() + i, count, flags);
-                    WithSimd([&](auto) {
-                      for (int j = 0; j < count; ++j) counts[j] += flags[j];
-                    });
-                  }
-                  for (int j = 0; j < owned; ++j)
-                    sums.set(slab * shape.width() + column + j, counts[j]);
-                }
-              });
+  const int64_t grain = GrainFor(shape.slab_size() / groups);
+  ParallelFor(cpu, shape.slabs * groups, grain, [&](int64_t begin, int64_t end) {
+    uint8_t flags[kOwned];
+    int64_t counts[kOwned];
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t slab = task / groups, column = task % groups * kOwned;
+      const int owned = Min<int64_t>(shape.width() - column, kOwned);
+      std::fill_n(counts, owned, 0);
+      for (int64_t i = column; i < shape.slab_size(); i += shape.width()) {
+        const int count = Min<int64_t>(shape.slab_size() - i, owned);
+        ExpandFlags(mask, slab * shape.slab_size() + i, count, flags);
+        WithSimd([&](auto) {
+          for (int j = 0; j < count; ++j) counts[j] += flags[j];
+        });
+      }
+      for (int j = 0; j < owned; ++j) sums.set(slab * shape.width() + column + j, counts[j]);
+    }
+  });
 }
 
 }  // namespace jaxops

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/atomics.h"
-#include "common/launch.cuh"
+#include "common/warp.cuh"
 
 namespace jaxops {
 

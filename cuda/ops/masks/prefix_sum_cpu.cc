@@ -1,3 +1,4 @@
+// After tiles_cpu.h has ranked a tile, its thread writes eight ranks at a time from a table.
 #include "ops/masks/octets_cpu.h"
 #include "ops/masks/prefix_sum.h"
 #include "ops/masks/tiles_cpu.h"

@@ -1,3 +1,5 @@
+// Copies dst unless the result is its buffer, and then the spans. A thread owns a range of
+// elements.
 #include <algorithm>
 
 #include "common/threads.h"

@@ -10,11 +10,10 @@ constexpr int kThreads = 256, kPacks = 4;
 
 // `sharers` threads copy each slice, and take its packs by turns.
 template <class T>
-__global__ __launch_bounds__(kThreads,
-                             6) void TakeWholePacksKernel(const T* x, T* taken, int64_t threads,
-                                                          Divider sharers,
-                                                          const __grid_constant__ Slots slots,
-                                                          const __grid_constant__ Broadcast fill) {
+__global__ void __launch_bounds__(kThreads, 6)
+    TakeWholePacksKernel(const T* x, T* taken, int64_t threads, Divider sharers,
+                         const __grid_constant__ Slots slots,
+                         const __grid_constant__ Broadcast fill) {
   if (GlobalThread() >= threads) return;
   constexpr int kSize = Pack<T>::kSize;
   const auto [slot, sharer] = sharers.Divide(GlobalThread());

@@ -1,3 +1,4 @@
+// A thread owns a range of the result's elements, and copies or fills it slot by slot.
 #include "common/simd.h"
 #include "common/threads.h"
 #include "ops/slices/take.h"

@@ -1,7 +1,7 @@
 // An entry is a key above a slot, so entries are distinct and one comparison orders by both.
 #pragma once
 
-#include "common/launch.cuh"
+#include "common/portable.h"
 
 namespace jaxops::selection {
 

@@ -33,9 +33,9 @@ class Reader {
     asm("" : "+l"(row_.elements));
     __builtin_assume(__isGlobal(row_.elements));
     if constexpr (HasExceptions<Row>) {
-      Exceptions<Key>& but = row_.exceptions;
-      but.column = Opaque(Clamp<int64_t>(but.column - first + begin_, -1, end_));
-      if (but.mask) but.mask += first - begin_;
+      Exceptions<Key>& exceptions = row_.exceptions;
+      exceptions.column = Opaque(Clamp<int64_t>(exceptions.column - first + begin_, -1, end_));
+      if (exceptions.mask) exceptions.mask += first - begin_;
     }
   }
 
@@ -102,20 +102,20 @@ class Reader {
   // Returns `inside` without the keys that must become the largest.
   __device__ uint32_t ApplyExceptions(int slot, int stride, uint32_t inside,
                                       Key (&keys)[kKeys]) const {
-    const Exceptions<Key>& but = row_.exceptions;
-    const unsigned offset = but.column - slot;
+    const Exceptions<Key>& exceptions = row_.exceptions;
+    const unsigned offset = exceptions.column - slot;
     if (offset < kPacks * stride && (offset & (stride - 1)) < kPack) {
 #pragma unroll
       for (int i = 0; i < kKeys; ++i) {
-        if (offset == Offset(i, stride) && keys[i] < but.limit) keys[i] = but.key;
+        if (offset == Offset(i, stride) && keys[i] < exceptions.limit) keys[i] = exceptions.key;
       }
     }
-    if (but.all_last) return 0;
-    if (!but.mask) return inside;
+    if (exceptions.all_last) return 0;
+    if (!exceptions.mask) return inside;
     uint32_t ranked = 0;
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
-      const uint8_t* pack = but.mask + (slot + i / kPack * stride);
+      const uint8_t* pack = exceptions.mask + (slot + i / kPack * stride);
       const uint8_t byte = inside >> i & 1 ? pack[i % kPack] : 0;
       ranked |= uint32_t{byte != 0} << i;
     }

@@ -37,10 +37,10 @@ template <class Row>
 JAXOPS_HD auto KeyAt(const Row& row, int64_t column) {
   const auto key = row.key(row.elements[column]);
   if constexpr (HasExceptions<Row>) {
-    const auto& but = row.exceptions;
-    const bool last = but.all_last | (but.mask && but.mask[column] == 0);
-    const bool singled = (column == but.column) & (key < but.limit);
-    return last ? kLargest<std::remove_const_t<decltype(key)>> : singled ? but.key : key;
+    const auto& exceptions = row.exceptions;
+    const bool last = exceptions.all_last | (exceptions.mask && exceptions.mask[column] == 0);
+    const bool singled = (column == exceptions.column) & (key < exceptions.limit);
+    return last ? kLargest<std::remove_const_t<decltype(key)>> : singled ? exceptions.key : key;
   } else {
     return key;
   }

@@ -25,9 +25,7 @@ class Tournament {
   };
 
   // The keys that a warp needs room for.
-  __host__ __device__ static int Size(int keys_per_lane) {
-    return (keys_per_lane + kGroup) * kWarp;
-  }
+  JAXOPS_HD static int Size(int keys_per_lane) { return (keys_per_lane + kGroup) * kWarp; }
 
   __device__ explicit Tournament(Key* of_warp) : own_(of_warp + Lane() * kPiece) {
     Key none[kGroup];

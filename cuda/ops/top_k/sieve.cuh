@@ -46,7 +46,7 @@ struct Sieve {
         bins(scratch.take<unsigned long long>(rows * plan.kBins)),
         shares(scratch.take<Share>(rows * plan.stretches)) {}
 
-  __host__ __device__ int64_t blocks_per_row() const { return CeilDiv(plan.stretches, kWarps); }
+  JAXOPS_HD int64_t blocks_per_row() const { return CeilDiv(plan.stretches, kWarps); }
 };
 
 // A bit for each key of a batch that lies below a range, and for each in it.

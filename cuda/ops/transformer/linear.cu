@@ -35,9 +35,8 @@ struct Products {
 };
 
 template <class Thin, int kWarps, int kResident, class T, class Stored>
-__global__ __launch_bounds__(kWarps* kWarp,
-                             kResident) void ThinKernel(const Products<T, Stored> products,
-                                                        unsigned tiles) {
+__global__ void __launch_bounds__(kWarps* kWarp, kResident)
+    ThinKernel(const Products<T, Stored> products, unsigned tiles) {
   Product<T, Stored> product = products.first;
   unsigned tile = blockIdx.x;
   // Most calls are one product, whose loads should not wait for this.
@@ -46,9 +45,8 @@ __global__ __launch_bounds__(kWarps* kWarp,
 }
 
 template <class T, class Stored>
-__global__ __launch_bounds__(TiledProduct<T, Stored>::kThreads,
-                             2) void TiledKernel(const Products<T, Stored> products, unsigned down,
-                                                 unsigned across) {
+__global__ void __launch_bounds__(TiledProduct<T, Stored>::kThreads, 2)
+    TiledKernel(const Products<T, Stored> products, unsigned down, unsigned across) {
   using Tiled = TiledProduct<T, Stored>;
   const int64_t row = blockIdx.x / across % down, column = blockIdx.x % across;
   Tiled{products[blockIdx.x / across / down], row * Tiled::kRows, column * Tiled::kColumns}.Run(
@@ -66,14 +64,14 @@ void LaunchThin(const Gpu& gpu, const Products<T, Stored>& products) {
          ThinKernel<Thin, kWarps, kResident, T, Stored>, products, static_cast<unsigned>(tiles));
 }
 
-// The fewer the rows, the more quads can share a column. float32 is slower that way.
-// As TILES in jaxops/_transformer/dense.py. A tile that has too few rows gives way to the usual
-// one.
+// Tiles 1 to 4 have room for 1, 2, 8 and 16 rows, as TILES in jaxops/_transformer/dense.py. One
+// that is wanted but too small gives way to the usual one.
 int64_t ChooseTile(int64_t rows, int64_t depth, int64_t wanted) {
   const int64_t least = rows > 8 ? 4 : rows > 2 ? 3 : rows;
   return wanted >= least ? wanted : Max<int64_t>(least, depth < 4096 ? 2 : 1);
 }
 
+// The fewer the rows, the more quads can share a column. float32 is slower that way.
 template <class T, class Stored>
 void ChooseThin(const Gpu& gpu, const Products<T, Stored>& products, int64_t wanted_tile) {
   const Product<T, Stored>& product = products.first;

@@ -85,8 +85,8 @@ struct Job {
 };
 
 template <class T, class S, int kSize, bool kRagged = false>
-__global__ __launch_bounds__(ResidentThreads(kSize),
-                             1) void NormBackwardKernel(const Job<T, S> job, const Roster roster) {
+__global__ void __launch_bounds__(ResidentThreads(kSize), 1)
+    NormBackwardKernel(const Job<T, S> job, const Roster roster) {
   ReleaseNextKernel();
   __shared__ RowTeam::Memory shared;
   RowTeam team(roster.teams.size, shared);

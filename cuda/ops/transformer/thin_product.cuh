@@ -27,7 +27,6 @@ inline constexpr int64_t kMostThinExtent = 1 << 30;
 template <bool kFetchesAhead>
 __device__ Vector<uint32_t, 4> LoadOnce(const void* from) {
   Vector<uint32_t, 4> words;
-
 #define JAXOPS_LOAD(size)                                                                   \
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint" size                           \
                ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"                                        \

@@ -105,8 +105,10 @@ struct RenumberRow {
     if (team.rank() == 0) degrees[v] = degree;
     const double scale = degree > 0 ? 1 / degree : 0;
     for (int64_t i = team.rank(); i < size; i += Team::kSize) {
-      transitions[ordered_offsets[v] + i] = {ranks[graph.tails[begin + i]],
-                                             T(graph.weights[begin + i] * scale)};
+      umap::Transition<T>& to = transitions[ordered_offsets[v] + i];
+      if (sizeof(T) == 8) memset(&to, 0, sizeof to);  // The walk loads the padding too.
+      to.tail = ranks[graph.tails[begin + i]];
+      to.probability = graph.weights[begin + i] * scale;
     }
   }
 };

@@ -17,7 +17,7 @@ BATCH = 64
 
 def _compiled(races: list[race.Race]) -> Iterator[race.Compiled]:
     """Nothing compiles while the caller times."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for start in range(0, len(races), BATCH):
             yield from list(pool.map(race.compiled, races[start : start + BATCH]))
 

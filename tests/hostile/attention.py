@@ -118,7 +118,9 @@ def expect(operands, seen, **options):
         share = float(jnp.finfo(dtype).eps) / 2 + float(wide.eps) * score
         # The sizes count each term at least four times.
         bounds |= {x: bounds[x] + share * sizes[x] / 4 for x in few if x != "residual"}
-    least = float(jnp.finfo(dtype).smallest_subnormal) / 2 + float(np.finfo(np.float32).tiny)
+    # Each term of a sum may be flushed to zero.
+    least = seen.shape[1] * max(seen.shape[2:]) * float(np.finfo(np.float32).tiny)
+    least += float(jnp.finfo(dtype).smallest_subnormal) / 2
     return {name: (x.value, bounds[name] + least) for name, x in expected.items()}
 
 

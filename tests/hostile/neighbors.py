@@ -55,13 +55,13 @@ def top_k(draw):
     return Problem(jo.top_k, {"x": lambda _: _ranked(draw, shape, dtype)}, options, judge)
 
 
-def points(draw, rows, dims, dtype, kinds=hard_data.ALL):
+def points(draw, rows, dims, dtype):
     if not is_float(dtype):
         return draw.integers((rows, dims), dtype, 0, draw.pick([1, 255]))
     if draw.chance(0.2):
         return draw.floats((rows, dims), dtype, 0.5)
     # Some kinds need whole groups of rows.
-    x = draw.pick(kinds)(draw.rng, rows + 40 - rows % 40, max(dims, 1))[:rows, :dims]
+    x = draw.pick(hard_data.ALL)(draw.rng, rows + 40 - rows % 40, max(dims, 1))[:rows, :dims]
     return draw.spoiled(x.astype(dtype), 0.15)
 
 
@@ -175,9 +175,15 @@ def _assert_nearest(distances, indices, low, high, own):
     assert_none(missed, "nearer rows were missed", at_most=high, last=distances[:, -1:])
 
 
-def _search_shape(draw):
-    """The rows, queries, dimensions and k, aimed at one of the methods."""
-    method = draw.pick(["any"] * 8 + ["tree", "filter"] * 5 + ["long"] * 3 + ["pruned"])
+def _clusters(draw, rows, dims, dtype):
+    """Only these are pruned. Many extreme rows would leave billions of pairs to the scan."""
+    x = hard_data.clustered(draw.rng, rows, dims).astype(dtype)
+    x[:40] = points(draw, 40, dims, dtype)
+    return draw.rng.permutation(x)
+
+
+def _search_shape(draw, method):
+    """The rows, queries, dimensions and k that lead to this method."""
     most = 100_000 if draw.on_gpu else 3000
     if method == "tree":
         rows = max(draw.extent(most) for _ in range(4))
@@ -188,7 +194,7 @@ def _search_shape(draw):
         return rows, 47 + draw.extent(most // 20), draw.extent(draw.pick([70, 300]), 17), k
     if method == "long":
         return draw.between(most, 10 * most), draw.extent(50), draw.extent(40), draw.extent(1100)
-    if method == "pruned" and not draw.batch:
+    if method == "pruned":
         rows = draw.between(0, 3000) + (180_000 if draw.on_gpu else 65_536)
         return rows, rows, draw.between(17, 24), draw.extent(21, 1)
     rows, queries, dims = draw.extents(draw.room(3_000_000), 5000, 2000, 1100)
@@ -196,13 +202,14 @@ def _search_shape(draw):
 
 
 def knn(draw):
-    rows, count, dims, k = _search_shape(draw)
+    methods = ["any"] * 8 + ["tree", "filter"] * 5 + ["long"] * 3 + ["pruned"] * (not draw.batch)
+    method = draw.pick(methods)
+    rows, count, dims, k = _search_shape(draw, method)
     dtype, metric = draw.dtype(POINTS), draw.pick([*oracles.METRICS, "euclidean", "precomputed"])
-    kinds, is_long = hard_data.ALL, rows > (30_000 if draw.on_gpu else 3000)
-    has_queries = draw.chance(0.5) or (is_long and dims > 5 and count != rows)
-    if min(rows, count) > 60_000 and dims > 5:
-        # Only clusters are pruned, and a scan of all pairs would take too long.
-        kinds, metric = [hard_data.clustered], draw.pick(oracles.METRICS[:3])
+    make, has_queries = points, draw.chance(0.5) or method == "long"
+    if method == "pruned":
+        make, has_queries = _clusters, False
+        dtype, metric = draw.dtype(["float32", "float64"]), draw.pick(oracles.METRICS[:3])
     if metric == "precomputed":
         rows = min(rows, 1_000_000 // max(count, 1) if has_queries else 1000)
     count = count if has_queries else rows
@@ -211,7 +218,7 @@ def knn(draw):
         operands = {"data": lambda _: distance_matrix(draw, (count, rows), dtype)}
         include_self |= has_queries
     else:
-        operands = {"data": lambda _: points(draw, rows, dims, dtype, kinds)}
+        operands = {"data": lambda _: make(draw, rows, dims, dtype)}
         if has_queries:
             operands["queries"] = lambda drawn: queries_near(draw, drawn["data"], count)
     if draw.chance(0.4):

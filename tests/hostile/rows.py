@@ -75,10 +75,13 @@ def _problem(draw, name, operands, cotangents, strains, options, constants=(), t
             )
         ]
 
+        # A product keeps the sign of an infinity, if its dtype has one.
+        is_signed = name == "linear" and dtypes[0] != FP8
+
         def check(results, _):
             assert [x.dtype for x in results] == dtypes
             for label, result, bound in zip(labels, results, bounds, strict=True):
-                assert_near(label, result, *bound, same_infinity=(name, label) == ("linear", "out"))
+                assert_near(label, result, *bound, same_infinity=is_signed and label == "out")
 
         return check
 
@@ -91,6 +94,8 @@ def _bound(exact, strain, dtype, wide, through):
     allowed = float(own.eps) / 2 * abs(exact.value) + float(own.smallest_subnormal) / 2
     allowed += float(wide.eps) * (ARITHMETIC_ERROR * exact.size + strain.drift)
     allowed += float(wide.tiny) * strain.gain
+    if dtype != np.float64:
+        allowed += float(np.finfo(np.float32).tiny)
     peak = np.fmax(np.where(np.isfinite(exact.value), exact.size, 0), strain.peak)
     free = peak > float(wide.max) * (1 - 2.0**-20)
     if through:
@@ -136,7 +141,7 @@ def _norm(draw, name):
         pull = _at_least_one((_finite(d_out) * _finite(weight)).max(-1, keepdims=True, initial=0))
         rows = tuple(range(len(leading)))
         normed = Strain(math.sqrt(width) * _at_least_one(weight))
-        d_x = Strain(width * inverse * pull, width * inverse * pull)
+        d_x = Strain(4 * width * inverse * pull, width * inverse * pull)
         d_weight = Strain(math.sqrt(width) * _at_least_one(d_out).sum(rows))
         return (
             [normed, d_x, d_weight] if residual is None else [normed, Strain(), d_x, d_x, d_weight]

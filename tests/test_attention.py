@@ -334,3 +334,20 @@ def test_gradients_repeat_bit_for_bit(variant, plain):
     first, *others = (run_attention("native", operands, **options) for _ in range(3))
     for other in others:
         assert_same_bits(other, first)
+
+
+@on_kernels_and_reference
+def test_a_nan_query_is_not_taken_for_one_that_sees_no_key(variant):
+    operands = random_operands(Shape(1, 16, 4000, 1, 1), variant.dtype)
+    operands["query"][0, 3, 0, 5] = np.nan
+    results = run_attention(variant.implementation, operands)
+    assert np.isnan(results["out"][0, 3]).all()
+    assert np.isnan(results["residual"][0, 3]).all()
+
+
+@on(*CPU_FLOAT32)
+def test_a_bias_hides_keys_from_a_query_that_is_not_finite(variant):
+    operands = with_bias(Shape(1, 16, 40, 1, 1), variant.dtype)
+    operands["query"][0, 3, 0, 5], operands["query"][0, 4, 0, 5] = np.inf, np.nan
+    operands["bias"][:, :, 3:5] = -np.inf
+    assert not run_attention(variant.implementation, operands)["out"][0, 3:5].any()

@@ -92,3 +92,10 @@ def test_a_batch_of_graphs_is_not_one_matrix():
     graphs = jax.vmap(lambda x: jo.fuzzy_graph(jo.knn(x, 3)))(POINTS.reshape(2, 100, 5))
     with pytest.raises(ValueError, match=r"batch of graphs, of shape \(2,\)"):
         graphs.to_scipy()
+
+
+def test_the_largest_distances(device, implementation):
+    indices = (np.arange(9)[:, None] + [1, 2]) % 9
+    distances = np.tile(np.float32([1, np.finfo(np.float32).max]), (9, 1))
+    result = dense(jo.Neighbors(distances, indices), implementation=implementation)
+    assert_close(result, oracles.fuzzy_graph(distances, indices), 1e-5)

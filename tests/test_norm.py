@@ -189,3 +189,9 @@ def test_vmap(axes, width, device, implementation):
     checks.check_mapped("add_rms_norm", implementation, [x, residual, weight], axes)
     if axes[::2] != (None, None):
         checks.check_mapped("rms_norm", implementation, [x, weight], axes[::2])
+
+
+def test_the_gradient_of_a_huge_row_with_a_huge_cotangent():
+    x, d_out = np.float32([[3e38, -2e38, 1e38]]), np.float32([[1e31, 2e31, -1e31]])
+    results = checks.both_passes(checks.op("rms_norm", "xla"), [x], [d_out])
+    checks.assert_as_oracle("rms_norm", results, [x], [d_out])

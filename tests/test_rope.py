@@ -147,3 +147,9 @@ def test_vmap(axes, device, implementation):
     batch = normal((3, 5, 2, 16), "float32"), places(3, 5), rates(24).reshape(3, 8)
     arrays = [x if axis == 0 else x[0] for x, axis in zip(batch, axes, strict=True)]
     checks.check_mapped("rope", implementation, arrays, axes)
+
+
+def test_the_largest_factors_of_an_angle(device, implementation):
+    x, largest = normal((1, 1, 2), "float32"), float(np.finfo(np.float32).max)
+    for position, frequency in [(0, largest), (-largest, 0)]:
+        check_values("rope", implementation, x, np.float32([position]), np.float32([frequency]))

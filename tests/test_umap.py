@@ -244,3 +244,9 @@ def test_min_dist_loosens_the_packing(device):
         return np.median(np.sort(cdist(embedding, embedding))[:, 1])
 
     assert spacing(0.8) > 2 * spacing(0.01)
+
+
+def test_a_start_that_spans_the_whole_range(device):
+    init = np.float32(3e38) * np.linspace([-1, 1], [1, -1], len(FEW), dtype=np.float32)
+    start = jo.umap(FEW, KEY, init=init, n_epochs=0)
+    assert_close(start, np.linspace([0, 10], [10, 0], len(FEW)), 1e-5)

@@ -77,6 +77,9 @@ def _visible(inputs: Inputs, left: int, right: int) -> Array:
     key = positions(inputs.key.shape[1])[:, None, None, :]
     offset = jnp.int32(0) if inputs.query_offset is None else _per_row(inputs.query_offset)
     visible = jnp.asarray(True) if inputs.mask is None else inputs.mask
+    if inputs.bias is not None:
+        # Added to a score of NaN or inf, it would hide nothing.
+        visible &= ~jnp.isneginf(inputs.bias)
     if inputs.query_lengths is not None:
         visible &= query < _per_row(inputs.query_lengths)
     if inputs.key_lengths is not None:
@@ -94,7 +97,8 @@ def _visible(inputs: Inputs, left: int, right: int) -> Array:
 def _softmax(scores: Array) -> tuple[Array, Array]:
     """The weights and the log-sum-exp. Where all scores are -inf, they are zeros and -inf."""
     top = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    blind = jnp.isneginf(top)
-    weights = jnp.exp(scores - jnp.where(blind, 0, top))
-    total = jnp.where(blind, 1, weights.sum(-1, keepdims=True))
+    weights = jnp.exp(scores - jnp.where(jnp.isneginf(top), 0, top))
+    # On a CPU, XLA's max may skip a NaN. Only the sum tells a row of them from an empty one.
+    total = weights.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
     return weights / total, (top + jnp.log(total))[..., 0]

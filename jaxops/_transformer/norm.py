@@ -104,7 +104,7 @@ def _add(x: Array, residual: Array) -> Array:
 def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) -> Array:
     x = x.astype(wide_dtype(x.dtype))
     # Any scale gives the same result, and this one keeps the squares within range.
-    limit = float(jnp.finfo(x.dtype).max) ** 0.75
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp - 8)
     peak = jnp.max(jnp.abs(lax.stop_gradient(x)), -1, keepdims=True, initial=math.sqrt(eps))
     peak = jnp.clip(peak, 1 / limit, limit)
     x *= 1 / peak

@@ -114,7 +114,8 @@ def _leading_bits(x: Array, count: int) -> Array:
 
 def _halves(x: Array) -> tuple[Array, Array]:
     """Twelve bits each, so that a product of two is exact."""
-    high = _leading_bits(x, 12)
+    # The largest numbers would round to infinity.
+    high = _leading_bits(jnp.clip(x, -(2.0**127), 2.0**127), 12)
     return high, x - high
 
 

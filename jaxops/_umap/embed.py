@@ -14,7 +14,7 @@ from jaxops._checks import Checks
 from jaxops._knn import Neighbors
 from jaxops._knn.local import Search, Self
 from jaxops._knn.ring import search_spread
-from jaxops._metrics import Metric, parse_metric
+from jaxops._metrics import Metric, normalise_range, parse_metric
 from jaxops._primitive import Implementation
 from jaxops._row_split import AxisName, RowSplit, matrix_for
 from jaxops._umap.arguments import check_key, check_layout, check_rows, check_split
@@ -198,6 +198,8 @@ def _usable(x: Array, metric: Metric) -> Array:
 
 
 def _rescale(start: Array, members: Array) -> Array:
+    # The span of a column, or its reciprocal, may be out of range.
+    start = normalise_range(jnp.where(members, start, 0).T)[0].T
     low = jnp.min(start, axis=0, keepdims=True, where=members, initial=jnp.inf)
     span = jnp.max(start, axis=0, keepdims=True, where=members, initial=-jnp.inf) - low
     return jnp.where(members & (span > 0), _START_WIDTH * ((start - low) / span), 0)

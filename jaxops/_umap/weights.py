@@ -8,13 +8,17 @@ from jax import Array, lax
 
 from jaxops._batches import look_up, whole
 from jaxops._checks import Checks
+from jaxops._metrics import normalise_range
 
 UNKNOWN_CLASS = -1
 
 
 def row_strengths(distances: Array, used: Array, target: Array) -> Array:
     """One row's exp(-(distance - nearest) / sigma), with the sigma that makes their sum target."""
-    nearest = jnp.min(distances, where=used & (distances > 0), initial=jnp.inf)
+    is_positive = used & (distances > 0)
+    # XLA divides by way of a reciprocal, which vanishes for the largest numbers.
+    distances, _ = normalise_range(jnp.where(used, distances, 0))
+    nearest = jnp.min(distances, where=is_positive, initial=jnp.inf)
     mean = jnp.sum(jnp.abs(distances) / (used.sum() + 1).astype(distances.dtype), where=used)
     gaps = jnp.where(distances > nearest, (distances - nearest) / mean, 0)
 

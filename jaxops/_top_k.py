@@ -1,12 +1,11 @@
 """The k largest or smallest entries along an axis."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._checks import Checks
@@ -73,47 +72,13 @@ def leading(x: Array, count: int) -> Array:
     return x.at[jnp.arange(count)].get(mode="promise_in_bounds") if count else x[:0]
 
 
-def _best(x: Array, largest: bool) -> Array:
-    """The first place of a stable sort. ``jnp.argmax`` ranks NaN otherwise."""
-
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        high, low = (a[0], b[0]) if largest else (b[0], a[0])
-        high_is_nan, low_is_nan = high != high, low != low
-        ties = (high == low) | (high_is_nan & low_is_nan)
-        wins = jnp.where(ties, a[1] < b[1], (high > low) | high_is_nan)
-        return lax.select(wins, a[0], b[0]), lax.select(wins, a[1], b[1])
-
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        worst = -np.inf if largest else np.nan
-    else:
-        worst = jnp.iinfo(x.dtype).min if largest else jnp.iinfo(x.dtype).max
-    places = jnp.arange(len(x), dtype=index_dtype(len(x)))
-    start = np.array(worst, x.dtype), np.array(jnp.iinfo(places.dtype).max, places.dtype)
-    return lax.reduce((x, places), start, better, [0])[1]
-
-
 def _reference(x: Array, *, k: int, largest: bool) -> list[Array]:
-    if k == 1:
-        order = _best(x, largest)[None]
-    else:
-        dtype = index_dtype(len(x))
-        order = leading(jnp.argsort(x, stable=True, descending=largest, dtype=dtype), k)
+    order = leading(jnp.argsort(x, stable=True, descending=largest, dtype=index_dtype(len(x))), k)
     return [x[order], order]
-
-
-def _xla_is_faster(platform: str, x: Any, *, k: int, **_: Any) -> bool:
-    """A plain reduction needs no lists. XLA spreads it badly over short rows."""
-    return platform == "cuda" and k == 1 and x.shape[-1] >= 128 and x.size >= 2**20
 
 
 def _recompute(results: Sequence[Array], x: Array, **_: int) -> list[Array]:
     return [x.at[results[1]].get(unique_indices=True, mode="promise_in_bounds")]
 
 
-_top_k = Op(
-    "top_k",
-    results=_results,
-    reference=_reference,
-    recompute=_recompute,
-    xla_is_faster=_xla_is_faster,
-)
+_top_k = Op("top_k", results=_results, reference=_reference, recompute=_recompute)

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "ops/top_k/best.cuh"
 #include "ops/top_k/merge.cuh"
 #include "ops/top_k/runs.cuh"
 #include "ops/top_k/short_rows.cuh"
@@ -26,6 +27,11 @@ void ReduceFinalists(const Gpu& gpu, const Rows& rows, Pass pass, Runs runs, Fin
 }
 
 template <class Rows>
+bool WantsOnlyBest(const Rows& rows) {
+  return rows.shape.k == 1 && rows.shape.length > 64 && sizeof(typename Rows::Key) == 4;
+}
+
+template <class Rows>
 void SelectInBlocks(const Gpu& gpu, const Rows& rows, Arena scratch) {
   using Key = typename Rows::Key;
   const SelectShape shape = rows.shape;
@@ -44,8 +50,10 @@ void SelectInBlocks(const Gpu& gpu, const Rows& rows, Arena scratch) {
     if (plan.sieves) {
       SieveRows(gpu, rows, pass, sieve, spare);
       ReduceRuns(gpu, FinalistRows<Rows>{rows, spare}, pass, plan.runs, current, true);
-    } else {
+    } else if (!WantsOnlyBest(rows)) {
       ReduceRuns(gpu, rows, pass, plan.runs, current, false);
+    } else if constexpr (sizeof(Key) == 4) {
+      FindBestOfRuns(gpu, rows, pass, plan.runs, current);
     }
     ReduceFinalists(gpu, rows, pass, plan.runs, current, spare);
   }
@@ -56,7 +64,8 @@ void SelectInBlocks(const Gpu& gpu, const Rows& rows, Arena scratch) {
 template <class Rows>
 void Select(const Gpu& gpu, const Rows& rows, Arena scratch) {
   if (rows.shape.rows == 0 || rows.shape.k == 0) return;
-  if (!selection::SelectInTeams(gpu, rows)) selection::SelectInBlocks(gpu, rows, scratch);
+  if (!selection::WantsOnlyBest(rows) && selection::SelectInTeams(gpu, rows)) return;
+  selection::SelectInBlocks(gpu, rows, scratch);
 }
 
 }  // namespace jaxops

@@ -1,8 +1,10 @@
 // Selection on the CPU. A thread owns a row and reads it once. SIMD skips the stretches that cannot
-// beat the k-th best so far; the rest goes to a buffer that is cut back to k when it is full.
+// beat the k-th best so far; the rest goes to a buffer that is cut back to k when it is full, or
+// for a small k straight to its place among the best.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -33,17 +35,24 @@ Key KeysWithExceptions(const Row& row, int64_t first, int64_t count, Key thresho
 // Leaves the k best (key, column) pairs in `best`, sorted.
 template <class Row, class Key>
 void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int64_t>>& best) {
-  constexpr int64_t kStretch = 64;
+  constexpr int64_t kStretch = 64, kMostInserted = 16;
+  const bool inserts = shape.k <= kMostInserted;
   Key threshold = 0;
   const auto cut = [&] {
     std::nth_element(best.begin(), best.begin() + shape.k - 1, best.end());
     best.resize(shape.k);
     threshold = best.back().first;
   };
-  best.clear();
+  // It pushes out the entry at `place`.
+  const auto insert = [&](int64_t place, Key key, int64_t column) {
+    for (; place > 0 && key < best[place - 1].first; --place) best[place] = best[place - 1];
+    best[place] = {key, column};
+  };
+  best.resize(shape.k);
   for (int64_t column = 0; column < shape.k; ++column) {
-    best.emplace_back(KeyAt(row, column), column);
-    threshold = Max(threshold, best.back().first);
+    const Key key = KeyAt(row, column);
+    inserts ? insert(column, key, column) : void(best[column] = {key, column});
+    threshold = Max(threshold, key);
   }
   for (int64_t first = shape.k; first < shape.length; first += kStretch) {
     const int64_t count = Min(kStretch, shape.length - first);
@@ -55,11 +64,22 @@ void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int6
     }
     // Columns come in order, so a tie with the threshold loses.
     if (least >= threshold) continue;
-    for (int64_t i = 0; i < count; ++i) {
-      if (keys[i] < threshold) best.emplace_back(keys[i], first + i);
+    // Of a stretch, only its best can be the one best.
+    if (shape.k == 1 && !HasExceptions<Row>) threshold = least + 1;
+    uint64_t beating = 0;
+    for (int64_t i = 0; i < count; ++i) beating |= uint64_t{keys[i] < threshold} << i;
+    for (; beating; beating &= beating - 1) {
+      const int i = std::countr_zero(beating);
+      if (!inserts) {
+        best.emplace_back(keys[i], first + i);
+      } else if (keys[i] < threshold) {
+        insert(shape.k - 1, keys[i], first + i);
+        threshold = best.back().first;
+      }
     }
     if (std::ssize(best) >= 2 * shape.k) cut();
   }
+  if (inserts) return;
   cut();
   std::sort(best.begin(), best.end());
 }
@@ -69,12 +89,14 @@ void Select(const Cpu& cpu, const Rows& rows, Arena) {
   if (rows.shape.k == 0) return;
   ParallelFor(cpu, rows.live(), GrainFor(rows.shape.length), [&](int64_t begin, int64_t end) {
     std::vector<std::pair<typename Rows::Key, int64_t>> best;
-    for (int64_t r = begin; r < end; ++r) {
-      const auto row = rows.row(r);
-      WithSimd([&](auto) { SelectRow(row, rows.shape, best); });
-      for (int64_t place = 0; place < rows.shape.k; ++place)
-        row.emit(place, best[place].first, best[place].second);
-    }
+    WithSimd([&](auto) {
+      for (int64_t r = begin; r < end; ++r) {
+        const auto row = rows.row(r);
+        SelectRow(row, rows.shape, best);
+        for (int64_t place = 0; place < rows.shape.k; ++place)
+          row.emit(place, best[place].first, best[place].second);
+      }
+    });
   });
 }
 

@@ -22,6 +22,7 @@ def search_in_detail(data, k, queries=None, metric="euclidean", include_self=Fal
         k=k,
         metric=Metric[metric.upper()],
         self_rule=self_rule,
+        prefers_filter=True,
         implementation="native",
     )
     return jo.Neighbors(*neighbors), candidates, pruned

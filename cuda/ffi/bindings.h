@@ -57,6 +57,7 @@ struct KnnBinding {
             .where = call.operand(2),
             .metric = static_cast<Metric>(call.integer("metric")),
             .self = static_cast<Self>(call.integer("self_rule")),
+            .prefers_filter = call.has("prefers_filter"),
             .distances = call.result(0),
             .indices = call.result(1),
             .candidates = call.result(2),

@@ -42,7 +42,7 @@ def row_count(data: Any, metric: Metric) -> int:
 
 
 def _results(
-    data: Any, queries: Any, where: Any, *, k: int, metric: Metric, self_rule: Self
+    data: Any, queries: Any, where: Any, *, k: int, metric: Metric, **_: Any
 ) -> list[jax.ShapeDtypeStruct]:
     count = (data if queries is None else queries).shape[0]
     return [
@@ -61,6 +61,7 @@ def _reference(
     k: int,
     metric: Metric,
     self_rule: Self,
+    **_: Any,
 ) -> list[Array]:
     rows = row_count(data, metric)
     searchers = data if queries is None else queries
@@ -99,7 +100,7 @@ def _recompute(
     *,
     k: int,
     metric: Metric,
-    self_rule: Self,
+    **_: Any,
 ) -> list[Array]:
     def measure(query: Array, indices: Array) -> Array:
         found = indices >= 0
@@ -121,4 +122,6 @@ search_locally = Op("knn", results=_results, reference=_reference, recompute=_re
 
 For each query: how many candidates the filter left, or ``SCANNED``, or -2 less the leaves that a
 tree opened. And the share of the pairs of tiles that the filter ruled out.
+
+Tests pass ``prefers_filter``, to filter a search that could be scanned sooner.
 """

@@ -1,30 +1,46 @@
 // Distances on the GPU: (queries, dims) and (rows, dims) to (queries, rows), in float64.
 //
-// A block owns a 64 x 64 tile and a thread 4 x 4 of it. Sixteen dimensions at a time are widened
-// into shared memory. few_queries.cu serves the queries that would leave a tile mostly empty.
+// A block owns a 64 x 64 tile and a thread 4 x 4 of it, or a quarter of that where the tiles would
+// be too few to fill the card. Sixteen dimensions at a time are widened into shared memory.
+// few_queries.cu serves the queries that would leave a tile mostly empty.
 #include "ops/distances/distances.h"
 #include "ops/distances/norms.cuh"
 
 namespace jaxops {
 namespace {
 
-constexpr int kThreads = 256, kSide = 16, kPerThread = 4, kTile = kSide * kPerThread, kStep = 16;
+constexpr int kThreads = 256, kSide = 16, kStep = 16;
 
 // The odd stride spreads the transposing stores over the banks.
-using Slab = double[kStep][kTile + 1];
+template <int kPerThread>
+using Slab = double[kStep][kSide * kPerThread + 1];
 
-template <class T, class Term>
-__device__ void SumTile(const Point<T>* queries, const Point<T>* data, int64_t dims, Slab* slabs,
-                        Term term, double (&sums)[kPerThread][kPerThread]) {
+template <int kPerThread, class T, class Term>
+__device__ void SumTile(const Point<T>* queries, const Point<T>* data, int64_t dims,
+                        Slab<kPerThread>* slabs, Term term,
+                        double (&sums)[kPerThread][kPerThread]) {
   const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
-  for (int64_t first = 0; first < dims; first += kStep) {
-    const bool inside = first + x < dims;
+  // Small tiles have too few neighbours to hide their loads, so they load a step ahead.
+  constexpr bool kLoadsAhead = kPerThread < 4;
+  T loaded[2][kPerThread];
+  const auto load = [&](int64_t j) {
 #pragma unroll
-    for (int i = y; i < kTile; i += kSide) {
-      slabs[0][x][i] = inside ? queries[i][first + x] : 0.0;
-      slabs[1][x][i] = inside ? data[i][first + x] : 0.0;
+    for (int a = 0; a < kPerThread; ++a) {
+      loaded[0][a] = j < dims ? queries[y + a * kSide].values[j] : 0;
+      loaded[1][a] = j < dims ? data[y + a * kSide].values[j] : 0;
+    }
+  };
+  if (kLoadsAhead) load(x);
+  for (int64_t first = 0; first < dims; first += kStep) {
+    if (!kLoadsAhead) load(first + x);
+#pragma unroll
+    for (int a = 0; a < kPerThread; ++a) {
+      const int i = y + a * kSide;
+      slabs[0][x][i] = Point<T>{loaded[0], queries[i].scale}[a];
+      slabs[1][x][i] = Point<T>{loaded[1], data[i].scale}[a];
     }
     __syncthreads();
+    if (kLoadsAhead) load(first + kStep + x);
     const int steps = Min<int64_t>(kStep, dims - first);
 #pragma unroll 4
     for (int j = 0; j < steps; ++j) {
@@ -40,8 +56,8 @@ __device__ void SumTile(const Point<T>* queries, const Point<T>* data, int64_t d
   }
 }
 
-template <class T>
-__device__ void AddScales(Point<T>* data, int64_t dims) {
+template <class T, int kTile>
+__device__ void AddScales(Point<T> (&data)[kTile], int64_t dims) {
   const int lanes = LanesPerRow<T>(dims);
   for (int i = threadIdx.x; i < kTile * lanes; i += kThreads) {
     const double scale = UnitScale(data[i / lanes].values, dims);
@@ -50,10 +66,11 @@ __device__ void AddScales(Point<T>* data, int64_t dims) {
   __syncthreads();
 }
 
-template <class T>
+template <class T, int kPerThread>
 __global__ void __launch_bounds__(kThreads, 3) TilesKernel(DistanceBlock<T> block) {
+  constexpr int kTile = kSide * kPerThread;
   const int64_t live = block.range.live();
-  __shared__ Slab slabs[2];
+  __shared__ Slab<kPerThread> slabs[2];
   __shared__ Point<T> queries[kTile], data[kTile];
   const int64_t rows = block.data.count, down = CeilDiv(live, kTile), across = CeilDiv(rows, kTile);
   for (int64_t tile = blockIdx.x; tile < block.batch * across * down; tile += gridDim.x) {
@@ -96,10 +113,14 @@ __global__ void InverseNormsKernel(const T* values, int64_t rows, int64_t dims, 
 
 template <class T>
 void ComputeDistances(const Gpu& gpu, const DistanceBlock<T>& block) {
-  if (block.queries.count <= kTile / 2) return ComputeFewDistances(gpu, block);
-  const int64_t tiles =
-      block.batch * CeilDiv(block.range.count, kTile) * CeilDiv(block.data.count, kTile);
-  Launch(gpu, {StridingBlocks(tiles, 1), kThreads}, TilesKernel<T>, block);
+  if (block.queries.count <= 2 * kSide) return ComputeFewDistances(gpu, block);
+  const auto tiles = [&](int side) {
+    return block.batch * CeilDiv(block.range.count, side) * CeilDiv(block.data.count, side);
+  };
+  if (tiles(4 * kSide) < Multiprocessors()) {
+    return Launch(gpu, {tiles(2 * kSide), kThreads}, TilesKernel<T, 2>, block);
+  }
+  Launch(gpu, {StridingBlocks(tiles(4 * kSide), 1), kThreads}, TilesKernel<T, 4>, block);
 }
 
 template <class T>

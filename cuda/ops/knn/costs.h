@@ -3,27 +3,32 @@
 #pragma once
 
 #include "ops/knn/plan.h"
+#include "ops/knn/sweep_plan.h"
 
 namespace jaxops {
 
-// For rows of few dimensions, whose products are not what takes the time.
+// Without the products, which take the time only where the filter is far ahead anyway.
 inline double FilterTime(Platform platform, const SearchShape& shape) {
   const double pairs = 1.0 * shape.queries * shape.rows / (shape.rows_search ? 2 : 1);
   const double kept = 1.0 * shape.queries * (shape.k + 15);
-  if (platform == Platform::kCpu)
-    return shape.batch * (100 * shape.rows + 250 * kept + 0.6 * pairs);
+  if (platform == Platform::kCpu) {
+    // The rounded copy, and one tile of queries.
+    return shape.batch * (shape.rows * (100 + 16.0 * shape.dims) + 250 * kept + 0.6 * pairs);
+  }
   const double pair = shape.rows_search ? 3.2e-4 : 2.2e-4;
-  return shape.batch * (180e3 + 0.3 * shape.rows + 0.8 * kept + pair * pairs);
+  const double rounding = shape.rows * (0.3 + 3e-3 * shape.dims);
+  return shape.batch * (180e3 + rounding + 0.8 * kept + pair * pairs);
 }
 
 inline double ScanTime(Platform platform, const SearchShape& shape) {
   const double queries = shape.batch * shape.queries, pairs = queries * shape.rows;
   const double kept = queries * Min(shape.k, shape.rows);
-  if (platform == Platform::kCpu) return 80 * kept + pairs * (3 + 0.15 * shape.dims);
+  if (platform == Platform::kCpu) return 80 * kept + pairs * (3 + 0.115 * shape.dims);
   if (shape.rows <= 1024) {  // Short rows are the cheapest to select from.
     return 30e3 + 0.5 * queries + 0.02 * kept + pairs * (4.5e-3 + 1e-4 * shape.dims);
   }
-  if (shape.metric == Metric::kManhattan || shape.rows < 256 * Max<int64_t>(shape.k, 12)) {
+  if (shape.metric == Metric::kManhattan ||
+      !SweepPlan::Pays(shape.batch, shape.queries, shape.rows, shape.dims, shape.k)) {
     return 30e3 + 1.7 * queries + 0.07 * kept + pairs * (9e-3 + 1.5e-4 * shape.dims);
   }
   // A sweep splits the rows of a few queries among many lists, each of which must fill.

@@ -17,7 +17,8 @@ bool Pays(const SearchShape& shape) {
   constexpr int64_t kMostNeighbors = 1024;  // A list must fit shared memory.
   constexpr int64_t kFewestQueries = 48;    // Fewer are scanned before the copy is made.
   // The filter takes the elements of a batch one by one, and the scan all at once.
-  if (shape.batch > 1 && ScanTime(kPlatform, shape) < FilterTime(kPlatform, shape)) return false;
+  const bool weighs_scan = shape.batch > 1 || shape.weighs_scan;
+  if (weighs_scan && ScanTime(kPlatform, shape) < FilterTime(kPlatform, shape)) return false;
   return shape.metric != Metric::kManhattan && shape.dims > 0 && shape.k <= kMostNeighbors &&
          shape.queries >= kFewestQueries && shape.rows >= 4 * ListCapacity(shape.k) &&
          Max(shape.queries, shape.rows) <= 1 << 30;

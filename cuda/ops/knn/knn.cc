@@ -46,9 +46,19 @@ Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t room
   return FilteredBytes(device, shape, room) > 0 ? Method::kFilter : Method::kScan;
 }
 
+// The scan's estimates hold only where float64 is fast.
+bool ScanMayWin() {
+#ifdef __CUDACC__
+  return DeviceAttribute(cudaDevAttrSingleToDoublePrecisionPerfRatio) <= 2;
+#else
+  return true;
+#endif
+}
+
 template <class T>
 void RunSearch(const Device& device, const Knn& op, Arena scratch) {
-  const SearchShape shape = ShapeOf(op);
+  SearchShape shape = ShapeOf(op);
+  shape.weighs_scan = !op.prefers_filter && ScanMayWin();
   const Mask where{op.where.batched<const uint8_t>()};
   Search<T> search{op.metric,
                    op.self,
@@ -96,16 +106,13 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   }
 }
 
-}  // namespace
-
-int64_t Knn::ScratchBytes(const Device& device) const {
-  const SearchShape shape = ShapeOf(*this);
+int64_t BytesFor(const Device& device, const Knn& op, const SearchShape& shape) {
   const int64_t queries = shape.batch * shape.queries, k = Min(shape.k, shape.rows);
-  if (metric == Metric::kPrecomputed) {
+  if (op.metric == Metric::kPrecomputed) {
     return SelectScratchBytes(Device::kPlatform, {queries, shape.rows, k}, shape.real_bytes);
   }
   Arena counter;
-  Lasting(counter, *this, shape);
+  Lasting(counter, op, shape);
   const ScanPlan scan{Device::kPlatform, shape.rows, k, shape.real_bytes};
   const int64_t tree_bytes =
       TreeSearchBytes(device, shape, shape.batch * shape.Allowance() - counter.used());
@@ -114,6 +121,16 @@ int64_t Knn::ScratchBytes(const Device& device) const {
   if (filtered_bytes > 0) return counter.used() + Max(filtered_bytes, scan.Bytes(1));
   const int64_t room = Min(shape.batch * shape.Allowance(), ScanPlan::kAmpleBytes);
   return counter.used() + scan.Bytes(scan.QueriesWithin(room - counter.used(), queries));
+}
+
+}  // namespace
+
+// Enough whether float64 is fast or not, as there may be no GPU to ask.
+int64_t Knn::ScratchBytes(const Device& device) const {
+  const SearchShape shape = ShapeOf(*this);
+  SearchShape weighing = shape;
+  weighing.weighs_scan = true;
+  return Max(BytesFor(device, *this, shape), BytesFor(device, *this, weighing));
 }
 
 void Knn::Run(const Device& device, Arena scratch) const {

@@ -11,6 +11,7 @@ struct Knn {
   Array where;    // (rows), or absent
   Metric metric;
   Self self;
+  bool prefers_filter;       // Lets tests reach the filter with few rows.
   Array distances, indices;  // (queries, k)
   Array candidates;          // (queries)
   Array pruned;              // (): the share of the pairs of tiles that the filter ruled out

@@ -15,6 +15,8 @@ struct SearchShape {
   bool rows_search;  // Whether the queries are the data.
   int real_bytes;
   int64_t batch, queries, rows, dims, k;
+  // Whether a single search takes the scan where that seems faster than the filter.
+  bool weighs_scan = false;
 
   // For one element of the batch: twice its input, and 2 KB for each query at k = 15.
   int64_t Allowance() const {

@@ -1,7 +1,8 @@
 // The filter's steps that go row by row, on the GPU.
 //
 // RoundKernel: four lanes own a row, so a warp writes four 8 x 8 matrices of the copy at each step.
-// RerankKernel: a warp owns a query, and keeps its list in shared memory.
+// RerankKernel: a warp owns a query, and keeps its list in shared memory. Where the queries are
+// too few to fill the card, the other warps of its block help it measure.
 #include <cuda_fp16.h>
 
 #include "common/launch.cuh"
@@ -13,6 +14,7 @@
 namespace jaxops {
 namespace {
 
+constexpr int kHelpingWarps = 16;
 constexpr int kLanesPerRow = 4, kGroupDims = Format<Platform::kGpu>::kGroupDims;
 
 template <class T>
@@ -63,22 +65,28 @@ struct alignas(2 * sizeof(T)) Measured {
   }
 };
 
-template <class T>
-__global__ void RerankKernel(const __grid_constant__ Reranking<T, Platform::kGpu> reranking) {
+template <class T, int kWarps>
+__global__ void __launch_bounds__(kHelpingWarps* kWarp)
+    RerankKernel(const __grid_constant__ Reranking<T, Platform::kGpu> reranking) {
   const GpuFilter& filter = reranking.filter;
   const Search<T>& search = reranking.search;
-  Measured<T>* measured = WarpShared<Measured<T>>(filter.capacity + 1);
-  const int lanes = LanesPerPair(search.data.dims);
-  for (int64_t position = GlobalThread() / kWarp; position < filter.queries.positions;
-       position += GlobalThreads() / kWarp) {
+  constexpr int kTeam = kWarps * kWarp;
+  Measured<T>* measured = WarpShared<Measured<T>>(kWarps == 1 ? filter.capacity + 1 : 0);
+  const int lanes = LanesPerPair(search.data.dims), rank = threadIdx.x % kTeam;
+  const auto all_agree = [](bool vote) -> bool {
+    return kWarps == 1 ? (__syncwarp(), __all_sync(kAllLanes, vote)) : __syncthreads_and(vote);
+  };
+  const auto meet = [] { kWarps == 1 ? __syncwarp() : __syncthreads(); };
+  for (int64_t position = GlobalThread() / kTeam; position < filter.queries.positions;
+       position += GlobalThreads() / kTeam) {
     const int32_t query = filter.queries.origins[position];
     if (query < 0) continue;
     bool sound = filter.counts[position] <= filter.capacity;
     const int count = sound ? reranking.count(position) : 0;
-    __syncwarp();
-    for (int i = Lane(); i < count; i += kWarp) measured[i].row = reranking.row(position, i);
-    __syncwarp();
-    for (int first = 0; first < count; first += kWarp / lanes) {
+    meet();
+    for (int i = rank; i < count; i += kTeam) measured[i].row = reranking.row(position, i);
+    meet();
+    for (int first = (rank - Lane()) / lanes; first < count; first += kTeam / lanes) {
       const int i = first + Lane() / lanes;
       const Point<T> x = search.data[measured[Min(i, count - 1)].row];
       const T distance =
@@ -86,11 +94,11 @@ __global__ void RerankKernel(const __grid_constant__ Reranking<T, Platform::kGpu
       sound &= !reranking.voids_bounds(distance);
       if (i < count && Lane() % lanes == 0) measured[i].distance = distance;
     }
-    __syncwarp();
-    if (!__all_sync(kAllLanes, sound)) {
-      if (Lane() == 0) reranking.LeaveToScan(query);
+    if (!all_agree(sound)) {
+      if (rank == 0) reranking.LeaveToScan(query);
       continue;
     }
+    if (rank >= kWarp) continue;
     const bool self_first = count > 0 && reranking.comes_first(query, measured[count - 1].row);
     const int others = count - self_first;
     // In a short list, counting those ahead of each costs less than a sort.
@@ -120,9 +128,12 @@ void RoundRows(const Gpu& gpu, const Rounding<T, Platform::kGpu>& rounding) {
 
 template <class T>
 void Rerank(const Gpu& gpu, const Reranking<T, Platform::kGpu>& reranking) {
-  const GpuFilter& filter = reranking.filter;
-  Launch(gpu, WarpGrid(filter.queries.positions, (filter.capacity + 1) * sizeof(Measured<T>)),
-         RerankKernel<T>, reranking);
+  constexpr int kFewQueries = 1024;
+  const int64_t queries = reranking.filter.queries.positions;
+  const int64_t bytes = (reranking.filter.capacity + 1) * sizeof(Measured<T>);
+  if (queries > kFewQueries)
+    return Launch(gpu, WarpGrid(queries, bytes), RerankKernel<T, 1>, reranking);
+  Launch(gpu, {queries, kHelpingWarps * kWarp, bytes}, RerankKernel<T, kHelpingWarps>, reranking);
 }
 
 template void RoundRows(const Gpu&, const Rounding<float, Platform::kGpu>&);

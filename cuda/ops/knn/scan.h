@@ -23,16 +23,12 @@ void BeginScan(const Device& device, const Search<T>& search) {
 }
 
 // Whether the GPU sweeps. For a list it does if it can: a matrix would take launches for every
-// query that might be listed. Otherwise there must be enough rows to outweigh the cutting of lists,
-// and enough work for every block.
+// query that might be listed.
 template <class T>
 bool Sweeps(const Search<T>& search, QueryRange all) {
   const int64_t rows = search.data.count;
   if (search.metric == Metric::kManhattan || !SweepPlan::Serves(rows, search.k)) return false;
-  if (all.list) return true;
-  const int64_t groups = search.batch * CeilDiv(all.count, SweepPlan::kWidestGroup);
-  return all.count > 4 && rows >= 256 * Max<int64_t>(search.k, 12) &&
-         groups * rows >= 2048 * Max<int64_t>(search.k, 48);
+  return all.list || SweepPlan::Pays(search.batch, all.count, rows, search.data.dims, search.k);
 }
 
 // Answers the queries of `all`, in each element of the batch. Under cosine the data may come

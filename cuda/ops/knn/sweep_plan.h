@@ -24,6 +24,15 @@ struct SweepPlan {
 
   static bool Serves(int64_t rows, int64_t k) { return k <= 1024 && rows <= 1 << 30; }
 
+  // Whether a sweep beats a matrix of distances. There must be enough rows to outweigh the cutting
+  // of lists, and enough work for every block. A small matrix of short rows costs next to nothing.
+  static bool Pays(int64_t batch, int64_t queries, int64_t rows, int64_t dims, int64_t k) {
+    const int64_t groups = batch * CeilDiv(queries, kWidestGroup);
+    const bool is_slight = dims <= 64 && batch * queries * rows <= 1 << 21;
+    return queries > 4 && !is_slight && rows >= 256 * Max<int64_t>(k, 12) &&
+           groups * rows >= 2048 * Max<int64_t>(k, 48);
+  }
+
   // A list is cut back to k once it holds this many. A whole tile may have been added by then.
   JAXOPS_HD static constexpr int Crowded(int k) { return 2 * k + 32; }
   JAXOPS_HD static constexpr int Capacity(int k) { return Crowded(k) + kTileRows; }

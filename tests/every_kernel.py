@@ -18,6 +18,7 @@ from tests import transformer_checks as rows
 from tests.compare import assert_as_numpy, assert_close, assert_exact
 from tests.fuse_graphs import RandomGraph, assert_as_unfused
 from tests.fuse_simulator import one_by_one
+from tests.searching import search
 
 
 def top_k(rng):
@@ -25,6 +26,8 @@ def top_k(rng):
         for shape, k in [
             ((2100, 37), 9),
             ((5, 700), 9),
+            ((2100, 67), 1),
+            ((3, 70_001), 1),
             ((1, 70_001), 40),
             ((2, 5100), 1100),
             ((2, 9001), 9000),
@@ -48,7 +51,7 @@ def knn(rng):
             (3, {"queries": data[400:411], "metric": "manhattan"}),
             (1025, {"queries": data[400:411]}),
         ]:
-            assert_exact(jo.knn(data, k, **options), oracles.knn(data, k, **options))
+            assert_exact(search(data, k, **options)[0], oracles.knn(data, k, **options))
     long = rng.normal(size=(9001, 20)).astype("float32")
     for k, queries in [(80, long[:50]), (3, long[:1]), (3, long[:7]), (3, long[:40])]:
         assert_exact(jo.knn(long, k, queries=queries), oracles.knn(long, k, queries))
@@ -154,6 +157,8 @@ def transformer(rng):
     for dtype in rows.FLOATS:
         for shape in [
             (301, 7),
+            (9401, 7),
+            (701, 101),
             (67, 72),
             (9, 576),
             (9, 515),

@@ -43,6 +43,7 @@ FEW_ROWS = [((1, 3)[i % 2], width) for i, width in enumerate(WIDTHS)]
 MANY_ROWS = [(70_001, 8), (65_536, 3), (301, 576), (130, 4100), (20_001, 64), (9001, 128)]
 GPU_ROWS = [(9001, 255), (5001, 576), (2500, 2048), (601, 4096), (301, 8192), (300, 16_384)]
 GPU_ROWS += [(9001, 515), (5001, 1021), (1201, 4095), (270, 2049), (140, 40_000), (135, 40_001)]
+GPU_ROWS += [(70_001, 1), (400_003, 7), (30_001, 101), (3001, 383), (201, 385), (901, 12_288)]
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,14 @@ def test_squares_neither_overflow_nor_vanish(dtype, width, eps, device, implemen
     check("add_rms_norm", implementation, x, x, weight, eps=eps)
 
 
+@pytest.mark.parametrize("shape", [(4, 67), (1000, 67), (4, 4096)], ids=str)
+def test_a_gradient_in_range_survives_any_scales(shape, device, implementation):
+    powers = np.resize([(31, 31), (11, 31), (-22, 14), (-11, -30)], (shape[0], 2))
+    x, d_out = (normal(shape, "float32", scale=10.0 ** powers[:, [i]]) for i in range(2))
+    results = checks.both_passes(checks.op("rms_norm", implementation, eps=0.0), [x], [d_out])
+    checks.assert_as_oracle("rms_norm", results, [x], [d_out], eps=0.0)
+
+
 @pytest.mark.parametrize(("scale", "eps"), [(1e-30, 0.0), (1e-30, 1e-50), (1e30, 1e-6)])
 def test_a_single_extreme_row(scale, eps, device, implementation):
     """XLA simplifies arithmetic on scalars further than on arrays."""
@@ -191,7 +200,7 @@ def test_vmap(axes, width, device, implementation):
         checks.check_mapped("rms_norm", implementation, [x, weight], axes[::2])
 
 
-def test_the_gradient_of_a_huge_row_with_a_huge_cotangent():
+def test_the_gradient_of_a_huge_row_with_a_huge_cotangent(device, implementation):
     x, d_out = np.float32([[3e38, -2e38, 1e38]]), np.float32([[1e31, 2e31, -1e31]])
-    results = checks.both_passes(checks.op("rms_norm", "xla"), [x], [d_out])
+    results = checks.both_passes(checks.op("rms_norm", implementation), [x], [d_out])
     checks.assert_as_oracle("rms_norm", results, [x], [d_out])

@@ -18,6 +18,8 @@ from jaxops._primitive import Implementation, from_operands, tangents_of
 from jaxops._transformer.kernels import RowOp, per_row
 
 _LONG_ROW = 2**15
+_MOST_SHARED_SUMS = 88 * 1024 // 4
+"""As ``kMostSharedBytes`` in cuda/ops/transformer/norm_backward.cu."""
 
 
 class Normed(NamedTuple):
@@ -187,7 +189,7 @@ def _xla_normalizes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
 
 def _xla_pulls_back_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
     """A long row's sums for the weight's gradient do not fit a block's shared memory."""
-    return platform == "cuda" and x.shape[-1] > _LONG_ROW
+    return platform == "cuda" and x.shape[-1] > _MOST_SHARED_SUMS
 
 
 _forward = functools.partial(

@@ -1,4 +1,5 @@
 // Launches the forward pass of norm.cuh, a team for each row.
+#include "ops/transformer/narrow_norm.h"
 #include "ops/transformer/norm_launch.cuh"
 
 namespace jaxops {
@@ -11,18 +12,6 @@ struct Job {
 
   Row first;
   int64_t x_stride, residual_stride, weight_stride;
-
-  explicit Job(const RmsNorm& op)
-      : first{op.x.as<T>(),
-              op.residual.as<S>(),
-              ParameterOf<T>(op.weight),
-              op.normed.as<T>(),
-              op.sum.as<S>(),
-              op.normed.size(),
-              op.eps},
-        x_stride(op.x.stride()),
-        residual_stride(op.residual.stride()),
-        weight_stride(op.weight.stride()) {}
 
   // Index must hold the number of elements.
   template <class Index>
@@ -62,10 +51,10 @@ void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count) {
 }
 
 template <class T, class S, bool kAdds>
-void Normalize(const Gpu& gpu, const RmsNorm& op) {
+void Normalize(const Gpu& gpu, const RmsNorm& op, NormRow<T, S, kAdds> first) {
   using Rows = Job<T, S, kAdds>;
   constexpr int kSize = kWholePiece<S>, kFewRows = 128;
-  const Rows rows(op);
+  const Rows rows{first, op.x.stride(), op.residual.stride(), op.weight.stride()};
   const int64_t count = op.normed.batch, width = op.normed.size();
   const Access access = AccessTo(width, kSize, op.weight, op.normed, op.x, op.residual, op.sum);
   // A thread holds as many pieces as fit its registers in the largest block.
@@ -82,10 +71,8 @@ void Normalize(const Gpu& gpu, const RmsNorm& op) {
 
 void RmsNorm::Run(const Gpu& gpu, Arena) const {
   using namespace transformer;
-  WithTypeAndWider(
-      x.dtype, residual.present ? residual.dtype : x.dtype, [&]<class T, class S>(T, S) {
-        residual.present ? Normalize<T, S, true>(gpu, *this) : Normalize<T, T, false>(gpu, *this);
-      });
+  if (HasNarrowRows(*this)) return NormalizeNarrowRows(gpu, *this);
+  WithNormRow(*this, [&](auto first) { Normalize(gpu, *this, first); });
 }
 
 }  // namespace jaxops

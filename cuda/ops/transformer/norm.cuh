@@ -15,27 +15,49 @@ struct RowMeans {
   float means[kSums];  // Over the row times scale. The first is that of the squares.
   float scale = 1, unit;
 
-  // add(sums, scale) adds this thread's terms. It is called once more if the squares are out of
-  // range.
+  // add(sums, scale) adds this thread's terms. It is called again if the sums are out of range.
   template <class Add>
   __device__ RowMeans(RowTeam& team, int64_t width, double eps, Add add) {
     const float share = __fdividef(1, Max<float>(width, 1));
     float offset = eps;
 #pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
+    for (int pass = 0;; ++pass) {
       for (float& mean : means) mean = 0;
       add(means, scale);
       team.Sum(means);
       for (float& mean : means) mean *= share;
       const float square = means[0] + offset;
       unit = rsqrtf(square);
-      if (!is_first || !Uniform(RowScale(square) != 1)) return;
-      scale = RowScale(square), offset = eps * scale * scale;
+      if (pass == 0 && Uniform(RowScale(square) != 1)) {
+        scale = RowScale(square);
+      } else {
+        if (kSums == 1 || pass == 2 || !Uniform(StrainsCotangent(square))) return;
+        if (StrainsCotangent(square)) scale = ScaleNearUnit();
+        pass = 1;
+      }
+      offset = eps * scale * scale;
     }
   }
 
   // For a tiny row, scale * unit would overflow.
   __device__ float Normalize(float value) const { return value * scale * unit; }
+
+  // Of one element, from its cotangent times its weight. The second mean is that of those times x.
+  __device__ float Gradient(float slope, float normed) const {
+    return (slope - normed * (means[kSums - 1] * unit)) * unit * scale;
+  }
+
+ private:
+  // Whether a row that is far from 1 may have pushed its products with a cotangent out of range.
+  __device__ bool StrainsCotangent(float square) const {
+    const float overlap = fabsf(means[kSums - 1]);
+    return scale != 1 || !(overlap < 0x1p126f) || (square < 0x1p-24f && overlap < 0x1p-100f);
+  }
+
+  __device__ float ScaleNearUnit() const {
+    const float wanted = fminf(fmaxf(scale * unit, 0x1p-126f), 0x1p126f);
+    return __uint_as_float(__float_as_uint(wanted) & 0x7f800000);
+  }
 };
 
 // Without kAdds, there is no residual and no sum, and S is T.
@@ -178,10 +200,8 @@ struct NormGradientRow {
                                   : Floats::Load(d_weight + column);
     const Floats weights = weight.template LoadOr<kSize, !kRagged>(column, 1);
     const Floats normed = Floats::Of([&](int j) { return means.Normalize(values[j]); });
-    const float overlap = means.means[1] * means.unit;
-    Floats gradient = Floats::Of([&](int j) {
-      return (slopes[j] * weights[j] - normed[j] * overlap) * means.unit * means.scale;
-    });
+    Floats gradient =
+        Floats::Of([&](int j) { return means.Gradient(slopes[j] * weights[j], normed[j]); });
     if (d_sum) {
       const Values others = Values::Load(d_sum + column);
       gradient = Floats::Of([&](int j) { return gradient[j] + others[j]; });

@@ -1,6 +1,7 @@
 // Launches the backward pass of norm.cuh. Where d_weight is wanted, as many blocks as the card
 // holds take the rows by turns, and sum it in shared memory. A second kernel adds their sums in a
 // fixed order.
+#include "ops/transformer/narrow_norm.h"
 #include "ops/transformer/norm_launch.cuh"
 
 namespace jaxops {
@@ -84,6 +85,14 @@ struct Job {
   float* sums;  // (problems, parts, width), or null.
 };
 
+constexpr int kLeastPrefetched = 8193;
+
+template <class T>
+__device__ void PrefetchRow(const T* row, int64_t width) {
+  constexpr int kLine = 128 / sizeof(T);
+  for (int64_t i = threadIdx.x * kLine; i < width; i += blockDim.x * kLine) PrefetchToL2(row + i);
+}
+
 template <class T, class S, int kSize, bool kRagged = false>
 __global__ void __launch_bounds__(ResidentThreads(kSize), 1)
     NormBackwardKernel(const Job<T, S> job, const Roster roster) {
@@ -113,6 +122,10 @@ __global__ void __launch_bounds__(ResidentThreads(kSize), 1)
                               .d_weight = own_sums,
                               .width = offset < end ? width : 0,
                               .eps = job.eps};
+    // A multiprocessor has room for only one wide row, so no other hides its loads.
+    if (width >= kLeastPrefetched && roster.shared_bytes() && offset + step < end) {
+      PrefetchRow(row.x + step, width), PrefetchRow(row.d_normed + step, width);
+    }
     // Narrow rows are bound by instructions. The usual call gets a copy of them without the tests
     // for the others, which is a tenth faster.
     if (kSize > 1 && row.weight.is_narrow() && own_sums && roster.shared_bytes()) {
@@ -154,6 +167,25 @@ __global__ __launch_bounds__(kMostThreads) void AddPartsKernel(const float* sums
   if (Lane() == 0 && first + warp < width) d_weight[problem * width + first + warp] = sum;
 }
 
+void PullBack(const Gpu& gpu, const RmsNormBackward& op, const Roster& roster, float* sums) {
+  const Grid grid{roster.blocks(), roster.teams.threads(), sums ? roster.shared_bytes() : 0};
+  WithTypeAndWider(op.d_normed.dtype, op.x.dtype, [&]<class T, class S>(T, S) {
+    const Job<T, S> job{.x = op.x.batched<const S>(),
+                        .d_sum = op.d_sum.batched<const S>(),
+                        .d_normed = op.d_normed.batched<const T>(),
+                        .d_x = op.d_x.batched<S>(),
+                        .weight = ParameterOf<T>(op.weight),
+                        .weight_stride = op.weight.stride(),
+                        .eps = op.eps,
+                        .sums = sums};
+    const auto kernel = roster.access == Access::kSingle ? NormBackwardKernel<T, S, 1>
+                        : roster.access == Access::kRagged
+                            ? NormBackwardKernel<T, S, kWholePiece<S>, true>
+                            : NormBackwardKernel<T, S, kWholePiece<S>>;
+    Launch(gpu, grid, kernel, job, roster);
+  });
+}
+
 }  // namespace
 }  // namespace transformer
 
@@ -171,23 +203,14 @@ void RmsNormBackward::Run(const Gpu& gpu, Arena scratch) const {
     roster.parts = Clamp<int64_t>(scratch.left() / roster.part_bytes(), 1, roster.parts);
     if (roster.parts > 1) sums = scratch.take<float>(roster.blocks() * width());
   }
-  const Grid grid{roster.blocks(), roster.teams.threads(), sums ? roster.shared_bytes() : 0};
-  WithTypeAndWider(d_normed.dtype, x.dtype, [&]<class T, class S>(T, S) {
-    const Job<T, S> job{.x = x.batched<const S>(),
-                        .d_sum = d_sum.batched<const S>(),
-                        .d_normed = d_normed.batched<const T>(),
-                        .d_x = d_x.batched<S>(),
-                        .weight = ParameterOf<T>(weight),
-                        .weight_stride = weight.stride(),
-                        .eps = eps,
-                        .sums = sums};
-    const auto kernel = roster.access == Access::kSingle ? NormBackwardKernel<T, S, 1>
-                        : roster.access == Access::kRagged
-                            ? NormBackwardKernel<T, S, kWholePiece<S>, true>
-                            : NormBackwardKernel<T, S, kWholePiece<S>>;
-    Launch(gpu, grid, kernel, job, roster);
-  });
-  if (!sums || roster.parts == 1) return;
+  // With one part, `sums` is d_weight itself.
+  const bool has_parts = sums && roster.parts > 1;
+  if (HasNarrowRows(*this)) {
+    roster.parts = PullBackNarrowRows(gpu, *this, sums, roster.parts);
+  } else {
+    PullBack(gpu, *this, roster, sums);
+  }
+  if (!has_parts) return;
   const Grid adding{.blocks = roster.problems * CeilDiv(width(), kWarp),
                     .threads = kMostThreads,
                     .starts_early = true};

@@ -43,6 +43,8 @@ class Normalizer {
     const Wide unscaled = mean_square(1), scale = RowScale(unscaled);
     boost_ = Max(scale, 1);
     factor_ = Min(scale, 1) / std::sqrt(scale == 1 ? unscaled : mean_square(scale));
+    // A gradient must not overflow between the two.
+    if (factor_ < 1) factor_ *= boost_, boost_ = 1;
   }
 
   Wide operator()(Wide value) const { return value * boost_ * factor_; }

@@ -11,6 +11,19 @@ namespace jaxops::transformer {
 
 inline constexpr int kMostThreads = 1024;
 
+// Calls f with the first row of the call.
+template <class F>
+void WithNormRow(const RmsNorm& op, F f) {
+  const auto with = [&]<class T, class S, bool kAdds>() {
+    f(NormRow<T, S, kAdds>{op.x.as<T>(), op.residual.as<S>(), ParameterOf<T>(op.weight),
+                           op.normed.as<T>(), op.sum.as<S>(), op.normed.size(), op.eps});
+  };
+  const bool adds = op.residual.present;
+  WithTypeAndWider(op.x.dtype, adds ? op.residual.dtype : op.x.dtype, [&]<class T, class S>(T, S) {
+    adds ? with.template operator()<T, S, true>() : with.template operator()<T, T, false>();
+  });
+}
+
 // How threads move a row: in aligned pieces, in those and at ragged edges, or by single elements.
 enum class Access { kAligned, kRagged, kSingle };
 
@@ -32,7 +45,8 @@ struct Teams {
     const int64_t threads = CeilDiv(width, held_elements);
     if (threads > kWarp)
       return {static_cast<int>(Min<int64_t>(RoundUp(threads, kWarp), most_threads)), 1};
-    const int lanes = std::bit_ceil<unsigned>(threads);
+    // Fewer lanes would read a row in more, scattered, pieces.
+    const int lanes = std::bit_ceil<unsigned>(Max<int64_t>(threads, width >= 32 ? 4 : 1));
     return {lanes, kSharedBlock / lanes};
   }
 

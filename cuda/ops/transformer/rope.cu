@@ -93,6 +93,7 @@ void Rope::Run(const Gpu& gpu, Arena) const {
     if (x.dim(1) % 2 || frequencies.size() % 2 || !StartAligned(x, rotated)) {
       return LaunchRope<T, 1, 8>(gpu, *this);
     }
+    if (x.dim(0) <= 2) return LaunchRope<T, 2, 2>(gpu, *this);
     // Wider pieces are slower: they leave registers for fewer heads to share a sine.
     LaunchRope<T, 2, 8>(gpu, *this);
   });

@@ -345,7 +345,7 @@ def test_a_nan_query_is_not_taken_for_one_that_sees_no_key(variant):
     assert np.isnan(results["residual"][0, 3]).all()
 
 
-@on(*CPU_FLOAT32)
+@on_kernels_and_reference
 def test_a_bias_hides_keys_from_a_query_that_is_not_finite(variant):
     operands = with_bias(Shape(1, 16, 40, 1, 1), variant.dtype)
     operands["query"][0, 3, 0, 5], operands["query"][0, 4, 0, 5] = np.inf, np.nan

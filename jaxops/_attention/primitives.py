@@ -77,7 +77,7 @@ def _xla_is_faster(platform: str, query: Any, key: Any, *_: Any, **__: Any) -> b
     ignores the dimensions of ``vmap``, which may map one pass alone.
     """
     (rows, queries, heads), keys = query.shape[-4:-1], key.shape[-3]
-    return platform == "cuda" and max(queries, keys) <= 32 and rows * heads >= 1024
+    return platform == "cuda" and max(queries, keys) <= 16 and rows * heads >= 1024
 
 
 forward = AttentionOp(

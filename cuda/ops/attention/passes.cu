@@ -8,10 +8,18 @@
 namespace jaxops {
 namespace {
 
+// Hopper's kernels take their tiles one after another, which a single short step does not repay.
+bool IsManyAndShort(const Problem& problem) {
+  constexpr int kShort = 64, kManyTiles = 1024;
+  const int64_t heads = int64_t{problem.rows} * problem.query.heads;
+  return problem.keys <= kShort && heads * CeilDiv(problem.query.tokens, kShort) >= kManyTiles;
+}
+
 // TMA takes aligned heads, in pieces of at least the 8 rows of its swizzle.
 bool SuitsHopper(const Problem& problem) {
-  return UsesHopper() && BytesOf(problem.query.type) == 2 && problem.pages.size % 8 == 0 &&
-         problem.query.is_aligned() && problem.key.is_aligned() && problem.value.is_aligned();
+  return UsesHopper() && !IsManyAndShort(problem) && BytesOf(problem.query.type) == 2 &&
+         problem.pages.size % 8 == 0 && problem.query.is_aligned() && problem.key.is_aligned() &&
+         problem.value.is_aligned();
 }
 
 template <class T>

@@ -54,14 +54,18 @@ class PortableStream {
 
   static constexpr int kStep = Clamp((kOwnTiles == 1 ? 16384 : 8192) / Tile::kBytes, 16, 64);
 
-  // Only the widest heads leave a card short of memory for all warps.
+  // A block has fewer warps for a short sequence, or where wide heads leave the card short of
+  // memory.
   static Launching Plan(const Problem& problem) {
     const auto bytes = [](int warps) {
       return (kOwnTiles * warps * kFragmentRows + 4 * kStep) * Tile::kBytes;
     };
     const int most = MostSharedBytes();
     int warps = kPortableWarps;
-    while (warps > 1 && bytes(warps) > most) warps /= 2;
+    const int tokens = kKeysOwn ? problem.keys : problem.query.tokens;
+    const bool is_short = Max(problem.keys, problem.query.tokens) <= 64;
+    while (warps > 1 && (bytes(warps) > most || (is_short && tokens <= warps / 2 * kFragmentRows)))
+      warps /= 2;
     const ItemOrder order(problem, kKeysOwn, warps * kFragmentRows, Multiprocessors());
     return {{order.items(), warps * kWarp, bytes(warps)}, order};
   }

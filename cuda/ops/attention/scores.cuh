@@ -73,7 +73,10 @@ __device__ void ShapeScores(Fragment<kColumns>& scores, const Problem& problem,
     scores.ForEach([&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
   }
   if (!problem.bias.present()) return;
-  const auto add = [](float& score, auto bias) { score += Widen(bias); };
+  // Added to a score of NaN or inf, -inf would hide nothing.
+  const auto add = [](float& score, auto bias) {
+    score = Widen(bias) == -Infinity() ? -Infinity() : score + Widen(bias);
+  };
   if (kIsNarrow<T> && problem.bias_type == kTypeOf<T>) {
     WithPairs<T, kKeysOwn>(scores, problem, problem.bias, owner, origin, add);
   } else {

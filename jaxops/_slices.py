@@ -1,5 +1,6 @@
 """Writes and reads of slices that never shift, clamp or wrap a bad index."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -179,6 +180,15 @@ def _take_reference(
     return [gather(x, _signed(indices, x.shape[axis], wrap_negative), fill, axis)]
 
 
+def _xla_assigns_faster(
+    platform: str, dst: Any, src: Any, start: Any, *, batch_rank: int, axis: int
+) -> bool:
+    """The kernels find each span's place anew, which many short ones do not repay."""
+    spans = math.prod(dst.shape[: batch_rank + axis])
+    span_bytes = math.prod(src.shape[batch_rank + axis :]) * src.dtype.itemsize
+    return start.size == 1 and spans >= 4096 and span_bytes <= 64
+
+
 def _xla_takes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:
     """It fuses a gather into its users, but on a CPU would copy all of x to read it as integers."""
     return not (platform == "cpu" and is_narrow_float(x.dtype))
@@ -190,6 +200,7 @@ _assign = LinearOp(
     reference=_assign_reference,
     linear=(0, 1),
     default=Default.NATIVE_ON_ONE_DEVICE,
+    xla_is_faster=_xla_assigns_faster,
     written={0: 0},
 )
 _take = LinearOp(

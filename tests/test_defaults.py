@@ -13,12 +13,15 @@ from tests import attention_oracles
 from tests.cases import gradient, normal
 from tests.compare import assert_close
 
-best = functools.partial(jo.top_k, k=1)
 count_rows, count_columns = (functools.partial(jo.masked_count, axis=axis) for axis in (1, 0))
 
 
 def attend(x, **options):
     return jo.dot_product_attention(x, x, x, **options)
+
+
+def assign_columns(x):
+    return jo.slice_assign(jnp.zeros((len(x), 99), x.dtype), x, 1, axis=1)
 
 
 def project(weight):
@@ -35,12 +38,13 @@ def kernels(function, shape, dtype):
 @pytest.mark.parametrize(
     ("function", "dtype", "for_xla", "for_the_kernel"),
     [
-        (best, "float32", (9000, 128), (9000, 127)),
+        (assign_columns, "float32", (2**16, 16), (2**16, 17)),
+        (gradient(jo.rms_norm), "bfloat16", (64, 22_536), (64, 22_528)),
         (count_rows, "bool", (2000, 1000), (60, 40_000)),
         (count_columns, "bool", (2000, 1000), (2000, 1024)),
         (jax.vmap(jo.masked_prefix_sum), "bool", (2**20, 2), (2**20, 3)),
-        (attend, "bfloat16", (32, 32, 32, 64), (32, 33, 32, 64)),
-        (gradient(attend), "bfloat16", (32, 32, 32, 64), (31, 32, 32, 64)),
+        (attend, "bfloat16", (32, 16, 32, 64), (32, 17, 32, 64)),
+        (gradient(attend), "bfloat16", (32, 16, 32, 64), (31, 16, 32, 64)),
         (project, "float32", (4096, 4096), (4096, 2048)),
     ],
 )

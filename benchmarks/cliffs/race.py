@@ -1,5 +1,6 @@
 """Compiles, checks and times one op beside its plain versions, at one size."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -64,20 +65,24 @@ def _in_turn(
     function: Function, runs: int, updated: int, *operands: list[Array]
 ) -> list[list[Array]]:
     function, sets = jax.jit(function), [list(each) for each in zip(*operands, strict=True)]
-    results: dict[int, list[Array]] = {}
-    for run in range(runs):
-        turn = run % len(sets)
-        # XLA would otherwise drop runs, or merge them into one kernel.
-        sets, results = lax.optimization_barrier((sets, results))
-        results[turn] = jax.tree.leaves(function(*sets[turn]))
-        sets[turn][:updated] = results[turn][:updated]
-        results[turn] = results[turn][updated:]
-    wholes = [sets[turn][:updated] + rest for turn, rest in results.items()]
-    return [list(each) for each in zip(*wholes, strict=True)]
+    made: list[list[Array]] = []
+    for turn in itertools.islice(itertools.cycle(range(len(sets))), runs):
+        results = jax.tree.leaves(function(*sets[turn]))
+        sets[turn][:updated] = results[:updated]
+        # XLA would otherwise merge the runs.
+        sets, last = lax.optimization_barrier((sets, results[updated:]))
+        made.append(last)
+    carried = [list(each) for each in zip(*sets, strict=True)][:updated]
+    # It would drop a run that nothing depends on, and a result for each would cost the host time.
+    traces = sum(jnp.float32(x.ravel()[-1]) for each in made[1:] for x in each)
+    return [*carried, *([x] for x in made[0]), [jnp.float32(traces)]]
 
 
 def _largest_error(found: list[list[Array]], expected: list[list[Array]]) -> Array:
-    pairs = [(jnp.float32(x[0]), jnp.float32(y[0])) for x, y in zip(found, expected, strict=True)]
+    pairs = [
+        (jnp.float32(x[0]), jnp.float32(y[0]))
+        for x, y in zip(found[:-1], expected[:-1], strict=True)
+    ]
     norm = jnp.linalg.vector_norm
     return jnp.max(jnp.stack([norm(x - y) / (norm(y) + 1e-30) for x, y in pairs]))
 

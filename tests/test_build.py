@@ -33,17 +33,19 @@ def test_the_module_shows_the_build_and_the_devices():
     assert "(cpu): native" in shown
 
 
-@pytest.mark.parametrize("name", INSTRUCTION_SETS[:-1])
-def test_narrower_instruction_sets_are_as_exact(name):
-    if INSTRUCTION_SETS.index(name) >= INSTRUCTION_SETS.index(jo.info().cpu_instruction_set):
-        pytest.skip("not narrower than the set that the other tests use")
-    environment = {"JAXOPS_CPU_ISA": name, "JAX_PLATFORMS": "cpu"}
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_other_instruction_sets_are_as_exact(name):
+    widest = jo.info().cpu_instruction_set
+    if INSTRUCTION_SETS.index(name) >= INSTRUCTION_SETS.index(widest):
+        pytest.skip("the other tests use it" if name == widest else f"this CPU lacks {name}")
+    environment = {"JAXOPS_CPU_ISA": name, "JAX_PLATFORMS": "cpu", "JAXOPS_SWEEP_SEEDS": "4:5"}
     assert f"CPU kernels: {name}" in python("-m", "jaxops", **environment).stdout
     chosen = (
-        "cpu and (random_searches or random_shapes or rounded_float64 or at_every_width"
-        " or native and (random_problems or random_steps or every_argument_at_once))"
+        "cpu and (test_hostile or random_searches or random_shapes or rounded_float64"
+        " or at_every_width or native and (random_problems"
+        " or random_steps or every_argument_at_once))"
     )
-    parts = ("knn_exact", "top_k", "distances", "masks", "attention", "cache")
+    parts = ("knn_exact", "top_k", "distances", "masks", "attention", "cache", "hostile")
     files = [f"tests/test_{part}.py" for part in parts]
     result = python("-m", "pytest", "-q", "-k", chosen, *files, **environment)
     assert result.returncode == 0, result.stdout

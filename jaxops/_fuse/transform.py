@@ -28,7 +28,8 @@ def fuse(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     The block ops are ``linear``, ``cached_attention``, ``rms_norm``, ``add_rms_norm``, ``rope``,
     ``swiglu`` and ``take``, and beside them JAX's add, multiply, iota, casts between floats,
     reshapes, slices, transposes and broadcasts. All else stays with XLA, and ``explain`` says what
-    and why. On a CPU, on several devices and for derivatives, the ops run one by one.
+    and why. On a CPU, on several devices outside ``shard_map`` and for derivatives, the ops run one
+    by one.
 
     Arguments that are not arrays are static. For a cache to stay in place, call the result within
     a ``jax.jit`` that donates the cache, or a loop that carries it.

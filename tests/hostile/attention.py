@@ -96,7 +96,7 @@ def reach(query, key, value, seen, past_keys, bias=0.0):
     nan_scores = nan_scores | _by_head(np.isnan(key).any(3), heads)[:, :, None]
     lost = (seen & nan_scores).any(3).swapaxes(1, 2)
     nan_values = np.float32(seen) @ np.float32(_by_head(np.isnan(value), heads)) > 0
-    bad_queries |= (seen & ~(bias < np.inf)).any(3).swapaxes(1, 2)
+    bad_queries |= (seen & np.logical_not(bias < np.inf)).any(3).swapaxes(1, 2)
     may = bad_queries | _by_head(bad_keys, heads).any(2)[:, None]
     return lost, lost[..., None] | nan_values.swapaxes(1, 2), may
 

@@ -4,24 +4,24 @@
 
 extern "C" {
 
-void __tsan_read_range(const void* start, size_t bytes);
-void __tsan_write_range(void* start, size_t bytes);
 void* __real_memcpy(void* to, const void* from, size_t bytes);
 void* __real_memmove(void* to, const void* from, size_t bytes);
 void* __real_memset(void* to, int byte, size_t bytes);
 
 void* __wrap_memcpy(void* to, const void* from, size_t bytes) {
-  __tsan_read_range(from, bytes), __tsan_write_range(to, bytes);
+  __builtin___tsan_read_range(const_cast<void*>(from), bytes),
+      __builtin___tsan_write_range(to, bytes);
   return __real_memcpy(to, from, bytes);
 }
 
 void* __wrap_memmove(void* to, const void* from, size_t bytes) {
-  __tsan_read_range(from, bytes), __tsan_write_range(to, bytes);
+  __builtin___tsan_read_range(const_cast<void*>(from), bytes),
+      __builtin___tsan_write_range(to, bytes);
   return __real_memmove(to, from, bytes);
 }
 
 void* __wrap_memset(void* to, int byte, size_t bytes) {
-  __tsan_write_range(to, bytes);
+  __builtin___tsan_write_range(to, bytes);
   return __real_memset(to, byte, bytes);
 }
 }

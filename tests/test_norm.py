@@ -133,7 +133,7 @@ def test_squares_neither_overflow_nor_vanish(dtype, width, eps, device, implemen
 @pytest.mark.parametrize("shape", [(4, 67), (1000, 67), (4, 4096)], ids=str)
 def test_a_gradient_in_range_survives_any_scales(shape, device, implementation):
     powers = np.resize([(31, 31), (11, 31), (-22, 14), (-11, -30)], (shape[0], 2))
-    x, d_out = (normal(shape, "float32", scale=10.0 ** powers[:, [i]]) for i in range(2))
+    x, d_out = (normal(shape, "float32", i, 10.0 ** powers[:, [i]]) for i in range(2))
     results = checks.both_passes(checks.op("rms_norm", implementation, eps=0.0), [x], [d_out])
     checks.assert_as_oracle("rms_norm", results, [x], [d_out], eps=0.0)
 

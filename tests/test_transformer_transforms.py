@@ -108,7 +108,8 @@ def test_linear_runs_its_kernel_by_default_for_few_rows(device):
 @pytest.mark.parametrize(
     ("name", "shapes", "on_a_gpu"),
     [
-        ("rms_norm", [(1, 32_768)], ["rms_norm", "rms_norm_backward"]),
+        ("rms_norm", [(1, 22_528)], ["rms_norm", "rms_norm_backward"]),
+        ("rms_norm", [(1, 32_768)], ["rms_norm"]),
         ("rms_norm", [(32, 40_000)], ["rms_norm"]),
         ("add_rms_norm", [(31, 40_000)] * 2, []),
         ("linear", [(1, 512), (20_000, 512)], ["linear"]),

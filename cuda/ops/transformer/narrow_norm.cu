@@ -3,6 +3,7 @@
 // A block owns a chunk of rows, so many that together they are whole pieces. All its threads widen
 // the chunk into shared memory, a team of lanes works on each row there, and all write it out.
 #include <bit>
+#include <numeric>
 
 #include "ops/transformer/narrow_norm.h"
 #include "ops/transformer/norm_launch.cuh"
@@ -10,7 +11,7 @@
 namespace jaxops::transformer {
 namespace {
 
-constexpr int kThreads = 128, kElements = 3072, kRowStep = 8, kWidest = kElements / kRowStep;
+constexpr int kThreads = 128, kElements = 3072, kPiece = 8, kWidest = kElements / kPiece;
 constexpr int kResidentBackward = 5;
 
 struct Chunks {
@@ -20,7 +21,7 @@ struct Chunks {
   Chunks(int64_t all_rows, int width)
       : all_rows(all_rows),
         width(width),
-        rows(kElements / width / kRowStep * kRowStep),
+        rows(kElements / std::lcm(width, kPiece) * std::lcm(width, kPiece) / width),
         lanes(std::bit_floor<unsigned>(Max(kThreads / rows, 1))) {}
 
   JAXOPS_HD int64_t count() const { return CeilDiv(all_rows, rows); }
@@ -111,11 +112,13 @@ __global__ void __launch_bounds__(kThreads)
   RowTeam team(chunks.lanes, unused);
   chunks.ForOwnRows(team, size, [&](int row, int end) {
     const RowMeans<1> means(team, chunks.width, first.eps, [&](float* sums, float scale) {
+#pragma unroll 4
       for (int i = row + team.rank(); i < end; i += team.size()) {
         *sums = fmaf(values[i] * scale, values[i] * scale, *sums);
       }
       if (row >= end) *sums = 1;
     });
+#pragma unroll 4
     for (int i = row + team.rank(); i < end; i += team.size()) {
       values[i] = means.Normalize(values[i]) * weights[i - row];
     }
@@ -148,6 +151,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBackward)
     __syncthreads();
     chunks.ForOwnRows(team, size, [&](int row, int end) {
       const RowMeans<2> means(team, chunks.width, first.eps, [&](float* sums, float scale) {
+#pragma unroll 4
         for (int i = row + team.rank(); i < end; i += team.size()) {
           const float value = values[i] * scale;
           sums[0] = fmaf(value, value, sums[0]);
@@ -155,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBackward)
         }
         if (row >= end) sums[0] = 1;
       });
+#pragma unroll 4
       for (int i = row + team.rank(); i < end; i += team.size()) {
         const float normed = means.Normalize(values[i]);
         totals[i] = fmaf(slopes[i], normed, totals[i]);

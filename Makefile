@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NVCC ?= nvcc
 
 # JAX's CUDA plugin is several gigabytes, so it is installed only where there is a GPU for it.
@@ -26,11 +27,12 @@ llama: $(VENV)/has-llama
 	$(BIN)/python examples/llama.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m 'not huge' $(ARGS)
 
 test-gpu: $(VENV)/has-test build/product_error
 	build/product_error
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --require-gpu $(ARGS)
+	$(PYTEST) -m 'not huge' --require-gpu $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m pytest -m huge --require-gpu)
 
 test-installs:
 	scripts/check-installs $(ARGS)

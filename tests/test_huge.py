@@ -115,8 +115,8 @@ def check_rows():
             assert_close(last(x), last(row), 2**-7)
 
 
+@pytest.mark.huge
 def test_more_than_int32_can_index(device, x64):
-    """One test, so that parallel workers do not all need the memory at once."""
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < NEEDED_BYTES:
         pytest.skip(f"needs a GPU with {NEEDED_BYTES >> 30} GiB")
     x, mask = jax.jit(lambda: (entry(places()), places() % PERIOD > 0))()

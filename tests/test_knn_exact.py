@@ -198,6 +198,7 @@ def test_a_million_rows_on_a_sample_of_them(device):
     assert np.mean(candidates == SCANNED) < 1e-3
 
 
+@pytest.mark.huge
 def test_outputs_beyond_32_bits_of_offset(device):
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < 50e9:
         pytest.skip("needs a GPU with 50 GB")

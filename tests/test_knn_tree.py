@@ -205,6 +205,7 @@ def test_the_longest_lists(device, x64, dtype, k):
     check_sample(data, k, data[: 4000 if device.platform == "gpu" else 300] / 2, samples=2)
 
 
+@pytest.mark.huge
 def test_outputs_beyond_32_bits_of_offset(device):
     if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < 50e9:
         pytest.skip("needs a GPU with 50 GB")

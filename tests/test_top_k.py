@@ -164,6 +164,7 @@ def test_indices_widen_only_where_they_must(x64):
     assert (indices(2**31), indices(2**31 + 1)) == (np.int32, np.int64)
 
 
+@pytest.mark.huge
 def test_a_row_longer_than_32_bits_can_count(device, x64):
     if device.platform != "gpu":
         pytest.skip("too large for a CPU test")

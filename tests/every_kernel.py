@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import os
 
 import jax
@@ -115,13 +114,15 @@ def slices(rng):
                 run("slice_assign", x, x[:, :5], np.int32(start), axis=1)
 
 
-def attention(rng):
-    for variant, dims in itertools.product(checks.GPU, (20, 64, 128, 256)):
+def attention(dims, rng):
+    for variant in checks.GPU:
         os.environ.pop("JAXOPS_GPU_ISA", None)
         if variant.gpu_isa:
             os.environ["JAXOPS_GPU_ISA"] = variant.gpu_isa
         shape = checks.Shape(2, 131, 149, 4, 2, dims)
         checks.check_attention(variant, shape, is_causal=True, query_offset=9)
+        # Its blocks have fewer warps.
+        checks.check_attention(variant, checks.Shape(2, 19, 13, 4, 2, dims))
         operands, options = checks.every_argument(shape, variant.dtype)
         checks.check_attention(variant, operands, **options)
         for tokens in (1, 3, 70):
@@ -234,10 +235,10 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (top_k, knn, pruning, tree, umap, masks, slices),
-        (attention, short_decoding, transformer, own, fuse),
+        (short_decoding, transformer, own, fuse),
     ]
     for family in group
-}
+} | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}
 
 
 def main():

@@ -235,7 +235,9 @@ def linear_workloads(side: int) -> Table:
     shapes += [(1, side + 8, side + 8), (1, side // 4, side // 4), (4, 4 * side, side // 16)]
     return {
         **{f"linear, {n} x {o:,}x{i:,}": partial(rows.linear, n, o, i, half) for n, o, i in shapes},
-        f"linear, 1 x {side:,}x{side:,} float32": partial(rows.linear, 1, side, side, jnp.float32),
+        f"native linear, 1 x {side:,}x{side:,} float32": partial(
+            rows.linear, 1, side, side, jnp.float32, implementation="native"
+        ),
         f"native linear, {side // 2:,} x {side // 2:,}x{side // 2:,}": partial(
             rows.linear, side // 2, side // 2, side // 2, half, implementation="native"
         ),

@@ -16,7 +16,7 @@ inline double FilterTime(Platform platform, const SearchShape& shape) {
     return shape.batch * (shape.rows * (100 + 16.0 * shape.dims) + 250 * kept + 0.6 * pairs);
   }
   const double pair = shape.rows_search ? 3.2e-4 : 2.2e-4;
-  const double rounding = shape.rows * (0.3 + 3e-3 * shape.dims);
+  const double rounding = shape.rows * Max(0.3, 4e-3 * shape.dims);
   return shape.batch * (180e3 + rounding + 0.8 * kept + pair * pairs);
 }
 

@@ -228,7 +228,7 @@ def rows() -> Iterator[Race]:
         peers: dict[str, Function] = {"JAX": plain.add_rms_norm}
         yield Race(f"add_{name}", jo.add_rms_norm, peers, [x, x, weight], tolerance=ROUNDING)
     for heads, dims in [(1, 64), (2, 128), (8, 64), (32, 128), (12, 80), (5, 18), (128, 256)]:
-        frequencies = np.float32(1e4 ** -(np.arange(0, dims, 2) / dims))
+        frequencies = jnp.asarray(1e4 ** -(np.arange(0, dims, 2) / dims), jnp.float32)
         ours, peer = (partial(f, frequencies=frequencies) for f in (jo.rope, plain.rope))
         for tokens in (64, ELEMENTS // (heads * dims)):
             operands = [Operand((tokens, heads, dims), HALF), _constant(9, tokens)]

@@ -33,7 +33,8 @@ list(REMOVE_ITEM drivers ${cpu_sources})
 list(REMOVE_ITEM gpu_sources ${hopper_sources})
 # These may fuse multiplications with additions.
 find_sources(fused_cpu_sources cuda/common/matrix_cpu.cc cuda/ops/attention/*_cpu.cc
-             cuda/ops/knn/filter_cpu.cc cuda/ops/transformer/linear_cpu.cc)
+             cuda/ops/distances/rough_cpu.cc cuda/ops/knn/filter_cpu.cc
+             cuda/ops/transformer/linear_cpu.cc)
 
 nanobind_add_module(_jaxops_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     cuda/ffi/module.cc ${drivers} ${cpu_sources})

@@ -52,6 +52,49 @@ def test_hard_data(device, metric, queries):
         check(data, 5, queries=data[:queries], metric=metric, where=np.arange(rows) % 7 > 0)
 
 
+SCREENED_DIMS = 37
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize("kind", hard_data.ALL)
+def test_float32_sums_rule_out_no_neighbor(device, metric, kind):
+    data, where = make(kind, 520, SCREENED_DIMS), np.arange(520) % 7 > 0
+    assert check(data, 5, queries=data[:7], metric=metric, where=where) == 7
+    for include_self in (False, True):
+        assert check(data, 1 + include_self, metric=metric, include_self=include_self) == 520
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize("scale", [1, 3e17, 3e18])
+def test_rows_that_only_float64_tells_apart(device, metric, scale):
+    """The rows are nearly one row's permutations, so float32 orders them by its own rounding."""
+    rng = np.random.default_rng(0)
+    rows = rng.permuted(np.tile(rng.normal(size=1000), (500, 1)), axis=1)
+    data = np.float32(scale * rows * (1 + 1e-6 * rng.normal(size=rows.shape)))
+    check(
+        data, 3, queries=np.float32(scale * np.ones((3, 1000)) * [[0.1], [1], [3]]), metric=metric
+    )
+
+
+def test_squares_with_a_bit_or_two_in_float32(device):
+    data = make(hard_data.normal, 500, SCREENED_DIMS) * np.float32(3e-23)
+    check(data, 3, queries=data[:20])
+
+
+def test_nearly_parallel_rows(device):
+    """Rounding them to unit vectors moves them about as far as they are apart."""
+    rng = np.random.default_rng(0)
+    data = np.float32(rng.normal(size=SCREENED_DIMS) * rng.uniform(1, 2, (500, 1)))
+    check(data, 3, queries=data[:20], metric="cosine")
+
+
+@pytest.mark.parametrize("searchable", [0, 3])
+def test_fewer_searchable_rows_than_neighbors(device, searchable):
+    data, where = make(hard_data.normal, 300, SCREENED_DIMS), np.arange(300) >= 300 - searchable
+    check(data, 5, where=where)
+    check(data, 5, queries=data[:4], where=where)
+
+
 @every_metric
 @pytest.mark.parametrize("queries", [2, 12])
 def test_float64(device, x64, metric, queries):
@@ -104,7 +147,7 @@ def test_many_queries_in_sorted_rows(device, queries, k, metric):
 @pytest.mark.parametrize("queries", [2, 11])
 @pytest.mark.parametrize("metric", ["cosine", "manhattan"])
 def test_a_batch(device, queries, metric):
-    data = make(hard_data.normal, 3 * swept_rows(device, queries), 17).reshape(3, -1, 17)
+    data = make(hard_data.normal, 3 * swept_rows(device, queries), 40).reshape(3, -1, 40)
     batched = jax.vmap(lambda x: jo.knn(x, 4, queries=x[:queries] + 1, metric=metric))(data)
     for i, x in enumerate(data):
         expected = oracles.knn(x, 4, x[:queries] + 1, metric)

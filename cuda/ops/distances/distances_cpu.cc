@@ -1,16 +1,13 @@
 // Distances on the CPU. A thread takes a stretch of data rows at a time, and runs its queries past
 // it while the next stretch comes from memory.
-#include "common/simd.h"
-#include "common/threads.h"
-#include "ops/distances/distances.h"
 #include "ops/distances/pair_cpu.h"
 #include "ops/distances/sums_cpu.h"
+#include "ops/distances/tasks_cpu.h"
 
 namespace jaxops {
 namespace {
 
 constexpr int kQueriesAtOnce = 4;  // They share each load of a row.
-constexpr int64_t kQueriesPerTask = 64;
 
 template <class T>
 Stretch<T> StretchAt(const T* values, int64_t rows, int64_t dims, int64_t first) {
@@ -19,11 +16,9 @@ Stretch<T> StretchAt(const T* values, int64_t rows, int64_t dims, int64_t first)
   return stretch;
 }
 
-// Short stretches look further ahead, to cover the time that memory takes.
 template <class T>
 Prefetcher Following(const Stretch<T>& stretch) {
-  const int64_t bytes = kStretchRows * stretch.dims * sizeof(T);
-  return {reinterpret_cast<uintptr_t>(stretch.values) + Max<int64_t>(bytes, 4096), bytes};
+  return Prefetcher::After(stretch.values, kStretchRows * stretch.dims * sizeof(T));
 }
 
 // Makes the rows unit vectors. All scales come from here, so that equal rows get equal ones.
@@ -136,25 +131,7 @@ class Task {
 
 template <class T>
 void ComputeDistances(const Cpu& cpu, const DistanceBlock<T>& block) {
-  const int64_t live = block.range.live(), groups = CeilDiv(live, kQueriesPerTask);
-  const int64_t stretches = CeilDiv(block.data.count, kStretchRows),
-                items = block.batch * groups * stretches;
-  // A piece widens its queries and starts with nothing prefetched, so pieces are long.
-  const int64_t grain =
-      Max(GrainFor(kStretchRows * Min(live, kQueriesPerTask) * (block.data.dims + 1)),
-          items / (16 * Max<int64_t>(cpu.threads, 1)));
-  ParallelFor(cpu, items, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end;) {
-      const int64_t line = item / stretches, first_query = line % groups * kQueriesPerTask;
-      const Task<T> task(block, line / groups, first_query,
-                         Min(kQueriesPerTask, live - first_query));
-      WithSimd([&](auto bytes) {
-        for (; item < Min(end, (line + 1) * stretches); ++item) {
-          task.template Run<bytes>((item - line * stretches) * kStretchRows);
-        }
-      });
-    }
-  });
+  RunTasks<Task<T>>(cpu, block, kStretchRows);
 }
 
 template <class T>

@@ -9,6 +9,7 @@
 
 #include "common/vector_cpu.h"
 #include "ops/distances/metric.h"
+#include "ops/distances/tasks_cpu.h"
 
 namespace jaxops {
 
@@ -63,25 +64,6 @@ class WideQueries {
 
   int64_t dims_, steps_, shift_;
   std::vector<Step> values_;
-};
-
-// Asks for the memory that follows a stretch, a little with each step through it.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  Prefetcher(uintptr_t first, int64_t bytes) : next_(first), end_(first + bytes) {}
-
-  template <int kBytes>
-  void Advance() {
-    if (next_ >= end_) return;
-    for (int at = 0; at < kBytes; at += kLineBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_ + at), 0, 2);
-    }
-    next_ += kBytes;
-  }
-
- private:
-  uintptr_t next_ = 0, end_ = 0;
 };
 
 // The term that sums a row's squares, whatever the query.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/knn/plan.h"
+#include "ops/knn/screen.h"
 #include "ops/knn/sweep_plan.h"
 
 namespace jaxops {
@@ -23,7 +24,10 @@ inline double FilterTime(Platform platform, const SearchShape& shape) {
 inline double ScanTime(Platform platform, const SearchShape& shape) {
   const double queries = shape.batch * shape.queries, pairs = queries * shape.rows;
   const double kept = queries * Min(shape.k, shape.rows);
-  if (platform == Platform::kCpu) return 80 * kept + pairs * (3 + 0.115 * shape.dims);
+  if (platform == Platform::kCpu) {
+    if (!ScreenPays(shape)) return 80 * kept + pairs * (3 + 0.115 * shape.dims);
+    return kept * (120 + 0.3 * shape.dims) + pairs * (2 + 0.055 * shape.dims);
+  }
   if (shape.rows <= 1024) {  // Short rows are the cheapest to select from.
     return 30e3 + 0.5 * queries + 0.02 * kept + pairs * (4.5e-3 + 1e-4 * shape.dims);
   }

@@ -82,8 +82,9 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   const Method method = ChooseMethod(device, shape, scratch.left());
   // A scan for a few queries takes the rows' norms as it reads them, which saves a pass.
   constexpr int64_t kFewQueries = 32;
+  const bool screens = Device::kPlatform == Platform::kCpu && ScreenPays(shape);
   const bool reads_once =
-      method == Method::kScan && op.queries.present && shape.queries <= kFewQueries;
+      method == Method::kScan && !screens && op.queries.present && shape.queries <= kFewQueries;
   search.data = ScaledPoints<T>(device, op.data, reads_once ? nullptr : lasting.data_scales);
   search.queries =
       op.queries.present ? ScaledPoints<T>(device, op.queries, lasting.query_scales) : search.data;
@@ -93,7 +94,7 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   BeginScan(device, search);
   const Points<T> unit_queries = search.queries;
   if (op.metric == Metric::kDot) search.data.scales = search.queries.scales = nullptr;
-  if (method == Method::kScan) return Scan(device, search, all, scratch);
+  if (method == Method::kScan) return Scan(device, search, all, screens, scratch);
 
   const Leftovers leftovers = lasting.leftovers;
   for (int64_t element = 0; element < shape.batch; ++element) {
@@ -102,7 +103,7 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
         device,
         {shape, one, unit_queries.from(element), leftovers, op.pruned.as<float>() + element},
         scratch);
-    Scan(device, one, {0, shape.queries, leftovers.queries, leftovers.count}, scratch);
+    Scan(device, one, {0, shape.queries, leftovers.queries, leftovers.count}, screens, scratch);
   }
 }
 
@@ -125,12 +126,14 @@ int64_t BytesFor(const Device& device, const Knn& op, const SearchShape& shape) 
 
 }  // namespace
 
-// Enough whether float64 is fast or not, as there may be no GPU to ask.
 int64_t Knn::ScratchBytes(const Device& device) const {
-  const SearchShape shape = ShapeOf(*this);
-  SearchShape weighing = shape;
-  weighing.weighs_scan = true;
-  return Max(BytesFor(device, *this, shape), BytesFor(device, *this, weighing));
+  SearchShape shape = ShapeOf(*this);
+  shape.weighs_scan = !prefers_filter;
+  const int64_t bytes = BytesFor(device, *this, shape);
+  if (Device::kPlatform == Platform::kCpu) return bytes;
+  // Whether float64 is fast or not, as there may be no GPU to ask.
+  shape.weighs_scan = false;
+  return Max(bytes, BytesFor(device, *this, shape));
 }
 
 void Knn::Run(const Device& device, Arena scratch) const {

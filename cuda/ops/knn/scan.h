@@ -1,10 +1,11 @@
 // Brute force: fill scratch with the distances of as many queries as fit, select, and repeat. Where
-// it pays, the GPU sweeps instead.
+// it pays, the GPU sweeps instead, and the CPU screens.
 #pragma once
 
 #include "common/driver.h"
 #include "ops/knn/distance_rows.h"
 #include "ops/knn/scan_plan.h"
+#include "ops/knn/screen.h"
 #include "ops/knn/search.h"
 #include "ops/knn/sweep.h"
 #include "ops/top_k/select.h"
@@ -32,10 +33,11 @@ bool Sweeps(const Search<T>& search, QueryRange all) {
 }
 
 // Answers the queries of `all`, in each element of the batch. Under cosine the data may come
-// without scales. The device is a parameter so that the CPU's build does not compile the GPU's
-// branch.
+// without scales, unless it `screens`. The device is a parameter so that each platform's build
+// compiles only its own branch.
 template <class Processor, class T>
-void Scan(const Processor& device, const Search<T>& search, QueryRange all, Arena scratch) {
+void Scan(const Processor& device, const Search<T>& search, QueryRange all, bool screens,
+          Arena scratch) {
   constexpr Platform kPlatform = Processor::kPlatform;
   const int64_t rows = search.data.count;
   if (rows == 0) return;
@@ -52,9 +54,16 @@ void Scan(const Processor& device, const Search<T>& search, QueryRange all, Aren
     const Search<T> part = search.slice(element, Min(elements, search.batch - element));
     for (QueryRange range = all; range.first < all.count; range.first += queries) {
       range.count = Min(queries, all.count - range.first);
-      ComputeDistances(device, DistanceBlock<T>{part.metric, part.queries, part.data, part.batch,
-                                                range, matrix});
-      Select(device, DistanceRows<T>{part, range, {matrix, range.count * rows}}, scratch);
+      const DistanceBlock<T> block{part.metric, part.queries, part.data, part.batch, range, matrix};
+      const DistanceRows<T> distances{part, range, {matrix, range.count * rows}};
+      if constexpr (kPlatform == Platform::kCpu && std::is_same_v<T, float>) {
+        if (screens) {
+          Screen(device, block, distances);
+          continue;
+        }
+      }
+      ComputeDistances(device, block);
+      Select(device, distances, scratch);
     }
   }
 }

@@ -38,13 +38,16 @@ def test_every_dtype_with_its_extremes(device, implementation, x64, dtype, large
     x[:, rng.permutation(700)[: 3 * len(extremes)]] = np.tile(extremes, 3)
     for k in (1, 30, 700):
         check(x, k, implementation, largest=largest)
+    for length in (2, 7, 30):
+        check(x.reshape(-1, length), 1, implementation, largest=largest)
 
 
 @pytest.mark.parametrize("largest", [True, False])
 def test_the_best_one_among_ties(device, implementation, largest):
     values = np.float32([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0])
     pairs = np.stack(np.meshgrid(values, values), -1).reshape(-1, 2)
-    check(np.repeat(pairs, 2500, axis=1), 1, implementation, largest=largest)
+    for repeats in (1, 16, 2500):
+        check(np.repeat(pairs, repeats, axis=1), 1, implementation, largest=largest)
 
 
 def test_a_negative_nan_is_greatest_too(device, implementation):

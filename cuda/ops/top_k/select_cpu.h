@@ -84,12 +84,43 @@ void SelectRow(const Row row, SelectShape shape, std::vector<std::pair<Key, int6
   std::sort(best.begin(), best.end());
 }
 
+inline constexpr int kMostShortColumns = 32;
+
+// For k = 1 in short rows that follow each other. One loop finds the keys of many rows, and no
+// branch depends on them.
+template <class Rows>
+void SelectBestOfShortRows(const Rows rows, int64_t begin, int64_t end) {
+  constexpr int kRowsAtOnce = 64;
+  const int length = rows.shape.length;
+  for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+    const int count = Min<int64_t>(kRowsAtOnce, end - first);
+    const auto joined = rows.row(first);
+    typename Rows::Key keys[kRowsAtOnce * kMostShortColumns], least[kRowsAtOnce];
+    int columns[kRowsAtOnce] = {};
+    for (int i = 0; i < count * length; ++i) keys[i] = KeyAt(joined, i);
+    for (int r = 0; r < count; ++r) least[r] = keys[r * length];
+    for (int column = 1; column < length; ++column) {
+      for (int r = 0; r < count; ++r) {
+        const auto key = keys[r * length + column];
+        columns[r] = key < least[r] ? column : columns[r];
+        least[r] = Min(least[r], key);
+      }
+    }
+    for (int r = 0; r < count; ++r) rows.row(first + r).emit(0, least[r], columns[r]);
+  }
+}
+
 template <class Rows>
 void Select(const Cpu& cpu, const Rows& rows, Arena) {
   if (rows.shape.k == 0) return;
   ParallelFor(cpu, rows.live(), GrainFor(rows.shape.length), [&](int64_t begin, int64_t end) {
     std::vector<std::pair<typename Rows::Key, int64_t>> best;
     WithSimd([&](auto) {
+      if constexpr (!HasExceptions<typename Rows::Row>) {
+        if (rows.shape.k == 1 && rows.shape.length <= kMostShortColumns) {
+          return SelectBestOfShortRows(rows, begin, end);
+        }
+      }
       for (int64_t r = begin; r < end; ++r) {
         const auto row = rows.row(r);
         SelectRow(row, rows.shape, best);

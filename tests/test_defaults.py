@@ -1,4 +1,4 @@
-"""On a GPU, the default gives XLA the shapes on which it is faster, and no others."""
+"""The default gives XLA the shapes on which it is faster, and no others."""
 
 import functools
 
@@ -28,11 +28,11 @@ def project(weight):
     return jo.linear(jnp.ones(weight.shape[1], weight.dtype), weight)
 
 
-def kernels(function, shape, dtype):
-    if _native.cuda_obstacle():
+def kernels(function, shape, dtype, platform="cuda"):
+    if platform == "cuda" and _native.cuda_obstacle():
         pytest.skip("the CUDA kernels are not built")
     traced = jax.jit(function).trace(jax.ShapeDtypeStruct(shape, dtype))
-    return traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @jaxops_")
+    return traced.lower(lowering_platforms=(platform,)).as_text().count("custom_call @jaxops_")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,13 @@ def kernels(function, shape, dtype):
 def test_the_choice_follows_the_shape(function, dtype, for_xla, for_the_kernel):
     assert kernels(function, for_xla, dtype) == 0
     assert kernels(function, for_the_kernel, dtype) > 0
+
+
+@pytest.mark.parametrize(("length", "on_a_cpu"), [(4, 0), (5, 1)])
+def test_a_cpu_gives_xla_many_short_scatters(length, on_a_cpu):
+    scatter = jax.vmap(lambda x: jo.masked_scatter(x, x > 0, x))
+    assert kernels(scatter, (2**18, length), "float32", "cpu") == on_a_cpu
+    assert kernels(scatter, (2**18, length), "float32") == 1
 
 
 @pytest.mark.parametrize("rows", [31, 32])

@@ -16,7 +16,7 @@ from jaxops._integers import count_dtype, index_dtype
 from jaxops._primitive import Default, Implementation, Op
 
 Shape = int | Sequence[int] | None
-_LARGE = 2**20
+LARGE = 2**20
 """A smaller call takes as long as its launches."""
 
 
@@ -123,11 +123,11 @@ def _xla_counts_faster(platform: str, mask: Any, *, batch_rank: int, leading: in
     run = math.prod(mask.shape[batch_rank : batch_rank + leading])
     columns = math.prod(mask.shape[batch_rank + leading :])
     is_narrow = run < 2**15 if columns == 1 else columns < 1024
-    return mask.size >= _LARGE and (is_narrow if platform == "cuda" else columns == 1 and run < 32)
+    return mask.size >= LARGE and (is_narrow if platform == "cuda" else columns == 1 and run < 32)
 
 
 def _xla_ranks_faster(platform: str, mask: Any, *, shape: tuple[int, ...], **_: Any) -> bool:
-    return mask.size >= _LARGE and math.prod(shape) <= 2
+    return mask.size >= LARGE and math.prod(shape) <= 2
 
 
 _count = Op(

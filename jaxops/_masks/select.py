@@ -1,5 +1,6 @@
 """Compaction by a mask, and its inverse. Each is the other's transpose."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxops._checks import Checks
 from jaxops._elements import check_fill
 from jaxops._integers import INT64_MAX, count_dtype, index_dtype
 from jaxops._linear import LinearOp
-from jaxops._masks.count import ranks
+from jaxops._masks.count import LARGE, ranks
 from jaxops._primitive import Implementation, Op
 from jaxops._slices import gather, with_extents
 
@@ -200,6 +201,13 @@ def _source_of_scatter(
     return _select(cotangent, mask, jnp.zeros((), source.dtype), axis=axis, size=size, **options)[1]
 
 
+def _xla_scatters_faster(
+    platform: str, x: Any, mask: Any, *_: Any, axis: int, shape: tuple[int, ...], **__: Any
+) -> bool:
+    """The CPU's kernel sets out anew for each problem of a batch."""
+    return platform == "cpu" and axis == FLAT and mask.size >= LARGE and math.prod(shape) <= 4
+
+
 # The count comes first: an op whose first result is empty does not run.
 _flatnonzero = Op("flatnonzero", results=_flatnonzero_results, reference=_flatnonzero_reference)
 _select = LinearOp(
@@ -215,4 +223,5 @@ _scatter = LinearOp(
     reference=_scatter_reference,
     linear=(0, 2),
     transposes={0: _x_of_scatter, 2: _source_of_scatter},
+    xla_is_faster=_xla_scatters_faster,
 )

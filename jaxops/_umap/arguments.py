@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._checks import Checks
 from jaxops._knn import Neighbors
@@ -45,6 +46,7 @@ def check_rows(check: Checks, neighbors: Neighbors, name: str, rows: int) -> Non
 
 def check_layout(
     check: Checks,
+    dtype: DTypeLike,
     *,
     n_epochs: Any,
     min_dist: Any,
@@ -60,14 +62,26 @@ def check_layout(
         raise check.value_error(f"min_dist must be at most spread={spread}, got {min_dist}")
     if (a is None) != (b is None):
         raise check.value_error(f"a and b go together, got a={a} and b={b}; give both or neither")
+
+    def in_range(name: str, value: Any) -> float:
+        number = check.real(name, value, positive=True)
+        if number > float(jnp.finfo(dtype).max):
+            raise check.value_error(f"{name} must be finite in {jnp.dtype(dtype)}, got {value}")
+        return number
+
     if a is None:
         a, b = fit_curve(min_dist, spread)
+        if not 0 < a <= float(jnp.finfo(dtype).max):
+            raise check.value_error(
+                f"spread={spread} gives a curve that {jnp.dtype(dtype)} cannot hold; "
+                "choose a spread nearer to 1"
+            )
     return LayoutSettings(
         check.integer("n_epochs", n_epochs, 0),
         check.integer("negative_sample_rate", negative_sample_rate, 0),
-        check.real("a", a, positive=True),
+        in_range("a", a),
         check.real("b", b, positive=True),
-        check.real("learning_rate", learning_rate, positive=True),
+        in_range("learning_rate", learning_rate),
         check.real("repulsion_strength", repulsion_strength),
     )
 
@@ -82,4 +96,5 @@ def fit_curve(min_dist: float, spread: float) -> tuple[float, float]:
         lambda p: 1 / (1 + p[0] * distances ** (2 * p[1])) - wanted, (1, 1), bounds=(0, np.inf)
     )
     a, b = map(float, fit.x)
-    return a / spread ** (2 * b), b
+    with np.errstate(over="ignore", divide="ignore"):
+        return float(a / np.float64(spread) ** (2 * b)), b

@@ -91,6 +91,7 @@ def umap(
     shape = (rows, check.integer("n_components", n_components, 1))
     settings = check_layout(
         check,
+        data.dtype,
         n_epochs=(500 if rows <= 10_000 else 200) if n_epochs is None else n_epochs,
         min_dist=min_dist,
         spread=spread,

@@ -86,6 +86,7 @@ def umap_transform(
     n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
     settings = check_layout(
         check,
+        points.dtype,
         n_epochs=_DEFAULT_EPOCHS if n_epochs is None else n_epochs,
         min_dist=min_dist,
         spread=spread,

@@ -33,6 +33,15 @@ extern "C" __global__ void step(const __grid_constant__ ShortDecoding<Bf16> job)
 }
 """
 
+VECTOR = b"""
+#include "common/vector.cuh"
+
+extern "C" __global__ void step(jaxops::Vector<float, 4>* x) {
+  jaxops::PrefetchToL1(x), jaxops::PrefetchToL2(x);
+  if (x->IsAt(x)) x[1] = x[0];
+}
+"""
+
 
 def on_rows(header, parameters, body):
     """Each header must do without the others."""
@@ -48,6 +57,7 @@ TEAM = "__shared__ RowTeam::Memory shared; RowTeam team(blockDim.x, shared);"
 
 # For each kernel, its source and an instruction that its PTX must hold.
 OWN_KERNELS = {
+    "vector": (VECTOR, "prefetch.global.L2"),
     "decode": (DECODE, "mma.sync"),
     "short_decode": (SHORT_DECODE, "mma.sync"),
     "norm": (

@@ -10,9 +10,10 @@ namespace {
 
 // Hopper's kernels take their tiles one after another, which a single short step does not repay.
 bool IsManyAndShort(const Problem& problem) {
-  constexpr int kShort = 64, kManyTiles = 1024;
+  constexpr int kManyTiles = 1024;
   const int64_t heads = int64_t{problem.rows} * problem.query.heads;
-  return problem.keys <= kShort && heads * CeilDiv(problem.query.tokens, kShort) >= kManyTiles;
+  return problem.keys <= kShortSequence &&
+         heads * CeilDiv(problem.query.tokens, kShortSequence) >= kManyTiles;
 }
 
 // TMA takes aligned heads, in pieces of at least the 8 rows of its swizzle.

@@ -14,6 +14,9 @@
 
 namespace jaxops {
 
+// A sequence of so many tokens or fewer is short: one step takes all of it.
+inline constexpr int kShortSequence = 64;
+
 struct AttentionPass {
   Problem problem;
   Scoring scoring;

@@ -63,7 +63,7 @@ class PortableStream {
     const int most = MostSharedBytes();
     int warps = kPortableWarps;
     const int tokens = kKeysOwn ? problem.keys : problem.query.tokens;
-    const bool is_short = Max(problem.keys, problem.query.tokens) <= 64;
+    const bool is_short = Max(problem.keys, problem.query.tokens) <= kShortSequence;
     while (warps > 1 && (bytes(warps) > most || (is_short && tokens <= warps / 2 * kFragmentRows)))
       warps /= 2;
     const ItemOrder order(problem, kKeysOwn, warps * kFragmentRows, Multiprocessors());

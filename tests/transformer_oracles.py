@@ -6,6 +6,7 @@ the gradients follow, one for each floating operand that is there.
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -53,7 +54,11 @@ def rms_norm(x, weight=None, *, eps=1e-6, cotangents=None):
 def add_rms_norm(x, residual, weight=None, *, eps=1e-6, cotangents=None):
     """What is normalized is the sum as it is returned."""
     wide = np.float64 if np.float64 in (x.dtype, residual.dtype) else np.float32
-    total = _double((x.astype(wide) + residual.astype(wide)).astype(residual.dtype))
+    total = x.astype(wide) + residual.astype(wide)
+    if wide == np.float64 and residual.dtype.itemsize < 4:
+        # On a CPU, JAX's astype rounds to float32 on the way, and so differs from NumPy's at ties.
+        total = np.asarray(jnp.asarray(total).astype(residual.dtype))
+    total = _double(total.astype(residual.dtype))
     normed, *gradients = rms_norm(total, weight, eps=eps, cotangents=cotangents)
     results = [normed, Exact(total, np.zeros_like(total))]
     if cotangents is None:

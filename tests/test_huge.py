@@ -128,3 +128,17 @@ def test_more_than_int32_can_index(device, x64):
     check_attention()
     check_cache()
     check_rows()
+
+
+@pytest.mark.huge
+def test_more_queries_than_int32_can_index(device, x64):
+    if device.platform != "gpu" or device.memory_stats()["bytes_limit"] < 2 * NEEDED_BYTES:
+        pytest.skip(f"needs a GPU with {2 * NEEDED_BYTES >> 30} GiB")
+    queries = jax.jit(lambda: jnp.float32(places() % 251)[:, None])()
+    distances, indices = jo.knn(np.float32([[0], [100], [200]]), 1, queries=queries, **NATIVE)
+
+    def nearest(place):
+        return jnp.minimum((place % 251 + 49) // 100, 2)
+
+    assert_everywhere(indices, lambda i: nearest(i)[:, None])
+    assert_everywhere(distances, lambda i: abs(i % 251 - 100 * nearest(i))[:, None])

@@ -1,5 +1,6 @@
 """rms_norm and add_rms_norm."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -44,6 +45,7 @@ MANY_ROWS = [(70_001, 8), (65_536, 3), (301, 576), (130, 4100), (20_001, 64), (9
 GPU_ROWS = [(9001, 255), (5001, 576), (2500, 2048), (601, 4096), (301, 8192), (300, 16_384)]
 GPU_ROWS += [(9001, 515), (5001, 1021), (1201, 4095), (270, 2049), (140, 40_000), (135, 40_001)]
 GPU_ROWS += [(70_001, 1), (400_003, 7), (30_001, 101), (3001, 383), (201, 385), (901, 12_288)]
+GPU_ROWS += [(1001, width) for width in (8, 16, 24, 32, 40, 48, 56, 64, 72)]
 
 
 @pytest.mark.parametrize(
@@ -204,3 +206,17 @@ def test_the_gradient_of_a_huge_row_with_a_huge_cotangent(device, implementation
     x, d_out = np.float32([[3e38, -2e38, 1e38]]), np.float32([[1e31, 2e31, -1e31]])
     results = checks.both_passes(checks.op("rms_norm", implementation), [x], [d_out])
     checks.assert_as_oracle("rms_norm", results, [x], [d_out])
+
+
+def test_the_gradient_of_a_row_with_one_large_entry_and_a_huge_cotangent(device, implementation):
+    x, d_out = np.zeros((2, 3, 64), np.float32)
+    x[:, 0], x[:, 1], d_out[:, 0] = 1, 0.01, 2e36
+    results = checks.both_passes(checks.op("rms_norm", implementation), [x], [d_out])
+    checks.assert_as_oracle("rms_norm", results, [x], [d_out])
+
+
+def test_an_x_that_the_residuals_dtype_cannot_hold(device, implementation):
+    x = jnp.array([2.0**16, float.fromhex("0x1.02p-18")], jnp.bfloat16)
+    residual = jnp.array([-(2.0**15), float.fromhex("0x1.e98p-15")], jnp.float16)
+    total = jax.jit(lambda *xs: jo.add_rms_norm(*xs, implementation=implementation))(x, residual)[1]
+    assert total.tolist() == [2.0**15, float.fromhex("0x1.05p-14")]

@@ -100,7 +100,23 @@ def _normalize(
 
 def _add(x: Array, residual: Array) -> Array:
     wide = wide_dtype(x.dtype, residual.dtype)
-    return (x.astype(wide) + residual.astype(wide)).astype(residual.dtype)
+    widened = x.astype(wide)
+    if (x.dtype, residual.dtype) == (jnp.bfloat16, jnp.float16):
+        # This changes no value. Without it XLA adds in float16 on a GPU, where x may not fit.
+        widened = lax.reduce_precision(widened, exponent_bits=8, mantissa_bits=7)
+    return (widened + residual.astype(wide)).astype(residual.dtype)
+
+
+@jax.custom_jvp
+def _inverse_rms(x: Array, eps: Array) -> Array:
+    return lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
+
+
+@_inverse_rms.defjvp
+def _inverse_rms_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+    """``eps`` is a constant. JAX's rule takes the cube of the result, and so overflows sooner."""
+    x, inverse = operands[0], _inverse_rms(*operands)
+    return inverse, -inverse * jnp.mean(x * inverse * (tangents[0] * inverse), -1, keepdims=True)
 
 
 def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) -> Array:
@@ -112,7 +128,7 @@ def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) ->
     x *= 1 / peak
     # As a product with the scale, XLA would regroup this and square the scale by itself.
     scaled_eps = jnp.square(math.sqrt(eps) / peak)
-    x *= lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + scaled_eps)
+    x *= _inverse_rms(x, scaled_eps)
     if weight is not None:
         x *= jnp.broadcast_to(weight.astype(x.dtype), x.shape)
     return x.astype(dtype)

@@ -142,3 +142,10 @@ def test_vmap(axes, dtype, device, implementation):
     batch = normals([(3, 5, 72), (3, 19, 72), (3, 19)], dtype)
     arrays = [x if axis == 0 else x[0] for x, axis in zip(batch, axes, strict=True)]
     checks.check_mapped("linear", implementation, arrays, axes)
+
+
+def test_an_8_bit_product_that_overflows_is_not_clamped(device):
+    x, weight = jnp.full((48, 16), 64, FP8), jnp.ones((8192, 16), FP8)
+    out, pull_back = jax.vjp(jo.linear, x, weight)
+    for result in (out, *pull_back(jnp.ones_like(out))):
+        assert jnp.isnan(result).all()

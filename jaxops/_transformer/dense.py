@@ -151,7 +151,8 @@ def _results(x: Any, weight: Any, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
 class _Product(RowOp):
     """XLA is left to round a product only where it would do so once.
 
-    With a vector it would round each term, and on several devices each one's part of a sum.
+    With a vector it would round each term, and on several devices each one's part of a sum. On a
+    GPU it would clamp a result of 8 bits that overflows.
     """
 
     def _lower_reference(
@@ -159,7 +160,8 @@ class _Product(RowOp):
     ) -> Sequence[Any]:
         *rows, columns = ctx.avals_out[0].shape[params["batch_rank"] :]
         is_matrix = min(math.prod(rows), columns) > 1
-        params["static"] = (("xla_rounds", is_matrix and device_count(ctx) == 1),)
+        rounds = is_matrix and device_count(ctx) == 1 and ctx.avals_out[0].dtype.itemsize > 1
+        params["static"] = (("xla_rounds", rounds),)
         return super()._lower_reference(platform, ctx, *operands, **params)
 
     def _run_part(

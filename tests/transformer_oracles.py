@@ -88,10 +88,13 @@ def swiglu(gate, up, *, cotangents=None):
 def rope(x, positions, frequencies=None, *, base=10000.0, interleaved=False, cotangents=None):
     """A pair is a complex number, and the rotation a product."""
     dims, is_given = x.shape[-1], frequencies is not None
-    rates = _double(frequencies) if is_given else 1 / base ** (np.arange(dims // 2) * 2 / dims)
+    exponents = np.arange(dims // 2, dtype=np.longdouble) * 2 / max(dims, 1)
+    rates = _double(frequencies) if is_given else 1 / base**exponents
     places, pairs = _double(positions)[..., None, None], np.arange(len(rates))
     real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    turn = np.exp(1j * places * rates)
+    # For float64, an angle in that type would err as much as what it checks.
+    angles = places * rates.astype(np.longdouble if x.dtype == np.float64 else np.float64)
+    turn, rates = np.exp(1j * angles).astype(complex), _double(rates)
     # An angle has about 48 bits, and for float64 all 53.
     growth = 1 + abs(places * rates) * (1 / 8 if x.dtype == np.float64 else 2.0**-24)
 

@@ -93,7 +93,8 @@ def _from_base(
             f"x must have heads of even size, got shape {shape}; "
             "pass frequencies to rotate a part of each"
         )
-    exact = base ** (-np.arange(0, dims, 2) / dims)
+    # In float64 the exponent's rounding would cost the result several bits.
+    exact = (base ** (-np.arange(0, dims, 2, dtype=np.longdouble) / dims)).astype(np.float64)
     rounded = exact.astype(np.float32)
     return (exact, None) if is_double else (rounded, (exact - rounded).astype(np.float32))
 

@@ -166,6 +166,12 @@ def umap(draw):
     return Problem(_with_lists(jo.umap), operands, options, judge, twin=twin)
 
 
+def _finite_pairs(draw, queries, data, metric, implementation):
+    """Those whose distance may be finite, and those whose distance must be."""
+    low, high = neighbors.distance_ranges(draw, queries, data, metric, implementation)
+    return np.isfinite(low) | (low < high), np.isfinite(high)
+
+
 def umap_transform(draw):
     options, components = _layout_options(draw), _components(draw)
     metric, dtype, real = options["metric"], draw.dtype(neighbors.POINTS), draw.dtype(REALS)
@@ -198,8 +204,10 @@ def umap_transform(draw):
         def check(placed, implementation):
             assert (placed.shape, placed.dtype) == ((count, components), real)
             if indices is None:
-                ranges = neighbors.distance_ranges(draw, new, x, metric, implementation)
-                may, must = ((np.isfinite(end) & fitted).any(1) for end in ranges)
+                may, must = (
+                    (pairs & fitted).any(1)
+                    for pairs in _finite_pairs(draw, new, x, metric, implementation)
+                )
                 assert_same_bits(placed[-1:], placed[:1])
             else:
                 usable = _usable(distances, indices, rows)

@@ -43,9 +43,14 @@ __global__ __launch_bounds__(kMostThreads) void FewNormsKernel(const Rows rows) 
   rows[blockIdx.x].template RunInOneStep<kSize>(team);
 }
 
+// With more, half of the pieces that a team holds of a short row would be empty.
+constexpr int kHeldOfShort = 2, kMostShortPieces = 8;
+
 template <int kSize, int kHeld, bool kRagged = false, class Rows>
 void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count) {
-  const Teams teams = Teams::For(rows.first.width, kSize * kHeld, kMostThreads);
+  const int64_t width = rows.first.width;
+  const Teams teams = kHeld == kHeldOfShort ? Teams::OfLanes(CeilDiv(width, kSize * kHeld))
+                                            : Teams::For(width, kSize * kHeld, kMostThreads);
   Launch(gpu, {CeilDiv(count, teams.in_block), teams.threads()},
          NormKernel<kSize, kHeld, kRagged, Rows>, rows, count, teams);
 }
@@ -60,6 +65,8 @@ void Normalize(const Gpu& gpu, const RmsNorm& op, NormRow<T, S, kAdds> first) {
   // A thread holds as many pieces as fit its registers in the largest block.
   if (access == Access::kSingle) return LaunchTeams<1, 8>(gpu, rows, count);
   if (access == Access::kRagged) return LaunchTeams<kSize, 4, true>(gpu, rows, count);
+  if (count > kFewRows && width <= kSize * kMostShortPieces)
+    return LaunchTeams<kSize, kHeldOfShort>(gpu, rows, count);
   if (count > kFewRows || width > kSize * kMostThreads)
     return LaunchTeams<kSize, 4>(gpu, rows, count);
   const int threads = Max(RoundUp(width / kSize, kWarp), 2 * kWarp);

@@ -41,12 +41,16 @@ struct Teams {
 
   // As small as can hold a row whole.
   static Teams For(int64_t width, int held_elements, int most_threads) {
-    constexpr int kSharedBlock = 128;
     const int64_t threads = CeilDiv(width, held_elements);
     if (threads > kWarp)
       return {static_cast<int>(Min<int64_t>(RoundUp(threads, kWarp), most_threads)), 1};
     // Fewer lanes would read a row in more, scattered, pieces.
-    const int lanes = std::bit_ceil<unsigned>(Max<int64_t>(threads, width >= 32 ? 4 : 1));
+    return OfLanes(Max<int64_t>(threads, width >= 32 ? 4 : 1));
+  }
+
+  static Teams OfLanes(int least) {
+    constexpr int kSharedBlock = 128;
+    const int lanes = std::bit_ceil<unsigned>(least);
     return {lanes, kSharedBlock / lanes};
   }
 

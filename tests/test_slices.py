@@ -69,6 +69,16 @@ def test_vmap_over_starts_that_overrun(axis, implementation):
     assert_same_bits(jax.vmap(assign)(dst, src, starts), np.stack(looped))
 
 
+@pytest.mark.parametrize("length", [16, 17, 32, 33, 128, 129])
+def test_many_short_spans_that_overrun(length, implementation):
+    rng = np.random.default_rng(length)
+    starts = np.int32([-170, -140, -3, 0, 1, 5, 100, 130, 131])
+    dst, src = (random.bits(rng, (len(starts), 37, n), "float32") for n in (131, length))
+    assign = functools.partial(jo.slice_assign, axis=1, implementation=implementation)
+    looped = [mask_oracles.slice_assign(*row, 1) for row in zip(dst, src, starts, strict=True)]
+    assert_same_bits(jax.vmap(assign)(dst, src, starts), np.stack(looped))
+
+
 @pytest.mark.parametrize("start", [0, 2, -2, -4, np.int64(1)])
 def test_a_static_start_that_fits(start, implementation):
     dst, src = np.arange(4.0, dtype=np.float32), np.float32([8, 9])

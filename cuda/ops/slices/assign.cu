@@ -1,5 +1,6 @@
 // A thread owns a few aligned packs of dst, and writes what its span covers of them.
 #include "common/packs.cuh"
+#include "common/warp.cuh"
 #include "ops/slices/assign.h"
 
 namespace jaxops {
@@ -51,6 +52,34 @@ __global__ __launch_bounds__(kThreads, 8) void AssignWholePacksKernel(const uint
   CopyPacks<kPacks>(src + span.from, dst + span.to, sharer, sharers.divisor(), span.length);
 }
 
+constexpr int kSpansOfWarp = 8;
+
+// Packs would write the sectors at a short span's ends in several parts. Here a warp takes a few
+// spans element by element.
+template <class T>
+__global__ __launch_bounds__(kThreads) void AssignShortSpansKernel(const T* src, T* dst,
+                                                                   int64_t count, int longest,
+                                                                   Spans spans) {
+  const int64_t index = GlobalThread() / kWarp * kSpansOfWarp + Lane() % kSpansOfWarp;
+  const Spans::Span own = index < count ? spans.Locate(index) : Spans::Span{};
+  for (int first = 0; first < longest; first += kWarp) {
+    const int at = first + Lane();
+    T values[kSpansOfWarp];
+    bool is_inside[kSpansOfWarp];
+#pragma unroll
+    for (int i = 0; i < kSpansOfWarp; ++i) {
+      const int64_t from = __shfl_sync(kAllLanes, own.from, i);
+      is_inside[i] = at < __shfl_sync(kAllLanes, static_cast<int>(own.length), i);
+      values[i] = is_inside[i] ? src[from + at] : T{};
+    }
+#pragma unroll
+    for (int i = 0; i < kSpansOfWarp; ++i) {
+      const int64_t to = __shfl_sync(kAllLanes, own.to, i);
+      if (is_inside[i]) dst[to + at] = values[i];
+    }
+  }
+}
+
 }  // namespace
 
 void SliceAssign::Run(const Gpu& gpu, Arena) const {
@@ -67,6 +96,13 @@ void SliceAssign::Run(const Gpu& gpu, Arena) const {
   }
   WithElement(dst.dtype, [&]<class T>(T) {
     const Spans spans(*this, inner);
+    if constexpr (sizeof(T) == 4) {
+      if (kWarp / 2 < spans.longest() && spans.longest() <= 4 * kWarp) {
+        return Launch(gpu, {CeilDiv(spans.count(), kThreads / kWarp * kSpansOfWarp), kThreads},
+                      AssignShortSpansKernel<T>, src.as<T>(), assigned.as<T>(), spans.count(),
+                      static_cast<int>(spans.longest()), spans);
+      }
+    }
     const int64_t per_span = CeilDiv(spans.longest() + Pack<T>::kSize - 1, Pack<T>::kSize),
                   count = spans.count() * per_span;
     Launch(gpu, {CeilDiv(count, kThreads * kPacks), kThreads}, AssignKernel<T>, src.as<T>(),

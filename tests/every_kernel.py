@@ -112,6 +112,7 @@ def slices(rng):
             run("take", x, np.int32([8, -1, 0, 9, 8]), fill_value=x[0, 0])
             for start in (1, -width - 2, width - 2):
                 run("slice_assign", x, x[:, :5], np.int32(start), axis=1)
+                run("slice_assign", x, x[:, :45], np.int32(start), axis=1)
 
 
 def attention(dims, rng):
@@ -161,6 +162,7 @@ def transformer(rng):
             (9401, 7),
             (701, 101),
             (67, 72),
+            (131, 24),
             (9, 576),
             (9, 515),
             (5, 2049),
@@ -231,11 +233,12 @@ def fuse(rng):
                 assert_close(found, jax.jit(step)(*operands), 0.08)
 
 
+# The slowest come first, for those who run several at once.
 FAMILIES = {
     family.__name__: family
     for group in [
-        (top_k, knn, pruning, tree, umap, masks, slices),
-        (short_decoding, transformer, own, fuse),
+        (fuse, transformer, short_decoding, own),
+        (umap, pruning, tree, knn, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

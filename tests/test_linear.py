@@ -147,5 +147,5 @@ def test_vmap(axes, dtype, device, implementation):
 def test_an_8_bit_product_that_overflows_is_not_clamped(device):
     x, weight = jnp.full((48, 16), 64, FP8), jnp.ones((8192, 16), FP8)
     out, pull_back = jax.vjp(jo.linear, x, weight)
-    for result in (out, *pull_back(jnp.ones_like(out))):
-        assert jnp.isnan(result).all()
+    results = out, *pull_back(jnp.ones_like(out))
+    assert [np.isnan(np.float32(result)).all() for result in results] == [True] * 3

@@ -69,7 +69,7 @@ def test_vmap_over_starts_that_overrun(axis, implementation):
     assert_same_bits(jax.vmap(assign)(dst, src, starts), np.stack(looped))
 
 
-@pytest.mark.parametrize("length", [16, 17, 32, 33, 128, 129])
+@pytest.mark.parametrize("length", [8, 9, 32, 33, 65, 128, 129])
 def test_many_short_spans_that_overrun(length, implementation):
     rng = np.random.default_rng(length)
     starts = np.int32([-170, -140, -3, 0, 1, 5, 100, 130, 131])

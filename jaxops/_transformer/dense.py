@@ -75,6 +75,10 @@ def _split_of_product(x: Array, weight: Array) -> tuple[Any, ...]:
 
 
 def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array:
+    if left.dtype.itemsize == 1:
+        # A GPU's own product of 8-bit floats sums in under float32, and clamps what overflows.
+        left, right = lax.optimization_barrier([y.astype(jnp.bfloat16) for y in (left, right)])
+        return lax.optimization_barrier(_sums(subscripts, left, right, rounded=False))
     return jnp.einsum(
         subscripts,
         left,
@@ -151,8 +155,7 @@ def _results(x: Any, weight: Any, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
 class _Product(RowOp):
     """XLA is left to round a product only where it would do so once.
 
-    With a vector it would round each term, and on several devices each one's part of a sum. On a
-    GPU it would clamp a result of 8 bits that overflows.
+    With a vector it would round each term, and on several devices each one's part of a sum.
     """
 
     def _lower_reference(
@@ -160,8 +163,7 @@ class _Product(RowOp):
     ) -> Sequence[Any]:
         *rows, columns = ctx.avals_out[0].shape[params["batch_rank"] :]
         is_matrix = min(math.prod(rows), columns) > 1
-        rounds = is_matrix and device_count(ctx) == 1 and ctx.avals_out[0].dtype.itemsize > 1
-        params["static"] = (("xla_rounds", rounds),)
+        params["static"] = (("xla_rounds", is_matrix and device_count(ctx) == 1),)
         return super()._lower_reference(platform, ctx, *operands, **params)
 
     def _run_part(

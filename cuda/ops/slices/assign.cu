@@ -1,4 +1,6 @@
 // A thread owns a few aligned packs of dst, and writes what its span covers of them.
+#include <bit>
+
 #include "common/packs.cuh"
 #include "common/warp.cuh"
 #include "ops/slices/assign.h"
@@ -52,31 +54,29 @@ __global__ __launch_bounds__(kThreads, 8) void AssignWholePacksKernel(const uint
   CopyPacks<kPacks>(src + span.from, dst + span.to, sharer, sharers.divisor(), span.length);
 }
 
-constexpr int kSpansOfWarp = 8;
+// Packs would write the sectors at a short span's ends in several parts. Here a warp moves a few
+// strips of one element a lane, and a span has 2^shift of them.
+constexpr int kStrips = 8, kFewestInStrips = 9, kMostInStrips = 4 * kWarp;
 
-// Packs would write the sectors at a short span's ends in several parts. Here a warp takes a few
-// spans element by element.
 template <class T>
-__global__ __launch_bounds__(kThreads) void AssignShortSpansKernel(const T* src, T* dst,
-                                                                   int64_t count, int longest,
-                                                                   Spans spans) {
-  const int64_t index = GlobalThread() / kWarp * kSpansOfWarp + Lane() % kSpansOfWarp;
-  const Spans::Span own = index < count ? spans.Locate(index) : Spans::Span{};
-  for (int first = 0; first < longest; first += kWarp) {
-    const int at = first + Lane();
-    T values[kSpansOfWarp];
-    bool is_inside[kSpansOfWarp];
+__global__ __launch_bounds__(kThreads) void AssignStripsKernel(const T* src, T* dst, int64_t count,
+                                                               int shift, Spans spans) {
+  // Each of the first lanes finds one strip.
+  const int64_t strip = GlobalThread() / kWarp * kStrips + Lane() % kStrips, index = strip >> shift;
+  const Spans::Span span = index < count ? spans.Locate(index) : Spans::Span{};
+  const int first = (strip - (index << shift)) * kWarp, left = span.length - first;
+  T values[kStrips];
+  bool is_inside[kStrips];
 #pragma unroll
-    for (int i = 0; i < kSpansOfWarp; ++i) {
-      const int64_t from = __shfl_sync(kAllLanes, own.from, i);
-      is_inside[i] = at < __shfl_sync(kAllLanes, static_cast<int>(own.length), i);
-      values[i] = is_inside[i] ? src[from + at] : T{};
-    }
+  for (int i = 0; i < kStrips; ++i) {
+    const int64_t from = __shfl_sync(kAllLanes, span.from + first, i);
+    is_inside[i] = Lane() < __shfl_sync(kAllLanes, left, i);
+    values[i] = is_inside[i] ? src[from + Lane()] : T{};
+  }
 #pragma unroll
-    for (int i = 0; i < kSpansOfWarp; ++i) {
-      const int64_t to = __shfl_sync(kAllLanes, own.to, i);
-      if (is_inside[i]) dst[to + at] = values[i];
-    }
+  for (int i = 0; i < kStrips; ++i) {
+    const int64_t to = __shfl_sync(kAllLanes, span.to + first, i);
+    if (is_inside[i]) dst[to + Lane()] = values[i];
   }
 }
 
@@ -97,10 +97,11 @@ void SliceAssign::Run(const Gpu& gpu, Arena) const {
   WithElement(dst.dtype, [&]<class T>(T) {
     const Spans spans(*this, inner);
     if constexpr (sizeof(T) == 4) {
-      if (kWarp / 2 < spans.longest() && spans.longest() <= 4 * kWarp) {
-        return Launch(gpu, {CeilDiv(spans.count(), kThreads / kWarp * kSpansOfWarp), kThreads},
-                      AssignShortSpansKernel<T>, src.as<T>(), assigned.as<T>(), spans.count(),
-                      static_cast<int>(spans.longest()), spans);
+      if (kFewestInStrips <= spans.longest() && spans.longest() <= kMostInStrips) {
+        const int shift = std::bit_width<uint64_t>(CeilDiv(spans.longest(), kWarp) - 1);
+        return Launch(gpu, {CeilDiv(spans.count() << shift, kThreads / kWarp * kStrips), kThreads},
+                      AssignStripsKernel<T>, src.as<T>(), assigned.as<T>(), spans.count(), shift,
+                      spans);
       }
     }
     const int64_t per_span = CeilDiv(spans.longest() + Pack<T>::kSize - 1, Pack<T>::kSize),

@@ -185,8 +185,9 @@ def _xla_assigns_faster(
 ) -> bool:
     """The kernels find each span's place anew, which many short ones do not repay."""
     spans = math.prod(dst.shape[: batch_rank + axis])
-    span_bytes = math.prod(src.shape[batch_rank + axis :]) * src.dtype.itemsize
-    return start.size == 1 and spans >= 4096 and span_bytes <= 64
+    length = math.prod(src.shape[batch_rank + axis :])
+    is_short = length == 1 if platform == "cuda" else length * src.dtype.itemsize <= 64
+    return start.size == 1 and spans >= 4096 and is_short
 
 
 def _xla_takes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:

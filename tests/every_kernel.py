@@ -16,7 +16,6 @@ from tests import random_arrays as random
 from tests import transformer_checks as rows
 from tests.compare import assert_as_numpy, assert_close, assert_exact
 from tests.fuse_graphs import RandomGraph, assert_as_unfused
-from tests.fuse_simulator import one_by_one
 from tests.searching import search
 
 
@@ -218,7 +217,8 @@ def fuse(rng):
     with jax.enable_x64(False):
         for function in (mlp, *graphs):
             found = jo.fuse(function)(function.arrays)
-            expected = one_by_one(function, [function.arrays])
+            # Outside jit, initcheck reports XLA's copies of its own constants.
+            expected = rows.strict_jit(function)(function.arrays)
             assert_as_unfused(found, expected, jax.tree.leaves(found)[0].dtype)
         # Its caches are held in registers, and then too long for that.
         weights = jax.device_get(llama_models.random_model(llama_models.PLAIN, "bfloat16")[0])

@@ -38,7 +38,7 @@ def kernels(function, shape, dtype, platform="cuda"):
 @pytest.mark.parametrize(
     ("function", "dtype", "for_xla", "for_the_kernel"),
     [
-        (assign_columns, "float32", (2**16, 16), (2**16, 17)),
+        (assign_columns, "float32", (2**16, 1), (2**16, 2)),
         (gradient(jo.rms_norm), "bfloat16", (64, 22_536), (64, 22_528)),
         (count_rows, "bool", (2000, 1000), (60, 40_000)),
         (count_columns, "bool", (2000, 1000), (2000, 1024)),

@@ -39,6 +39,7 @@ def kernels(function, shape, dtype, platform="cuda"):
     ("function", "dtype", "for_xla", "for_the_kernel"),
     [
         (assign_columns, "float32", (2**16, 1), (2**16, 2)),
+        (assign_columns, "bfloat16", (2**16, 32), (2**16, 33)),
         (gradient(jo.rms_norm), "bfloat16", (64, 22_536), (64, 22_528)),
         (count_rows, "bool", (2000, 1000), (60, 40_000)),
         (count_columns, "bool", (2000, 1000), (2000, 1024)),

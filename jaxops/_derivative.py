@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad
 
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._primitive import Op, from_operands, in_places, keywords, unless_zero
 
 
@@ -62,4 +62,4 @@ def sum_to(aval: Any, gradient: Array) -> Array:
     shared = tuple(i for i, n in enumerate(aval.shape) if n != gradient.shape[i])
     if shared:
         gradient = gradient.sum(shared, wide_dtype(gradient.dtype), keepdims=True)
-    return gradient.astype(aval.dtype)
+    return converted(gradient, aval.dtype)

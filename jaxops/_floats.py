@@ -5,7 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 _COVERED = {
     "cpu": ("float16", "bfloat16", "float32", "float64"),
@@ -16,6 +17,19 @@ _COVERED = {
 def wide_dtype(*dtypes: Any) -> np.dtype[Any]:
     """What operands of these dtypes are computed in."""
     return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
+
+
+def converted(x: Array, dtype: DTypeLike) -> Array:
+    """``astype``, for floats beside a product or a normalization.
+
+    On a GPU, XLA would fuse a rounding to 8 bits into those, and there clamp what overflows. The
+    transpose of a widening is such a rounding.
+    """
+    if x.dtype == dtype:
+        return x
+    if jnp.dtype(dtype).itemsize == 1:
+        return lax.optimization_barrier(x).astype(dtype)
+    return lax.optimization_barrier(x.astype(dtype)) if x.dtype.itemsize == 1 else x.astype(dtype)
 
 
 def uncovered(platform: str, arrays: Iterable[Any]) -> str | None:

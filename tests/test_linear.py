@@ -144,8 +144,10 @@ def test_vmap(axes, dtype, device, implementation):
     checks.check_mapped("linear", implementation, arrays, axes)
 
 
-def test_an_8_bit_product_that_overflows_is_not_clamped(device):
-    x, weight = jnp.full((48, 16), 64, FP8), jnp.ones((8192, 16), FP8)
-    out, pull_back = jax.vjp(jo.linear, x, weight)
-    results = out, *pull_back(jnp.ones_like(out))
-    assert [np.isnan(np.float32(result)).all() for result in results] == [True] * 3
+@pytest.mark.parametrize("dtypes", [(FP8, FP8), (FP8, "float16"), ("bfloat16", FP8)], ids=str)
+def test_an_8_bit_result_that_overflows_is_not_clamped(dtypes, device):
+    x, weight = jnp.full((48, 16), 64, dtypes[0]), jnp.ones((8192, 16), dtypes[1])
+    d_out = jnp.ones((48, 8192), x.dtype)
+    results = checks.both_passes(checks.op("linear", None), [x, weight], [d_out])
+    found = [np.isnan(np.float32(result)).all() for result in results]
+    assert found == [result.dtype == FP8 for result in results]

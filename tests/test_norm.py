@@ -220,3 +220,22 @@ def test_an_x_that_the_residuals_dtype_cannot_hold(device, implementation):
     residual = jnp.array([-(2.0**15), float.fromhex("0x1.e98p-15")], jnp.float16)
     total = jax.jit(lambda *xs: jo.add_rms_norm(*xs, implementation=implementation))(x, residual)[1]
     assert total.tolist() == [2.0**15, float.fromhex("0x1.05p-14")]
+
+
+def test_the_gradient_of_a_row_at_the_end_of_the_range(device, implementation):
+    x, d_out = np.float32([[3e38, 1, -2e38]]), np.float32([[5e37, 1, 2e37]])
+    results = checks.both_passes(checks.op("rms_norm", implementation), [x], [d_out])
+    checks.assert_as_oracle("rms_norm", results, [x], [d_out])
+
+
+def test_an_8_bit_result_that_overflows_is_not_clamped(device):
+    x, weight = jnp.full((64, 128), 2**-6, FP8), jnp.full(128, 1000.0)
+    d_out = jnp.tile(jnp.array([1, -1], FP8), (64, 64))
+    out, d_x, _ = checks.both_passes(checks.op("rms_norm", None), [x, weight], [d_out])
+    assert np.isnan(np.float32([out, d_x])).all()
+
+
+def test_a_small_weight_keeps_the_largest_cotangent_in_range(device, implementation):
+    x, weight, d_out = np.float32([[3e38, 1]]), np.float32([0.125, 1]), np.float32([[3.3e38, 0]])
+    _, d_x, _ = checks.both_passes(checks.op("rms_norm", implementation), [x, weight], [d_out])
+    np.testing.assert_allclose(d_x, 0, atol=1e-6)

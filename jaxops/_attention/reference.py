@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._floats import full_precision, wide_dtype
+from jaxops._floats import converted, full_precision, wide_dtype
 from jaxops._integers import INT32_MAX
 
 NO_LIMIT = -1
@@ -36,8 +36,10 @@ def attend(
     group = heads // max(key_heads, 1)
     dtype, wide = inputs.query.dtype, wide_dtype(inputs.query.dtype)
     precision = full_precision(dtype)
-    query = zero_past(inputs.query_lengths, inputs.query).astype(wide)
-    key, value = (zero_past(inputs.key_lengths, x).astype(wide) for x in (inputs.key, inputs.value))
+    query = converted(zero_past(inputs.query_lengths, inputs.query), wide)
+    key, value = (
+        converted(zero_past(inputs.key_lengths, x), wide) for x in (inputs.key, inputs.value)
+    )
 
     query = query.reshape(rows, queries, key_heads, group, dims)
     scores = scale * jnp.einsum("btkgh,bskh->bkgts", query, key, precision=precision)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxops._batches import batch_shape, split_as, split_of, unless_taken
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
-from jaxops._floats import full_precision, wide_dtype
+from jaxops._floats import converted, full_precision, wide_dtype
 from jaxops._lowering import device_count
 from jaxops._partitioner import Axes
 from jaxops._primitive import Default, Implementation, from_operands
@@ -53,7 +53,7 @@ def linear(
     bias = check.vector("bias", bias, len(weight), f"weight of shape {weight.shape}")
     return split_as(
         _split_of_product(x, weight),
-        lambda x, *rest: product(x, *rest, implementation=implementation).astype(x.dtype),
+        lambda x, *rest: converted(product(x, *rest, implementation=implementation), x.dtype),
         x,
         weight,
         bias,
@@ -66,7 +66,7 @@ def product(x: Array, weight: Array, bias: Array | None = None, **keywords: Any)
     dtype = x.dtype if x.dtype == weight.dtype and wide == wide_dtype(x.dtype) else wide
     if bias is not None and bias.dtype != dtype:
         bias = bias.astype(wide)
-    return _linear(x.astype(dtype), weight, bias, **keywords)[0]
+    return _linear(converted(x, dtype), weight, bias, **keywords)[0]
 
 
 def _split_of_product(x: Array, weight: Array) -> tuple[Any, ...]:

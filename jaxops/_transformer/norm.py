@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._batches import split_each_as, split_of
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._primitive import Implementation, from_operands, tangents_of
 from jaxops._transformer.kernels import RowOp, per_row
 
@@ -86,13 +86,13 @@ def _normalize(
         if residual is not None and residual.dtype not in (dtype, wide):
             total = _add(x, residual)
             (normed,) = _normalize(check, total.astype(wide), None, weight, eps, implementation)
-            return [normed.astype(x.dtype), total]
+            return [converted(normed, x.dtype), total]
         rank = x.ndim - 1
         if weight is not None:
             weight = per_row(weight if weight.dtype == dtype else weight.astype(wide), rank)
         op = _norm if residual is None else _add_norm
-        normed, *rest = op(x.astype(dtype), residual, weight, batch_rank=rank, **options)
-        return [normed.astype(x.dtype), *rest]
+        normed, *rest = op(converted(x, dtype), residual, weight, batch_rank=rank, **options)
+        return [converted(normed, x.dtype), *rest]
 
     splits = [split_of(each) for each in (x, residual) if each is not None]
     return split_each_as(splits, run, x, residual, weight)
@@ -107,16 +107,20 @@ def _add(x: Array, residual: Array) -> Array:
     return (widened + residual.astype(wide)).astype(residual.dtype)
 
 
-@jax.custom_jvp
 def _inverse_rms(x: Array, eps: Array) -> Array:
     return lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
 
 
-@_inverse_rms.defjvp
-def _inverse_rms_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
-    """``eps`` is a constant. JAX's rule takes the cube of the result, and so overflows sooner."""
-    x, inverse = operands[0], _inverse_rms(*operands)
-    return inverse, -inverse * jnp.mean(x * inverse * (tangents[0] * inverse), -1, keepdims=True)
+@jax.custom_jvp
+def _unit_rms(x: Array, eps: Array) -> Array:
+    return x * _inverse_rms(x, eps)
+
+
+@_unit_rms.defjvp
+def _unit_rms_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+    """``eps`` is a constant. In terms of the result, no factor is far above the gradient."""
+    unit, moved = _unit_rms(*operands), tangents[0] * _inverse_rms(*operands)
+    return unit, moved - unit * jnp.mean(unit * moved, -1, keepdims=True)
 
 
 def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) -> Array:
@@ -128,10 +132,10 @@ def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) ->
     x *= 1 / peak
     # As a product with the scale, XLA would regroup this and square the scale by itself.
     scaled_eps = jnp.square(math.sqrt(eps) / peak)
-    x *= _inverse_rms(x, scaled_eps)
+    x = _unit_rms(x, scaled_eps)
     if weight is not None:
         x *= jnp.broadcast_to(weight.astype(x.dtype), x.shape)
-    return x.astype(dtype)
+    return converted(x, dtype)
 
 
 def _reference(x: Array, residual: Array | None, weight: Array | None, eps: float) -> list[Array]:
@@ -195,7 +199,7 @@ def _backward_reference(
     d_x, d_weight = pull_back(d_normed.astype(wide))
     if d_total is not None:
         d_x += d_total.astype(wide)
-    return [d_x.astype(x.dtype), d_weight][: 1 + with_weight]
+    return [converted(d_x, x.dtype), d_weight][: 1 + with_weight]
 
 
 def _xla_normalizes_faster(platform: str, x: Any, *_: Any, **__: Any) -> bool:

@@ -112,7 +112,7 @@ class RowGradients {
       const Wide* d_sum = d_sum_.Read(element, at, width);
       const Normalizer<Wide> normalize(x, width, op_.eps);
       const Wide along_x =
-          Mean<Wide>(width, [=](int64_t i) { return d_normed[i] * normalize(x[i]) * weight[i]; });
+          Mean<Wide>(width, [=](int64_t i) { return d_normed[i] * weight[i] * normalize(x[i]); });
       d_x_.Write(first + at, width, [=](int64_t i) {
         return normalize(d_normed[i] * weight[i] - along_x * normalize(x[i])) + d_sum[i];
       });

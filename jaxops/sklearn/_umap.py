@@ -134,8 +134,8 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             check.integer("verbose", self.verbose, 0)
         check_classes(check, None, self.target_weight, 0)
         layout = {name: getattr(self, name) for name in _LAYOUT}
-        layout["n_epochs"] = 0 if self.n_epochs is None else self.n_epochs
-        check_layout(check, np.float64, **layout)
+        epochs = 0 if self.n_epochs is None else self.n_epochs
+        check_layout(check, np.float64, **layout | {"n_epochs": epochs})
         for name in ("metric_kwds", "tqdm_kwds"):
             if not isinstance(given := getattr(self, name), dict | None):
                 raise check.type_error(f"{name} must be a dict or None, got {given!r}")

@@ -146,8 +146,9 @@ def test_many_queries_in_sorted_rows(device, queries, k, metric):
 
 @pytest.mark.parametrize("queries", [2, 11])
 @pytest.mark.parametrize("metric", ["cosine", "manhattan"])
-def test_a_batch(device, queries, metric):
-    data = make(hard_data.normal, 3 * swept_rows(device, queries), 40).reshape(3, -1, 40)
+@pytest.mark.parametrize("dims", [17, SCREENED_DIMS])
+def test_a_batch(device, queries, metric, dims):
+    data = make(hard_data.normal, 3 * swept_rows(device, queries), dims).reshape(3, -1, dims)
     batched = jax.vmap(lambda x: jo.knn(x, 4, queries=x[:queries] + 1, metric=metric))(data)
     for i, x in enumerate(data):
         expected = oracles.knn(x, 4, x[:queries] + 1, metric)

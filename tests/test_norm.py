@@ -231,7 +231,8 @@ def test_the_gradient_of_a_row_at_the_end_of_the_range(device, implementation):
 def test_an_8_bit_result_that_overflows_is_not_clamped(device):
     x, weight = jnp.full((64, 128), 2**-6, FP8), jnp.full(128, 1000.0)
     d_out = jnp.tile(jnp.array([1, -1], FP8), (64, 64))
-    out, d_x, _ = checks.both_passes(checks.op("rms_norm", None), [x, weight], [d_out])
+    both_passes = jax.jit(lambda *xs: checks.both_passes(checks.op("rms_norm", None), *xs))
+    out, d_x, _ = both_passes([x, weight], [d_out])
     assert np.isnan(np.float32([out, d_x])).all()
 
 

@@ -77,7 +77,7 @@ def _split_of_product(x: Array, weight: Array) -> tuple[Any, ...]:
 def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array:
     if left.dtype.itemsize == 1:
         # A GPU's own product of 8-bit floats sums in under float32, and clamps what overflows.
-        left, right = lax.optimization_barrier([y.astype(jnp.bfloat16) for y in (left, right)])
+        left, right = (converted(y, jnp.bfloat16) for y in (left, right))
         return lax.optimization_barrier(_sums(subscripts, left, right, rounded=False))
     return jnp.einsum(
         subscripts,

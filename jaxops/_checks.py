@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._batches import whole
 from jaxops._floats import wide_dtype
@@ -217,6 +218,13 @@ class Checks:
             bound = "above 0" if positive else "at least 0"
             raise self.value_error(f"{name} must be finite and {bound}, got {value}")
         return float(value)
+
+    def fits(self, name: str, number: float, dtype: DTypeLike) -> float:
+        if abs(number) > float(jnp.finfo(dtype).max):
+            raise self.value_error(
+                f"{name} is {number}, too large for {jnp.dtype(dtype)}; pass a smaller one"
+            )
+        return number
 
     def flag(self, name: str, value: Any) -> bool:
         self._static(name, value)

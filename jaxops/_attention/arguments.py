@@ -79,19 +79,14 @@ class AttentionChecks(Checks):
                 return 1.0, x
         if not math.isfinite(value):
             raise self.value_error(f"scale must be finite, got {value}")
-        return self._fits("scale", float(value), query), None
+        return self.fits("scale", float(value), wide_dtype(query.dtype)), None
 
     def softcap(self, value: Any, query: Array) -> float:
         """To the kernels, 0 is no cap."""
         if value is None:
             return 0.0
-        return self._fits("softcap", self.real("softcap", value, positive=True), query)
-
-    def _fits(self, name: str, value: float, query: Array) -> float:
-        wide = wide_dtype(query.dtype)
-        if abs(value) > float(np.finfo(wide).max):
-            raise self.value_error(f"{name} is {value}, too large for {wide}; pass a smaller one")
-        return value
+        cap = self.real("softcap", value, positive=True)
+        return self.fits("softcap", cap, wide_dtype(query.dtype))
 
     def window(self, value: Any) -> tuple[int, int]:
         if value is None:

@@ -62,13 +62,6 @@ def check_layout(
         raise check.value_error(f"min_dist must be at most spread={spread}, got {min_dist}")
     if (a is None) != (b is None):
         raise check.value_error(f"a and b go together, got a={a} and b={b}; give both or neither")
-
-    def in_range(name: str, value: Any) -> float:
-        number = check.real(name, value, positive=True)
-        if number > float(jnp.finfo(dtype).max):
-            raise check.value_error(f"{name} must be finite in {jnp.dtype(dtype)}, got {value}")
-        return number
-
     if a is None:
         a, b = fit_curve(min_dist, spread)
         if not 0 < a <= float(jnp.finfo(dtype).max):
@@ -76,12 +69,13 @@ def check_layout(
                 f"spread={spread} gives a curve that {jnp.dtype(dtype)} cannot hold; "
                 "choose a spread nearer to 1"
             )
+    learning_rate = check.real("learning_rate", learning_rate, positive=True)
     return LayoutSettings(
         check.integer("n_epochs", n_epochs, 0),
         check.integer("negative_sample_rate", negative_sample_rate, 0),
-        in_range("a", a),
+        check.fits("a", check.real("a", a, positive=True), dtype),
         check.real("b", b, positive=True),
-        in_range("learning_rate", learning_rate),
+        check.fits("learning_rate", learning_rate, dtype),
         check.real("repulsion_strength", repulsion_strength),
     )
 

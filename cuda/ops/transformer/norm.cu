@@ -43,14 +43,8 @@ __global__ __launch_bounds__(kMostThreads) void FewNormsKernel(const Rows rows) 
   rows[blockIdx.x].template RunInOneStep<kSize>(team);
 }
 
-// With more, half of the pieces that a team holds of a short row would be empty.
-constexpr int kHeldOfShort = 2, kMostShortPieces = 8;
-
 template <int kSize, int kHeld, bool kRagged = false, class Rows>
-void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count) {
-  const int64_t width = rows.first.width;
-  const Teams teams = kHeld == kHeldOfShort ? Teams::OfLanes(CeilDiv(width, kSize * kHeld))
-                                            : Teams::For(width, kSize * kHeld, kMostThreads);
+void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count, Teams teams) {
   Launch(gpu, {CeilDiv(count, teams.in_block), teams.threads()},
          NormKernel<kSize, kHeld, kRagged, Rows>, rows, count, teams);
 }
@@ -58,17 +52,20 @@ void LaunchTeams(const Gpu& gpu, const Rows& rows, int64_t count) {
 template <class T, class S, bool kAdds>
 void Normalize(const Gpu& gpu, const RmsNorm& op, NormRow<T, S, kAdds> first) {
   using Rows = Job<T, S, kAdds>;
-  constexpr int kSize = kWholePiece<S>, kFewRows = 128;
+  constexpr int kSize = kWholePiece<S>, kFewRows = 128, kMostShortPieces = 8;
   const Rows rows{first, op.x.stride(), op.residual.stride(), op.weight.stride()};
   const int64_t count = op.normed.batch, width = op.normed.size();
   const Access access = AccessTo(width, kSize, op.weight, op.normed, op.x, op.residual, op.sum);
   // A thread holds as many pieces as fit its registers in the largest block.
-  if (access == Access::kSingle) return LaunchTeams<1, 8>(gpu, rows, count);
-  if (access == Access::kRagged) return LaunchTeams<kSize, 4, true>(gpu, rows, count);
+  const auto holding = [&](int elements) { return Teams::For(width, elements, kMostThreads); };
+  if (access == Access::kSingle) return LaunchTeams<1, 8>(gpu, rows, count, holding(8));
+  if (access == Access::kRagged)
+    return LaunchTeams<kSize, 4, true>(gpu, rows, count, holding(kSize * 4));
+  // With four pieces a thread, half of those that a team holds of a short row would be empty.
   if (count > kFewRows && width <= kSize * kMostShortPieces)
-    return LaunchTeams<kSize, kHeldOfShort>(gpu, rows, count);
+    return LaunchTeams<kSize, 2>(gpu, rows, count, Teams::OfLanes(CeilDiv(width, kSize * 2)));
   if (count > kFewRows || width > kSize * kMostThreads)
-    return LaunchTeams<kSize, 4>(gpu, rows, count);
+    return LaunchTeams<kSize, 4>(gpu, rows, count, holding(kSize * 4));
   const int threads = Max(RoundUp(width / kSize, kWarp), 2 * kWarp);
   Launch(gpu, {count, threads}, FewNormsKernel<kSize, Rows>, rows);
 }

@@ -20,16 +20,15 @@ def wide_dtype(*dtypes: Any) -> np.dtype[Any]:
 
 
 def converted(x: Array, dtype: DTypeLike) -> Array:
-    """``astype``, for floats beside a product or a normalization.
+    """``astype``, for values or gradients that may overflow.
 
-    On a GPU, XLA would fuse a rounding to 8 bits into those, and there clamp what overflows. The
-    transpose of a widening is such a rounding.
+    On a GPU, a rounding to 8 bits clamps what overflows if XLA fuses it with a product, a reduction
+    or a transposition on either side. The gradient of a widening is such a rounding too.
     """
-    if x.dtype == dtype:
-        return x
-    if jnp.dtype(dtype).itemsize == 1:
-        return lax.optimization_barrier(x).astype(dtype)
-    return lax.optimization_barrier(x.astype(dtype)) if x.dtype.itemsize == 1 else x.astype(dtype)
+    ends = x.dtype, jnp.dtype(dtype)
+    if x.dtype != dtype and any(is_narrow_float(end) and end.itemsize == 1 for end in ends):
+        return lax.optimization_barrier(lax.optimization_barrier(x).astype(dtype))
+    return x.astype(dtype)
 
 
 def uncovered(platform: str, arrays: Iterable[Any]) -> str | None:

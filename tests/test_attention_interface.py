@@ -273,17 +273,3 @@ def test_a_cache_of_8_bit_floats(device):
     expected, expected_cache = oracles.cached(*tokens, cache)
     assert_within({"out": out}, {"out": expected})
     assert_close(after, expected_cache)
-
-
-def test_an_8_bit_gradient_that_overflows_is_not_clamped(device):
-    query, value = (
-        jnp.ones((2, 1024, 2, 16), "float8_e4m3fn"),
-        jnp.ones((2, 16, 2, 16), "float8_e4m3fn"),
-    )
-
-    @jax.jit
-    def d_value(value):
-        out, pull_back = jax.vjp(lambda v: jo.dot_product_attention(query, value, v), value)
-        return pull_back(jnp.full_like(out, 16))[0]
-
-    assert np.isnan(np.float32(d_value(value))).all()

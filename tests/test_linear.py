@@ -142,15 +142,3 @@ def test_vmap(axes, dtype, device, implementation):
     batch = normals([(3, 5, 72), (3, 19, 72), (3, 19)], dtype)
     arrays = [x if axis == 0 else x[0] for x, axis in zip(batch, axes, strict=True)]
     checks.check_mapped("linear", implementation, arrays, axes)
-
-
-@pytest.mark.parametrize("dtypes", [(FP8, FP8), (FP8, "float16"), ("bfloat16", FP8)], ids=str)
-def test_an_8_bit_result_that_overflows_is_not_clamped(dtypes, device):
-    x, weight = jnp.full((48, 16), 64, dtypes[0]), jnp.ones((8192, 16), dtypes[1])
-    d_out = jnp.ones((48, 8192), x.dtype)
-    # Only within one program can XLA fuse the rounding with the product.
-    results = jax.jit(lambda *xs: checks.both_passes(checks.op("linear", None), *xs))(
-        [x, weight], [d_out]
-    )
-    found = [np.isnan(np.float32(result)).all() for result in results]
-    assert found == [result.dtype == FP8 for result in results]

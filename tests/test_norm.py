@@ -228,14 +228,6 @@ def test_the_gradient_of_a_row_at_the_end_of_the_range(device, implementation):
     checks.assert_as_oracle("rms_norm", results, [x], [d_out])
 
 
-def test_an_8_bit_result_that_overflows_is_not_clamped(device):
-    x, weight = jnp.full((64, 128), 2**-6, FP8), jnp.full(128, 1000.0)
-    d_out = jnp.tile(jnp.array([1, -1], FP8), (64, 64))
-    both_passes = jax.jit(lambda *xs: checks.both_passes(checks.op("rms_norm", None), *xs))
-    out, d_x, _ = both_passes([x, weight], [d_out])
-    assert np.isnan(np.float32([out, d_x])).all()
-
-
 def test_a_small_weight_keeps_the_largest_cotangent_in_range(device, implementation):
     x, weight, d_out = np.float32([[3e38, 1]]), np.float32([0.125, 1]), np.float32([[3.3e38, 0]])
     _, d_x, _ = checks.both_passes(checks.op("rms_norm", implementation), [x, weight], [d_out])

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._attention.reference import NO_LIMIT, zero_past
 from jaxops._checks import Checks
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._integers import saturated
 
 MOST_TOKENS = 2**29
@@ -105,4 +105,5 @@ def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:
         return query
     wide = wide_dtype(query.dtype)
     # A NaN in the padding would reach the factor's gradient.
-    return (zero_past(lengths, query).astype(wide) * factor.astype(wide)).astype(query.dtype)
+    product = converted(zero_past(lengths, query), wide) * converted(factor, wide)
+    return converted(product, query.dtype)

@@ -12,7 +12,7 @@ from jaxops._attention.arguments import MOST_TOKENS, AttentionChecks, scaled
 from jaxops._attention.cache_reference import append_and_attend, step_results
 from jaxops._attention.kernels import AttentionOp
 from jaxops._batches import split_each_as, split_of
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._integers import INT32_MAX, ceil_div, saturated
 from jaxops._primitive import Implementation, from_operands
 
@@ -125,15 +125,15 @@ def cached_attention(
     ) -> list[Array]:
         stored = cache.keys.dtype
         common = stored if query.dtype == stored else wide_dtype(query.dtype, stored)
-        widened = scaled(query.astype(common), counts, factor)
-        operands: tuple[Any, ...] = (widened, *(x.astype(stored) for x in new), *cache, counts)
+        widened = scaled(converted(query, common), counts, factor)
+        operands: tuple[Any, ...] = (widened, *(converted(x, stored) for x in new), *cache, counts)
         if all(x.size for x in operands if x is not None):
             out, *pools = _step(*operands, implementation=implementation, **static)
         else:
             out, *pools = append_and_attend(*operands, **static)
         added = tokens if counts is None else jnp.clip(counts, 0, tokens)
         lengths = jnp.minimum(cache.lengths, INT32_MAX - added) + added
-        return [out.astype(query.dtype), *pools, lengths]
+        return [converted(out, query.dtype), *pools, lengths]
 
     splits = [(*split_of(query)[:3], None), *map(split_of, checked[:3])]
     out, keys, values, lengths = split_each_as(

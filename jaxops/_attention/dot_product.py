@@ -11,7 +11,7 @@ from jaxops._attention.arguments import AttentionChecks, scaled
 from jaxops._attention.primitives import forward
 from jaxops._attention.reference import Inputs, attend
 from jaxops._batches import split_each_as, split_of
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._primitive import Implementation
 
 
@@ -112,7 +112,8 @@ def _inputs(
 
     if bias is not None:
         bias = for_pairs("bias", check.numbers("bias", bias))
-        bias = bias.astype(query.dtype if bias.dtype == query.dtype else wide_dtype(query.dtype))
+        if bias.dtype != query.dtype:
+            bias = converted(bias, wide_dtype(query.dtype))
     if mask is not None:
         mask = for_pairs("mask", check.mask(mask)).astype(bool)
     inputs = Inputs(query, key, value, bias, mask)

@@ -47,14 +47,14 @@ def attend(
     if softcap:
         scores = softcap * jnp.tanh(scores / softcap)
     if inputs.bias is not None:
-        scores += inputs.bias.astype(wide)
+        scores += converted(inputs.bias, wide)
     weights, log_sum_exp = _softmax(jnp.where(_visible(inputs, left, right), scores, -jnp.inf))
 
     weights = weights.reshape(rows, key_heads, group, queries, keys)
     out = jnp.einsum("bkgts,bskv->btkgv", weights, value, precision=precision)
     out, log_sum_exp = out.reshape(rows, queries, heads, value_dims), log_sum_exp.swapaxes(1, 2)
     # Zero weights alone would let a NaN through, from a value or from a cotangent.
-    return jnp.where(jnp.isneginf(log_sum_exp)[..., None], 0, out).astype(dtype), log_sum_exp
+    return converted(jnp.where(jnp.isneginf(log_sum_exp)[..., None], 0, out), dtype), log_sum_exp
 
 
 def zero_past(lengths: Array | None, x: Array) -> Array:

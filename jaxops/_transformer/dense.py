@@ -65,7 +65,7 @@ def product(x: Array, weight: Array, bias: Array | None = None, **keywords: Any)
     wide = wide_dtype(*(each.dtype for each in (x, weight, bias) if each is not None))
     dtype = x.dtype if x.dtype == weight.dtype and wide == wide_dtype(x.dtype) else wide
     if bias is not None and bias.dtype != dtype:
-        bias = bias.astype(wide)
+        bias = converted(bias, wide)
     return _linear(converted(x, dtype), weight, bias, **keywords)[0]
 
 
@@ -78,11 +78,11 @@ def _sums(subscripts: str, left: Array, right: Array, *, rounded: bool) -> Array
     if left.dtype.itemsize == 1:
         # A GPU's own product of 8-bit floats sums in under float32, and clamps what overflows.
         left, right = (converted(y, jnp.bfloat16) for y in (left, right))
-        return lax.optimization_barrier(_sums(subscripts, left, right, rounded=False))
+        return _sums(subscripts, left, right, rounded=False)
     return jnp.einsum(
         subscripts,
         left,
-        right.astype(left.dtype),
+        converted(right, left.dtype),
         precision=full_precision(left.dtype),
         preferred_element_type=left.dtype if rounded else wide_dtype(left.dtype),
     )
@@ -93,12 +93,12 @@ def _reference(
 ) -> list[Array]:
     sums = _sums("...k,nk->...n", x, weight, rounded=xla_rounds and bias is None)
     if bias is not None:
-        sums += jnp.broadcast_to(bias.astype(sums.dtype), sums.shape)
-    return [sums.astype(x.dtype)]
+        sums += jnp.broadcast_to(converted(bias, sums.dtype), sums.shape)
+    return [converted(sums, x.dtype)]
 
 
 def _outer_reference(d_out: Array, x: Array, xla_rounds: bool = False) -> list[Array]:
-    return [_sums("...n,...k->nk", d_out, x, rounded=xla_rounds).astype(d_out.dtype)]
+    return [converted(_sums("...n,...k->nk", d_out, x, rounded=xla_rounds), d_out.dtype)]
 
 
 def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> list[Array]:
@@ -120,9 +120,9 @@ def _broadcast_like(out: Array, term: Array) -> Array:
     """In the wide dtype, since the transpose is a sum."""
     if term.shape != out.shape:
         sharding = jax.typeof(out).sharding if any(split_of(out)) else None
-        term = term.astype(wide_dtype(out.dtype))
+        term = converted(term, wide_dtype(out.dtype))
         term = jnp.broadcast_to(term, out.shape, out_sharding=sharding)
-    return term.astype(out.dtype)
+    return converted(term, out.dtype)
 
 
 def _x_gradient(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> list[Array]:
@@ -175,7 +175,7 @@ class _Product(RowOp):
         wide = wide_dtype(left.dtype)
         once = [jnp.where(lax.axis_index(axes) == 0, each.astype(wide), 0) for each in bias]
         (sums,) = call(left.astype(wide), right, *once)
-        return [lax.psum(sums, axes).astype(left.dtype)]
+        return [converted(lax.psum(sums, axes), left.dtype)]
 
 
 class _Outer(_Product):

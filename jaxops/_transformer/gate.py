@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks
 from jaxops._derivative import Derivative
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._primitive import Default, Implementation, from_operands, tangents_of
 from jaxops._transformer.kernels import RowOp
 
@@ -24,16 +24,16 @@ def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = N
     dtype = gate.dtype if gate.dtype == up.dtype else wide_dtype(gate.dtype, up.dtype)
 
     def run(gate: Array, up: Array) -> Array:
-        operands = gate.astype(dtype), up.astype(dtype)
+        operands = converted(gate, dtype), converted(up, dtype)
         (out,) = _swiglu(*operands, batch_rank=gate.ndim, implementation=implementation)
-        return out.astype(gate.dtype)
+        return converted(out, gate.dtype)
 
     return split_as(split_of(gate if any(split_of(gate)) else up), run, gate, up)
 
 
 def _reference(gate: Array, up: Array) -> list[Array]:
     wide = wide_dtype(gate.dtype)
-    return [(jax.nn.silu(gate.astype(wide)) * up.astype(wide)).astype(gate.dtype)]
+    return [converted(jax.nn.silu(converted(gate, wide)) * converted(up, wide), gate.dtype)]
 
 
 def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> Sequence[Array]:

@@ -85,11 +85,11 @@ def _normalize(
     def run(x: Array, residual: Array | None, weight: Array | None) -> Sequence[Array]:
         if residual is not None and residual.dtype not in (dtype, wide):
             total = _add(x, residual)
-            (normed,) = _normalize(check, total.astype(wide), None, weight, eps, implementation)
+            (normed,) = _normalize(check, converted(total, wide), None, weight, eps, implementation)
             return [converted(normed, x.dtype), total]
         rank = x.ndim - 1
         if weight is not None:
-            weight = per_row(weight if weight.dtype == dtype else weight.astype(wide), rank)
+            weight = per_row(weight if weight.dtype == dtype else converted(weight, wide), rank)
         op = _norm if residual is None else _add_norm
         normed, *rest = op(converted(x, dtype), residual, weight, batch_rank=rank, **options)
         return [converted(normed, x.dtype), *rest]
@@ -100,11 +100,11 @@ def _normalize(
 
 def _add(x: Array, residual: Array) -> Array:
     wide = wide_dtype(x.dtype, residual.dtype)
-    widened = x.astype(wide)
+    widened = converted(x, wide)
     if (x.dtype, residual.dtype) == (jnp.bfloat16, jnp.float16):
         # This changes no value. Without it XLA adds in float16 on a GPU, where x may not fit.
         widened = lax.reduce_precision(widened, exponent_bits=8, mantissa_bits=7)
-    return (widened + residual.astype(wide)).astype(residual.dtype)
+    return converted(widened + converted(residual, wide), residual.dtype)
 
 
 def _inverse_rms(x: Array, eps: Array) -> Array:
@@ -124,7 +124,7 @@ def _unit_rms_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) -> Array:
-    x = x.astype(wide_dtype(x.dtype))
+    x = converted(x, wide_dtype(x.dtype))
     # Any scale gives the same result, and this one keeps the squares within range.
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp - 8)
     peak = jnp.max(jnp.abs(lax.stop_gradient(x)), -1, keepdims=True, initial=math.sqrt(eps))
@@ -134,7 +134,7 @@ def _normalized(x: Array, weight: Array | None, eps: float, dtype: DTypeLike) ->
     scaled_eps = jnp.square(math.sqrt(eps) / peak)
     x = _unit_rms(x, scaled_eps)
     if weight is not None:
-        x *= jnp.broadcast_to(weight.astype(x.dtype), x.shape)
+        x *= jnp.broadcast_to(converted(weight, x.dtype), x.shape)
     return converted(x, dtype)
 
 
@@ -151,7 +151,7 @@ def _tangents(operands: Any, results: Any, tangents: Any, **keywords: Any) -> Se
     if residual is None:
         return _derivative(x, weight, d_x, d_weight, dtype=x.dtype, **keywords)[:1]
     total = results[1]
-    parts = [d.astype(total.dtype) for d in (d_x, d_residual) if d is not None]
+    parts = [converted(d, total.dtype) for d in (d_x, d_residual) if d is not None]
     d_total = sum(parts[1:], parts[0]) if parts else None
     return _derivative(total, weight, d_total, d_weight, dtype=x.dtype, **keywords)
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._batches import split_as, split_of
 from jaxops._checks import Checks, can_broadcast
 from jaxops._derivative import sum_to
-from jaxops._floats import wide_dtype
+from jaxops._floats import converted, wide_dtype
 from jaxops._primitive import Implementation, from_operands, in_places, keywords
 from jaxops._transformer.kernels import RowOp, per_row
 
@@ -159,9 +159,9 @@ def _reference(
     cos, sin = (t.astype(wide)[None] for t in _cosines_and_sines(position, frequencies, residues))
     sin = -sin if inverse else sin
     layout, axis = ((heads, pairs, 2), 2) if interleaved else ((heads, 2, pairs), 1)
-    first, second = jnp.unstack(x[:, : 2 * pairs].astype(wide).reshape(layout), axis=axis)
+    first, second = jnp.unstack(converted(x[:, : 2 * pairs], wide).reshape(layout), axis=axis)
     rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return [jnp.hstack([rotated.reshape(heads, 2 * pairs).astype(x.dtype), x[:, 2 * pairs :]])]
+    return [jnp.hstack([converted(rotated.reshape(heads, 2 * pairs), x.dtype), x[:, 2 * pairs :]])]
 
 
 class _Rotation(RowOp):

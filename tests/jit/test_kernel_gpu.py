@@ -11,7 +11,7 @@ import jaxops as jo
 from jaxops._core import native
 from jaxops._jit import gpus
 from tests.support.compare import assert_close
-from tests.support.cuda_graphs import WITH_GRAPHS
+from tests.support.cuda_graphs import ITERATIONS, WITHOUT_GRAPHS, replayed, run_in_a_loop
 from tests.support.own_kernels import count_into, examples, new_axpy
 from tests.support.processes import python
 
@@ -25,9 +25,15 @@ X = np.float32([1, 2, 3])
 @pytest.mark.parametrize("name", examples(np.random.default_rng(0)))
 def test_a_graph_replays_on_new_inputs(name):
     runs = [examples(np.random.default_rng(seed))[name] for seed in range(4)]
-    recorded = jax.jit(runs[0][0], compiler_options=WITH_GRAPHS)
-    for _, operands, expected in runs:
-        assert_close(recorded(*operands), expected)
+    functions, inputs, expected = zip(*runs, strict=True)
+    assert_close(replayed(functions[0], inputs), expected)
+
+
+def test_a_kernel_without_operands_stays_in_the_loop():
+    """If XLA moved it out, its single handler call would look like a replayed graph."""
+    function, operands, _ = examples(np.random.default_rng(0))["iota"]
+    _, calls = run_in_a_loop(function, [operands] * 2, WITHOUT_GRAPHS)
+    assert calls == {native.JIT_TARGET: ITERATIONS}
 
 
 def test_code_may_be_loaded_within_a_graph():
@@ -38,9 +44,8 @@ def test_code_may_be_loaded_within_a_graph():
         step = jax.vmap(functools.partial(unloaded, a=2))
         return jax.lax.fori_loop(0, 10, lambda _, total: step(x, total), x)
 
-    x, recorded = np.stack([X, -X]), jax.jit(program, compiler_options=WITH_GRAPHS)
-    for scale in (1, 2, 3):
-        assert_close(recorded(scale * x), 21 * scale * x)
+    inputs = [(scale * np.stack([X, -X]),) for scale in (1, 2, 3)]
+    assert_close(replayed(program, inputs), [21 * x for (x,) in inputs])
 
 
 def test_ptx_for_the_oldest_gpu_runs(monkeypatch):

@@ -11,7 +11,7 @@ import jaxops as jo
 from tests.support import mask_oracles
 from tests.support import random_arrays as random
 from tests.support.compare import assert_as_numpy, assert_close, assert_same_bits
-from tests.support.cuda_graphs import WITH_GRAPHS
+from tests.support.cuda_graphs import replayed
 
 pytestmark = pytest.mark.usefixtures("device", "x64")
 
@@ -258,7 +258,9 @@ def test_counts_are_int64_only_when_needed(implementation):
 def test_each_cuda_graph_replay_clears_the_look_back_states(device):
     if device.platform != "gpu":
         pytest.skip("CUDA graphs need a GPU")
-    recorded = jax.jit(jo.flatnonzero, compiler_options=WITH_GRAPHS)
-    for seed, density in enumerate([0.9, 0.01, 0.5, 0.2]):
-        mask = random.mask(np.random.default_rng(seed), (3_000_017,), density, "bool")
-        assert_same_bits(recorded(mask), mask_oracles.flatnonzero(mask))
+    inputs = [
+        (random.mask(np.random.default_rng(seed), (3_000_017,), density, "bool"),)
+        for seed, density in enumerate([0.9, 0.01, 0.5, 0.2])
+    ]
+    expected = [mask_oracles.flatnonzero(*operands) for operands in inputs]
+    assert_same_bits(replayed(jo.flatnonzero, inputs), expected)

@@ -13,7 +13,7 @@ import jaxops as jo
 from jaxops._core import trace_labels
 from jaxops._jit import call, compiler, gpus
 from tests.support.compare import assert_same_bits
-from tests.support.cuda_graphs import WITH_GRAPHS, WITHOUT_GRAPHS
+from tests.support.cuda_graphs import ITERATIONS, WITH_GRAPHS, WITHOUT_GRAPHS, replayed
 from tests.support.traces import X, names, parse, repeated
 
 pytestmark = pytest.mark.parametrize("device", ["gpu"], indirect=True)
@@ -84,6 +84,20 @@ def test_each_replay_is_recorded_in_the_trace_that_is_on(tmp_path, device, optio
         # The log is freed, and the graph's kernels must not touch it.
         for _ in range(3):
             assert_same_bits(compiled(x), expected)
+
+
+def test_a_replayed_graph_logs_every_call_and_tile(tmp_path, device):
+    def function(x):
+        y = tiles.bind(x)
+        return y, jo.rms_norm(y[None], implementation="native")
+
+    inputs = [(np.arange(first, first + TILES, dtype=np.float32),) for first in (0, 5)]
+    with jo.trace(tmp_path / "run.pftrace") as recorded:
+        results = replayed(function, inputs)
+    assert_same_bits([y for y, _ in results], [x + 1 for (x,) in inputs])
+    assert names(recorded) == ["two steps", "rms_norm"] * ITERATIONS
+    assert all(a.start <= a.end <= b.start for a, b in itertools.pairwise(recorded.calls))
+    assert all([len(step.tiles) for step in x.steps] == [3, 700] for x in recorded.calls[::2])
 
 
 @graphs

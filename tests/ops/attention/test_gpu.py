@@ -21,31 +21,29 @@ from tests.support.attention_checks import (
     with_bias,
 )
 from tests.support.compare import assert_same_bits
-from tests.support.cuda_graphs import WITH_GRAPHS, WITHOUT_GRAPHS
+from tests.support.cuda_graphs import WITHOUT_GRAPHS, replayed
 from tests.support.gpu_isa import gpu_isa
 
 
 @on(GPU[0])
 def test_each_graph_replay_resets_the_tile_counter(variant):
     function = functools.partial(both_passes, is_causal=True)
-    recorded, plain = (jax.jit(function, compiler_options=x) for x in (WITH_GRAPHS, WITHOUT_GRAPHS))
-    for seed in range(4):
-        operands = random_operands(Shape(20, 300, 300, 8, 8), variant.dtype, seed)
-        assert_same_bits(recorded(operands), plain(operands))
+    plain, shape = jax.jit(function, compiler_options=WITHOUT_GRAPHS), Shape(20, 300, 300, 8, 8)
+    inputs = [(random_operands(shape, variant.dtype, seed),) for seed in range(4)]
+    assert_same_bits(replayed(function, inputs), [plain(*operands) for operands in inputs])
 
 
 @on(GPU[0])
 def test_each_graph_replay_merges_its_own_splits(variant):
     shape = Shape(3, 1, 3000, 8, 2, 128)
-    recorded, plain = (
-        jax.jit(jo.cached_attention, compiler_options=x) for x in (WITH_GRAPHS, WITHOUT_GRAPHS)
-    )
+    plain = jax.jit(jo.cached_attention, compiler_options=WITHOUT_GRAPHS)
     cache = filled_cache(shape, variant.dtype, [2900, 0, 700])
+    inputs, expected = [], []
     for seed in range(4):
-        tokens = new_tokens(shape, variant.dtype, seed)
-        result = recorded(*tokens, cache)
-        assert_same_bits(result, plain(*tokens, cache))
-        cache = result[1]
+        inputs.append((*new_tokens(shape, variant.dtype, seed), cache))
+        out, cache = jax.device_get(plain(*inputs[-1]))
+        expected.append((out, cache))
+    assert_same_bits(replayed(jo.cached_attention, inputs), expected)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from jaxops._transforms.optimize.program import Choice
 from jaxops._transforms.optimize.scope import Scope
 from jaxops._transforms.static import Static
 from tests.support.compare import assert_close
+from tests.support.meshes import mesh_of
 from tests.support.plain_programs import WEIGHT, X, norm, uses_op, within_reach
 from tests.support.processes import ROOT
 from tests.support.rewriting import normals
@@ -135,6 +136,15 @@ def test_a_file_of_version_1_opens_and_is_written_alike(own_cache):
     assert outcome.is_complete
     store.write("key", outcome)
     assert stored_file(own_cache).read_bytes() == (ROOT / "tests/data/choice-1.json").read_bytes()
+
+
+def test_the_names_of_our_functions_in_keys_stay_the_same():
+    """A key covers the printed jaxpr, so renaming one of these makes stored choices unusable."""
+    # Integers are searched in float64, and the distances are then rounded.
+    x = np.zeros((8, 3), np.int32)
+    search = Static.split("", (x,), {})[0].bind(lambda x: jo.knn(x, 2, mesh=mesh_of(rows=2)))
+    names = set(re.findall(r"\bname=(\w+)", str(jax.make_jaxpr(jax.jit(search))(x))))
+    assert names >= {"of_arrays", "_search_split", "search_blocks", "_differentiable", "_rounded"}
 
 
 def store_as_autotuner_version_1(function, operands, signature):

@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(WORKERS)
 NVCC ?= nvcc
 
 # JAX's CUDA plugin is several gigabytes, so it is installed only where there is a GPU for it.
@@ -41,7 +42,7 @@ llama: $(VENV)/has-llama
 	$(BIN)/python examples/llama.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(PYTEST) -m 'not huge' $(ARGS)
+	PYTHON=$(BIN)/python scripts/run-tests $(WORKERS) $(ARGS)
 
 test-quick: $(VENV)/has-test-quick
 	$(PYTEST) tests/test_layers.py tests/ops/test_hostile.py \

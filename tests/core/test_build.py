@@ -21,6 +21,7 @@ def test_the_module_shows_the_build_and_the_devices():
     assert "(cpu): native" in shown
 
 
+@pytest.mark.optimized  # Some of the tests that it reruns have this marker.
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_other_instruction_sets_are_as_exact(name):
     """Reruns the marked tests, which between them must run every CPU kernel."""

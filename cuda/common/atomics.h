@@ -44,4 +44,17 @@ JAXOPS_HD bool AtomicReplace(T& target, T expected, T value) {
   return AtomicRef<T>(target).compare_exchange_strong(expected, value, kRelaxed);
 }
 
+// Raises `target` to at least `value`, and returns what it held before.
+template <class T>
+JAXOPS_HD T AtomicMax(T& target, std::type_identity_t<T> value) {
+  T before = AtomicLoad(target);
+#ifdef __CUDA_ARCH__
+  if (before < value) before = AtomicRef<T>(target).fetch_max(value, kRelaxed);
+#else
+  while (before < value && !AtomicRef<T>(target).compare_exchange_weak(before, value, kRelaxed)) {
+  }
+#endif
+  return before;
+}
+
 }  // namespace jaxops

@@ -7,15 +7,23 @@ import jax
 import numpy as np
 import scipy.sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.decomposition import PCA
 from sklearn.utils.validation import check_is_fitted, check_random_state
 
-from jaxops._core.checks import Checks
 from jaxops._core.narrowing import HostArray
+from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import float32_if_lossless
+from jaxops._ops.knn import local
 from jaxops._ops.knn.neighbors import Neighbors
-from jaxops._ops.umap.arguments import check_layout
+from jaxops._ops.umap.arguments import (
+    INITS,
+    check_layout,
+    check_pca,
+    default_epochs,
+    fitting_neighbors,
+)
 from jaxops._ops.umap.graph import check_edges
+from jaxops._ops.umap.layout import LayoutSettings
+from jaxops._ops.umap.prepare import Request
 from jaxops._ops.umap.weights import check_classes
 from jaxops.sklearn._background import interruptibly, to_host
 from jaxops.sklearn._estimator import resolve_metric
@@ -25,9 +33,9 @@ from jaxops.sklearn._progress import stages
 from jaxops.sklearn._sparse import nearest_stored
 from jaxops.sklearn._umap_parameters import UmapParameters
 from jaxops.sklearn._umap_stages import (
-    build_graph,
     compute_layout,
     embed_new_rows,
+    find_graph,
     find_neighbors,
     placeholder_rows,
 )
@@ -121,36 +129,35 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
 
     def _fit(self, X: Any, y: Any, finite: bool | str) -> np.dtype[Any]:
         check, settings, seed = self._check, self._checked_settings(), self._seed("random_state")
-        metric, n_neighbors = settings["metric"], settings["n_neighbors"]
+        metric = settings["metric"]
         x, dtype = read_rows(self, X, metric, fitting=True, prefer_float32=True, finite=finite)
         rows = x.shape[0]
+        originals = self._first_copies(x, metric)
+        where = None if originals is None else originals == np.arange(rows)
+        distinct = rows if where is None else int(where.sum())
+        n_neighbors = settings["n_neighbors"] = fitting_neighbors(settings["n_neighbors"], distinct)
         check_edges(check, rows, n_neighbors - 1)
         labels = None if y is None else read_labels(check, y, rows)
-        init = self._initialization(x, metric, seed)
-        given = self._given_neighbors(x, n_neighbors - 1)
+        init = self.init if isinstance(self.init, str) else None
+        given_init = self._given_initialization(rows)
+        search = local.Search(n_neighbors - 1, Metric[metric.upper()], local.Self.LEFT_OUT, None)
+        request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
+        check_pca(check, init, search.metric, x.shape, request.shape[1])
+        layout = self._layout(np.float32, default_epochs(distinct))
+        given, weight = self._given_neighbors(x, n_neighbors - 1), float(self.target_weight)
         if scipy.sparse.issparse(x):
             x = placeholder_rows(rows)
-        graph_settings = _as_python_scalars(
-            {"n_neighbors": n_neighbors, "target_weight": self.target_weight}
-        )
-        layout_settings = _as_python_scalars(
-            settings | graph_settings | {"n_components": self.n_components}
-        )
-        del layout_settings["metric"]
-        if isinstance(init, str):
-            layout_settings["init"], init = init, None
         with stages(3, self.verbose, self.tqdm_kwds) as stage:
             report = stage("neighbours", ["knn"])
-            usable, found = run(
-                find_neighbors, x, given, report=report, metric=metric, others=n_neighbors - 1
-            )
+            operands = x, given_init, given, where, seed
+            prepared = run(find_neighbors, *operands, report=report, request=request)
             report = stage("graph", ["memberships"])
-            graph = run(build_graph, found, labels, report=report, **graph_settings)
+            options: Any = {"n_neighbors": n_neighbors, "target_weight": weight}
+            graph = run(find_graph, prepared, labels, report=report, **options)
             report = stage("layout", ["eigenvectors", "layout"])
-            embedding = run(
-                compute_layout, usable, found, labels, init, seed, report=report, **layout_settings
-            )
-        self.embedding_ = to_host(embedding)
+            options = {"request": request, "settings": layout, "target_weight": weight}
+            embedding = to_host(run(compute_layout, prepared, labels, report=report, **options))
+        self.embedding_ = embedding if originals is None else embedding[originals]
         self.__dict__.pop("graph_", None)
         self._graph, self._settings, self._has_rounded_rows = graph, settings, False
         self._rows = placeholder_rows(rows) if metric == "precomputed" else x
@@ -167,9 +174,8 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         if not isinstance(self.verbose, bool | np.bool_):
             check.integer("verbose", self.verbose, 0)
         check_classes(check, None, self.target_weight, 0)
-        layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
-        epochs = 0 if self.n_epochs is None else self.n_epochs
-        check_layout(check, np.float64, **layout | {"n_epochs": epochs})
+        check.flag("unique", self.unique)
+        self._layout(np.float64, 0)
         for name in ("metric_kwds", "tqdm_kwds"):
             if not isinstance(given := getattr(self, name), dict | None):
                 raise check.type_error(f"{name} must be a dict or None, got {given!r}")
@@ -183,7 +189,13 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 "leave it out"
             )
         n_neighbors = check.integer("n_neighbors", self.n_neighbors, 2)
+        layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
         return layout | {"metric": metric, "n_neighbors": n_neighbors}
+
+    def _layout(self, dtype: Any, default_epochs: int) -> LayoutSettings:
+        layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
+        epochs = default_epochs if self.n_epochs is None else self.n_epochs
+        return check_layout(self._check, dtype, **layout | {"n_epochs": epochs})
 
     def _seed(self, name: str) -> np.uint32:
         source = getattr(self, name)
@@ -194,39 +206,44 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             return source.integers(_SEEDS, dtype=np.uint32)
         return np.uint32(self._check.integer(name, source, 0, _SEEDS - 1))
 
-    def _initialization(self, x: Any, metric: str, seed: np.uint32) -> Any:
+    def _given_initialization(self, rows: int) -> Any:
         check = self._check
-        if not isinstance(self.init, str):
-            init = to_numpy(check, "init", self.init)
-            shape = (x.shape[0], self.n_components)
-            if init.shape != shape or init.dtype.kind not in "fiu":
-                raise check.value_error(
-                    f"init must be a name or {shape} numbers, got {init.dtype} of shape "
-                    f"{init.shape}; give n_components for each row"
-                )
-            if not np.isfinite(init).all():
-                raise check.value_error("init contains NaN or infinity; give each row a position")
-            return float32_if_lossless(init)
-        check.choice(
-            "init, unless it is an array,", self.init, ("auto", "spectral", "random", "pca")
-        )
-        if self.init != "pca":
-            return "spectral" if self.init == "auto" else self.init
-        if metric == "precomputed":
+        if isinstance(self.init, str):
+            check.choice("init, unless it is an array,", self.init, INITS)
+            return None
+        init, shape = to_numpy(check, "init", self.init), (rows, self.n_components)
+        if init.shape != shape or init.dtype.kind not in "fiu":
             raise check.value_error(
-                "init='pca' needs rows, not precomputed distances; leave it out"
+                f"init must be a name or {shape} numbers, got {init.dtype} of shape "
+                f"{init.shape}; give n_components for each row"
             )
-        points = to_numpy(check, "X", x)
-        return interruptibly(lambda: _principal_components(check, points, self.n_components, seed))
+        if not np.isfinite(init).all():
+            raise check.value_error("init contains NaN or infinity; give each row a position")
+        return float32_if_lossless(init)
 
-    def _given_neighbors(self, x: Any, others: int) -> Neighbors | None:
-        check, given = self._check, self.precomputed_knn
+    def _first_copies(self, x: Any, metric: str) -> HostArray | None:
+        """With ``unique``, the index of the first row that equals each row."""
+        if not self.unique:
+            return None
+        if metric == "precomputed" or self._has_precomputed_knn():
+            raise self._check.value_error(
+                "unique=True cannot be combined with precomputed distances or neighbours; "
+                "drop the repeated rows before you compute those"
+            )
+        points = to_numpy(self._check, "X", x)
+        return interruptibly(lambda: _first_copies(points))
+
+    def _has_precomputed_knn(self) -> bool:
+        given = self.precomputed_knn
         if given is not None and (not isinstance(given, tuple | list) or len(given) not in (2, 3)):
-            raise check.type_error(
+            raise self._check.type_error(
                 f"precomputed_knn must be (indices, distances), got {type(given).__name__}; "
                 "pass that, or the Neighbors that jaxops.knn returns"
             )
-        if given is not None and (given[0] is not None or given[1] is not None):
+        return given is not None and (given[0] is not None or given[1] is not None)
+
+    def _given_neighbors(self, x: Any, others: int) -> Neighbors | None:
+        if self._has_precomputed_knn():
             return self._precomputed_neighbors(x.shape[0], others)
         if scipy.sparse.issparse(x):
             return self._stored_neighbors(x, others, exclude_self=True)
@@ -270,19 +287,11 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         return Neighbors(float32_if_lossless(distances), indices.astype(np.int32))  # type: ignore[arg-type]
 
 
-def _principal_components(check: Checks, x: HostArray, count: int, seed: np.uint32) -> HostArray:
-    finite = np.isfinite(x).all(axis=1)
-    if count > (limit := min(finite.sum(), x.shape[1])):
-        raise check.value_error(
-            f"init='pca' gives at most {limit} components of this X, and n_components is "
-            f"{count}; choose another init"
-        )
-    # PCA squares the rows before it centres them, which loses those that lie far from the origin.
-    points = x[finite] - x[finite].min(axis=0)
-    points = points / (np.abs(points).max() or 1)
-    init = np.zeros((len(x), count), np.float32)
-    init[finite] = PCA(count, random_state=int(seed)).fit_transform(points)
-    return init
+def _first_copies(x: HostArray) -> HostArray:
+    # Comparing rows as bytes is much faster than by axis. Adding 0 turns -0 into 0.
+    packed = np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
+    _, first, inverse = np.unique(packed, return_index=True, return_inverse=True)
+    return first[inverse]
 
 
 def _as_python_scalars(settings: dict[str, Any]) -> dict[str, Any]:

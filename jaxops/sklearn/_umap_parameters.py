@@ -50,7 +50,7 @@ class UmapParameters(Estimator):
     force_approximation_algorithm: bool = ignored(False, Checks.flag)
     verbose: bool = False
     tqdm_kwds: dict[str, Any] | None = None
-    unique: bool = restricted(False)
+    unique: bool = False
     densmap: bool = restricted(False)
     dens_lambda: float = ignored(2.0, Checks.real)
     dens_frac: float = ignored(0.3, Checks.real)

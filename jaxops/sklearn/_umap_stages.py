@@ -3,18 +3,19 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.batches import replicated
-from jaxops._ops.distances.metrics import Metric
+from jaxops._core.checks import Checks
 from jaxops._ops.knn.lists import k_nearest
 from jaxops._ops.knn.neighbors import Neighbors
-from jaxops._ops.knn.search import knn
-from jaxops._ops.umap.embed import umap, usable_rows
-from jaxops._ops.umap.graph import FuzzyGraph, fuzzy_graph, in_proportion
+from jaxops._ops.umap.arguments import check_sharding
+from jaxops._ops.umap.embed import lay_out
+from jaxops._ops.umap.graph import FuzzyGraph, build_graph, check_neighbors, in_proportion
+from jaxops._ops.umap.layout import LayoutSettings
+from jaxops._ops.umap.prepare import Prepared, Request, prepare
 from jaxops._ops.umap.transform import umap_transform
+from jaxops._ops.umap.weights import check_classes
 
 
 def placeholder_rows(rows: int) -> Any:
@@ -23,34 +24,39 @@ def placeholder_rows(rows: int) -> Any:
 
 
 def find_neighbors(
-    x: Array, given: Neighbors | None, *, metric: str, others: int
-) -> tuple[Array, Neighbors]:
-    """Returns a mask of the rows that can be embedded, and the neighbours of all rows."""
-    parsed = Metric[metric.upper()]
-    if given is None:
-        found = knn(x, others, metric=metric)
-    else:
-        found = k_nearest(given, given.indices.shape[1])
-    usable = replicated(usable_rows(x, parsed)) if x.size else jnp.ones(len(x), bool)
-    return usable, in_proportion(found, np.float32)
+    x: Array,
+    given_init: Array | None,
+    given: Neighbors | None,
+    where: Array | None,
+    seed: Array,
+    *,
+    request: Request,
+) -> Prepared:
+    check = Checks("umap")
+    if given is not None:
+        given = check_neighbors(check, k_nearest(given, given.indices.shape[1]), None)
+        given = in_proportion(given, np.float32)
+    request = request._replace(sharding=check_sharding(check, None, None, x))
+    return prepare(check, x, given_init, given, where, jax.random.key(seed), request)
 
 
-def build_graph(neighbors: Neighbors, labels: Array | None, **settings: Any) -> FuzzyGraph:
-    return fuzzy_graph(neighbors, labels=labels, **settings)
+def find_graph(
+    prepared: Prepared, labels: Array | None, *, n_neighbors: int, target_weight: float
+) -> FuzzyGraph:
+    classes = check_classes(Checks("umap"), labels, target_weight, len(prepared.shuffle.rows))
+    return build_graph(prepared.neighbors, classes, prepared.shuffle.included, n_neighbors, None)
 
 
 def compute_layout(
-    usable: Array,
-    neighbors: Neighbors,
+    prepared: Prepared,
     labels: Array | None,
-    given_init: Array | None,
-    seed: Array,
-    **settings: Any,
+    *,
+    request: Request,
+    settings: LayoutSettings,
+    target_weight: float,
 ) -> Array:
-    if given_init is not None:
-        settings["init"] = given_init
-    x, key = placeholder_rows(len(usable)), jax.random.key(seed)
-    return umap(x, key, neighbors=neighbors, where=usable, labels=labels, **settings)
+    classes = check_classes(Checks("umap"), labels, target_weight, request.shape[0])
+    return lay_out(prepared, classes, request, settings)
 
 
 def embed_new_rows(

@@ -6,13 +6,17 @@
 #include <tuple>
 
 #include "ffi/call.h"
+#include "ops/umap/coarsening.h"
 #include "ops/umap/components.h"
 #include "ops/umap/constants.h"
 #include "ops/umap/edge_sampling.h"
 #include "ops/umap/eigenvectors.h"
+#include "ops/umap/interpolation.h"
 #include "ops/umap/layout.h"
+#include "ops/umap/mds.h"
 #include "ops/umap/memberships.h"
 #include "ops/umap/placement.h"
+#include "ops/umap/principal_components.h"
 
 namespace jaxops::umap {
 
@@ -21,6 +25,7 @@ struct MembershipsBinding {
   static Memberships Bind(const Call& call) {
     return {.distances = call.operand(0),
             .indices = call.operand(1),
+            .row_count = call.operand(2),
             .n_neighbors = call.integer("n_neighbors"),
             .neighbors = call.result(0),
             .weights = call.result(1),
@@ -31,6 +36,61 @@ struct MembershipsBinding {
 inline GraphArrays LeadingGraph(const Call& call) {
   return {.offsets = call.operand(0), .neighbors = call.operand(1), .weights = call.operand(2)};
 }
+
+struct PrincipalComponentsBinding {
+  static constexpr auto kName = "jaxops_pca";
+  static PrincipalComponents Bind(const Call& call) {
+    return {.rows = call.operand(0),
+            .sample = call.operand(1),
+            .sample_count = call.operand(2),
+            .seed = call.operand(3),
+            .iterations = call.integer("iterations"),
+            .normalizes = call.integer("normalizes") != 0,
+            .bound = call.real("bound"),
+            .components = call.result(0)};
+  }
+};
+
+struct CoarseningBinding {
+  static constexpr auto kName = "jaxops_coarsening";
+  static Coarsening Bind(const Call& call) {
+    return {.graph = LeadingGraph(call),
+            .masses = call.operand(3),
+            .features = call.operand(4),
+            .is_symmetric = call.integer("is_symmetric") != 0,
+            .parents = call.result(0),
+            .neighbors = call.result(1),
+            .weights = call.result(2),
+            .coarse_masses = call.result(3),
+            .coarse_features = call.result(4)};
+  }
+};
+
+struct MdsBinding {
+  static constexpr auto kName = "jaxops_mds";
+  static Mds Bind(const Call& call) {
+    return {.graph = LeadingGraph(call),
+            .features = call.operand(3),
+            .count = call.operand(4),
+            .seed = call.operand(5),
+            .mean_degree = call.real("mean_degree"),
+            .min_radius = call.real("min_radius"),
+            .curve_scale = call.real("curve_scale"),
+            .positions = call.result(0)};
+  }
+};
+
+struct InterpolationBinding {
+  static constexpr auto kName = "jaxops_interpolation";
+  static Interpolation Bind(const Call& call) {
+    return {.graph = LeadingGraph(call),
+            .parents = call.operand(3),
+            .coarse = call.operand(4),
+            .seed = call.operand(5),
+            .sweeps = call.integer("sweeps"),
+            .positions = call.result(0)};
+  }
+};
 
 struct ComponentsBinding {
   static constexpr auto kName = "jaxops_components";
@@ -72,10 +132,13 @@ struct LayoutBinding {
   static Layout Bind(const Call& call) {
     return {.positives = call.operand(0),
             .initial = call.operand(1),
-            .included = call.operand(2),
-            .included_count = call.operand(3),
+            .count = call.operand(2),
+            .repulsion_scale = call.operand(3),
             .seed = call.operand(4),
             .settings = LayoutSettingsOf(call),
+            .momentum = call.real("momentum"),
+            .min_gradient = call.real("min_gradient"),
+            .moves_isolated = call.integer("moves_isolated") != 0,
             .embedding = call.result(0)};
   }
 };
@@ -105,18 +168,33 @@ inline nanobind::dict Constants() {
   constants["filters"] = nanobind::tuple(filters);
   constants["lift"] = kLift;
   constants["min_mean_square"] = kMinMeanSquare;
+  constants["claim_rounds"] = kClaimRounds;
+  constants["max_hosts"] = kMaxHosts;
+  constants["max_feature"] = kMaxFeature;
+  constants["weight_unit"] = kWeightUnit;
+  constants["max_edge_length"] = kMaxEdgeLength;
+  constants["max_gap"] = kMaxGap;
+  constants["unknown_gap"] = kUnknownGap;
+  constants["max_mds_dims"] = kMaxMdsDims;
+  constants["power_iterations"] = kPowerIterations;
+  constants["stress_iterations"] = kStressIterations;
+  constants["min_residual"] = kMinResidual;
+  constants["jitter"] = kJitter;
   constants["group_size"] = kGroupSize;
+  constants["window"] = kWindow;
   constants["phase_stride"] = kPhaseStride;
   constants["draw_stride"] = kDrawStride;
   constants["attraction_scale"] = kAttractionScale;
   constants["min_squared_distance"] = kMinSquaredDistance;
   constants["repulsion_epsilon"] = kRepulsionEpsilon;
   constants["max_gradient"] = kMaxGradient;
-  constants["max_repulsion_step"] = kMaxRepulsionStep;
+  constants["mean_square_decay"] = kMeanSquareDecay;
   return constants;
 }
 
-using Bindings = std::tuple<MembershipsBinding, ComponentsBinding, EigenvectorsBinding,
-                            EdgeSamplingBinding, LayoutBinding, PlacementBinding>;
+using Bindings =
+    std::tuple<MembershipsBinding, PrincipalComponentsBinding, CoarseningBinding, MdsBinding,
+               InterpolationBinding, ComponentsBinding, EigenvectorsBinding, EdgeSamplingBinding,
+               LayoutBinding, PlacementBinding>;
 
 }  // namespace jaxops::umap

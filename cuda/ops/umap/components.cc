@@ -1,31 +1,12 @@
-// A lock-free union-find. A root is always linked under a lower-numbered root, so the labels do not
-// depend on the order of the unions.
-//
 // As in the Afforest algorithm, each vertex's first few edges are processed first. They perform
 // nearly all the unions, so the remaining edges seldom touch the contended roots.
 #include "ops/umap/components.h"
 
-#include "common/atomics.h"
 #include "common/driver.h"
+#include "ops/umap/union_find.h"
 
 namespace jaxops::umap {
 namespace {
-
-JAXOPS_HD int32_t FindRoot(int32_t* parents, int32_t vertex) {
-  for (int32_t parent; (parent = AtomicLoad(parents[vertex])) != vertex; vertex = parent) {
-    // Any ancestor is a valid parent, so races in this path compression are harmless.
-    const int32_t grandparent = AtomicLoad(parents[parent]);
-    if (grandparent != parent) AtomicStore(parents[vertex], grandparent);
-  }
-  return vertex;
-}
-
-JAXOPS_HD void Union(int32_t* parents, int32_t a, int32_t b) {
-  do {
-    a = FindRoot(parents, a);
-    b = FindRoot(parents, b);
-  } while (a != b && !AtomicReplace(parents[Max(a, b)], Max(a, b), Min(a, b)));
-}
 
 // A thread group joins one vertex with the neighbours that have a different label.
 template <class T>

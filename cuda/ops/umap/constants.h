@@ -26,22 +26,51 @@ inline constexpr double kLift = 3;
 // A smaller Gram-Schmidt residual is rounding noise: the component has too few vertices.
 inline constexpr double kMinMeanSquare = 1e-12;
 
+// The coarse graphs (coarsening.h).
+
+// A vertex joins a landmark that is at most this many edges away, if there is one.
+inline constexpr int kClaimRounds = 2;
+// A component without a landmark joins the nearest of this many landmarks.
+inline constexpr int kMaxHosts = 1024;
+// Features are clipped to this, so that their sums fit in fixed point.
+inline constexpr int kMaxFeature = 1024;
+// The fixed-point unit of edge weights. There are fewer than 2^31 edges, of weight 1 at most.
+inline constexpr double kWeightUnit = 0x1p-30;
+
+// The layout of the coarsest graph (mds.h). Distances there are counted in typical edges.
+
+// No edge counts as longer than this, so an outlier cannot dwarf the rest.
+inline constexpr int kMaxEdgeLength = 6;
+// Nor does any gap between components count as more than this many typical gaps.
+inline constexpr int kMaxGap = 3;
+// The gap between components without features, before gaps are scaled down.
+inline constexpr double kUnknownGap = 1e9;
+// Any further dimensions start flat, and the layouts of the finer graphs unfold them.
+inline constexpr int kMaxMdsDims = 16;
+inline constexpr int kPowerIterations = 24, kStressIterations = 48;
+
+// Gram-Schmidt takes a column for rounding noise if less than this part of its square remains.
+inline constexpr double kMinResidual = 1e-10;
+// The amplitude of the noise that separates coinciding points and gives them all dimensions.
+inline constexpr double kJitter = 0.01;
+
 // The layout (epoch.h).
 
-// This many consecutive vertices share their negative samples, which saves memory traffic.
+// This many consecutive vertices take consecutive vertices as their negative samples.
 inline constexpr int kGroupSize = 32;
+// An epoch's negative samples come from a window of this many vertices, which stays in the cache.
+inline constexpr int kWindow = 8192;
 // Near the golden section of the usual 16 phases, so that an edge's samples are evenly spaced.
 inline constexpr uint32_t kPhaseStride = 7;
-// The increment of the counter that is hashed for each negative sample: 2^32 / the golden ratio.
+// 2^32 / the golden ratio. Its multiples spread a group's negative samples evenly over the window.
 inline constexpr uint32_t kDrawStride = 0x9e3779b9;
-// umap-learn attracts a point twice for each edge, once from each end. That overshoots when both
-// ends move at once. One step of this size gives the same quality.
+// umap-learn attracts a point twice for each edge, but the second time from a shorter distance.
 inline constexpr double kAttractionScale = 1.5;
 // These keep attraction and repulsion from dividing by zero.
 inline constexpr double kMinSquaredDistance = 1e-30, kRepulsionEpsilon = 0.001;
-// Each coordinate of a gradient is clipped to this.
+// Each coordinate of one sample's gradient is clipped to this.
 inline constexpr int kMaxGradient = 4;
-// The most that an epoch's repulsion moves a coordinate, or a crowded initialization would scatter.
-inline constexpr int kMaxRepulsionStep = 2;
+// The share of a point's mean square gradient that it keeps from one epoch to the next.
+inline constexpr double kMeanSquareDecay = 0.95;
 
 }  // namespace jaxops::umap

@@ -1,9 +1,8 @@
 // The layout's SGD epochs on the GPU, on points (vertices, width). epoch.h has the algorithm.
 //
 // A lane holds a point of up to 8 coordinates in registers, so a warp handles one vertex group. Up
-// to a width of 256, several lanes hold 8 coordinates each. The warp stages its group's negative
-// samples in shared memory. A wider point stays in global memory, and a whole warp strides over its
-// coordinates.
+// to a width of 256, several lanes hold 8 coordinates each. A wider point stays in global memory,
+// and a whole warp strides over its coordinates.
 #include "common/gpu/floats.cuh"
 #include "ops/umap/epoch.h"
 #include "ops/umap/point.h"
@@ -26,22 +25,30 @@ __device__ __noinline__ double Power(double base, double exponent) {
   return exp2(exponent * log2(base));
 }
 
+// Bypasses L1, to leave that cache to the window of negative samples.
+template <class Block, class T>
+__device__ Block LoadPastL1(const T* from) {
+  using Word = std::conditional_t<sizeof(Block) == 8, int2, int4>;
+  struct {
+    Word at[sizeof(Block) / sizeof(Word)];
+  } words;
+#pragma unroll
+  for (int i = 0; i < sizeof(Block) / sizeof(Word); ++i)
+    words.at[i] = __ldcg(reinterpret_cast<const Word*>(from) + i);
+  return BitCast<Block>(words);
+}
+
 // A lane holds a part of kWidth coordinates. Unless kSplit, that is the whole point.
 template <class T, int kWidth, bool kSplit = false>
 struct EpochInRegisters : Epoch<T> {
   using Part = Point<T, kWidth>;
 
-  struct Negative {
-    Part part;
-    int32_t vertex;
-  };
-
-  // Positive samples are fetched this many at a time, so that their loads overlap.
-  static constexpr int kBatch = Max<int>(64 / sizeof(Part), 1);
-  static constexpr int kStaged = 2 * kWarp;  // Parts of negative samples in shared memory.
-  static constexpr int kWarpBytes = kStaged * sizeof(Negative);
+  // Samples are fetched this many at a time, so that their loads overlap. The default numbers of
+  // samples are 7 and 35.
+  static constexpr int kBatch = Max<int>(56 / sizeof(Part), 1);
+  static constexpr int kWarpBytes = 0;
   // The most that leave each thread the registers that it needs.
-  static constexpr int kMaxWarps = sizeof(Part) <= 32 ? 20 : 12;
+  static constexpr int kMaxWarps = sizeof(Part) <= 16 ? 24 : sizeof(Part) <= 32 ? 20 : 12;
 
   struct Positives {
     int32_t at[kBatch];
@@ -50,6 +57,7 @@ struct EpochInRegisters : Epoch<T> {
   struct Fetched {
     Positives neighbors;
     NegativeSampler negatives;
+    T repulsion_scale;
   };
 
   // A point has 2^shift() lanes.
@@ -58,9 +66,14 @@ struct EpochInRegisters : Epoch<T> {
   __device__ int32_t VertexOf(int item) const {
     return (int64_t{item} * kWarp + Lane()) >> shift();
   }
-  __device__ int64_t IndexOf(int64_t vertex) const { return (vertex << shift()) + part(); }
-  __device__ Part Load(int32_t vertex) const { return Part::Load(this->from, IndexOf(vertex)); }
+  __device__ int64_t IndexOf(uint32_t vertex) const {
+    return (int64_t{vertex} << shift()) + part();
+  }
+  __device__ Part LoadOnce(const T* points, int32_t vertex) const {
+    return LoadPastL1<Part>(points + IndexOf(vertex) * kWidth);
+  }
 
+  // Beyond the last step, the vertex stands in for a neighbour. It exerts no force on itself.
   __device__ Positives FetchPositives(int32_t vertex, int first_step) const {
     Positives neighbors;
 #pragma unroll
@@ -73,105 +86,76 @@ struct EpochInRegisters : Epoch<T> {
 
   __device__ Fetched Fetch(int item) const {
     return {FetchPositives(Min(VertexOf(item), this->vertices - 1), 0),
-            this->negatives(item >> shift())};
+            this->negatives(item >> shift()), *this->repulsion_scale};
   }
 
-  // Sets `difference` to position - other, and returns the whole point's squared distance.
-  __device__ T ComputeDifference(const Part& position, const Part& other, Part& difference) const {
+  __device__ T SquaredLength(const Part& part) const {
     T squared = 0;
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      difference.at[j] = position.at[j] - other.at[j];
-      squared += difference.at[j] * difference.at[j];
-    }
+    for (int j = 0; j < kWidth; ++j) squared += part.at[j] * part.at[j];
     return GroupSum(squared, 1 << shift());
   }
 
-  __device__ void AddForce(Part& sum, T scale, T factor, const Part& difference) const {
+  template <bool kAttracts>
+  __device__ void AddForce(const Part& position, const Part& other, T scale, Part& gradient) const {
+    const Forces<T>& forces = this->forces;
+    Part difference;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) difference.at[j] = position.at[j] - other.at[j];
+    const T squared = SquaredLength(difference), power = Power(squared, forces.b);
+    const T factor = kAttracts ? forces.Attract(squared, power) : forces.Repel(squared, power);
 #pragma unroll
     for (int j = 0; j < kWidth; ++j)
-      sum.at[j] += scale * this->forces.ClippedGradient(factor, difference.at[j]);
+      gradient.at[j] += scale * forces.ClippedGradient(factor, difference.at[j]);
   }
 
-  __device__ void Attract(Part& position, const Part& positive, T rate) const {
-    Part difference;
-    const T squared = ComputeDifference(position, positive, difference);
-    const T factor = this->forces.Attract(squared, Power(squared, this->forces.b));
-    AddForce(position, Forces<T>::kAttractionScale * rate, factor, difference);
-  }
-
-  __device__ void Repel(int32_t vertex, const Part& position, Negative other,
-                        Part& repulsion_sum) const {
-    Part difference;
-    const T squared = ComputeDifference(position, other.part, difference);
-    const T factor = this->forces.Repel(squared, Power(squared, this->forces.b));
-    AddForce(repulsion_sum, 1, other.vertex == vertex ? 0 : factor, difference);
-  }
-
-  // Loads the negative samples from `first` on into shared memory. Spare lanes repeat the last one.
-  __device__ void Stage(const NegativeSampler& negatives, uint32_t first) const {
-    const uint32_t left = uint32_t(this->steps) * this->negative_samples - first;
-    Negative loaded[kStaged / kWarp];
+  template <int kCount>
+  __device__ void Repel(const Part& position, uint32_t member, Fetched& fetched,
+                        Part& gradient) const {
+    Part others[kCount];
 #pragma unroll
-    for (int i = 0; i < kStaged / kWarp; ++i) {
-      const uint32_t draw = first + Min<uint32_t>((i * kWarp + Lane()) >> shift(), left - 1);
-      const int32_t other = negatives[draw];
-      loaded[i] = {Load(other), other};
-    }
-    __syncwarp();
+    for (Part& other : others)
+      other = Part::Load(this->from, IndexOf(fetched.negatives.Next(member)));
 #pragma unroll
-    for (int i = 0; i < kStaged / kWarp; ++i) {
-      WarpShared<Negative>(kStaged)[i * kWarp + Lane()] = loaded[i];
-    }
-    __syncwarp();
-  }
-
-  // `drawn` counts the negative samples of the earlier steps. The caller stages the first ones.
-  __device__ void RepelInStep(int32_t vertex, const Part& position,
-                              const NegativeSampler& negatives, uint32_t& drawn,
-                              Part& repulsion_sum) const {
-    // The default number of negative samples. They are unrolled, so that their latencies overlap.
-    constexpr int kUnrolled = 5;
-    const Negative* staged = WarpShared<Negative>(kStaged) + part();
-    const int slots = kStaged >> shift();
-#pragma unroll 1
-    for (int left = this->negative_samples; left > 0;) {
-      const int slot = drawn & (slots - 1);
-      if (slot == 0 && drawn > 0) Stage(negatives, drawn);
-      if (!kSplit && Min(left, slots - slot) >= kUnrolled) {
-#pragma unroll
-        for (int i = 0; i < kUnrolled; ++i)
-          Repel(vertex, position, staged[slot + i], repulsion_sum);
-        left -= kUnrolled, drawn += kUnrolled;
-      } else {
-        Repel(vertex, position, staged[slot << shift()], repulsion_sum);
-        --left, ++drawn;
-      }
-    }
+    for (const Part& other : others)
+      AddForce<false>(position, other, fetched.repulsion_scale, gradient);
   }
 
   __device__ void Work(int item, Fetched fetched) const {
     const int32_t vertex = Min(VertexOf(item), this->vertices - 1);
-    const T rate = this->LearningRateOf(vertex, fetched.neighbors.at[0]);
-    Part position = Load(vertex), repulsion_sum = {};
-    uint32_t drawn = 0;
-    for (int first = 0; first < this->steps; first += kBatch) {
-      Part positives[kBatch];
+    const bool exists = vertex == VertexOf(item), is_isolated = fetched.neighbors.at[0] == vertex;
+    Part position = LoadOnce(this->from, vertex), gradient = {}, positives[kBatch];
+    const Part earlier = exists ? LoadOnce(this->to, vertex) : position;
+    const T mean_square_before = exists ? __ldcg(this->mean_squares + vertex) : 0;
+    const auto load_positives = [&] {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) positives[i] = Load(fetched.neighbors.at[i]);
-      if (first + kBatch < this->steps) fetched.neighbors = FetchPositives(vertex, first + kBatch);
-      if (first == 0) Stage(fetched.negatives, 0);
+      for (int i = 0; i < kBatch; ++i) positives[i] = LoadOnce(this->from, fetched.neighbors.at[i]);
+    };
+    // The first positive samples arrive while the negative ones are processed.
+    load_positives();
+    const uint32_t member = uint32_t(vertex) % kGroupSize % fetched.negatives.window_size;
+    int64_t left = int64_t{this->steps} * this->negative_samples;
+#pragma unroll 1
+    for (; left >= kBatch; left -= kBatch) Repel<kBatch>(position, member, fetched, gradient);
+#pragma unroll 1
+    for (; left > 0; --left) Repel<1>(position, member, fetched, gradient);
+    for (int next = kBatch;; next += kBatch) {
+      if (next < this->steps) fetched.neighbors = FetchPositives(vertex, next);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i == this->steps) break;
-        Attract(position, positives[i], rate);
-        RepelInStep(vertex, position, fetched.negatives, drawn, repulsion_sum);
-      }
+      for (const Part& other : positives)
+        AddForce<true>(position, other, kAttractionScale, gradient);
+      if (next >= this->steps) break;
+      load_positives();
     }
+    const T mean_square = this->MeanSquare(mean_square_before, SquaredLength(gradient));
+    const T step_size = this->StepSize(mean_square, is_isolated);
 #pragma unroll
     for (int j = 0; j < kWidth; ++j)
-      position.at[j] += this->forces.RepulsionStep(rate, repulsion_sum.at[j]);
-    if (vertex == VertexOf(item)) position.Store(this->to, IndexOf(vertex));
+      position.at[j] = this->Moved(position.at[j], earlier.at[j], step_size, gradient.at[j]);
+    if constexpr (kSplit) __syncwarp();  // All of a point's lanes have read its mean square.
+    if (!exists) return;
+    position.Store(this->to, IndexOf(vertex));
+    if (part() == 0) this->mean_squares[vertex] = mean_square;
   }
 };
 
@@ -183,9 +167,9 @@ struct EpochInMemory : Epoch<T> {
     for (int j = Lane(); j < this->width; j += kWarp) body(j);
   }
 
-  __device__ T SquaredDistance(const T* position, const T* other) const {
+  __device__ T SquaredLength(auto coordinate) const {
     T squared = 0;
-    ForCoordinates([&](int j) { squared += (position[j] - other[j]) * (position[j] - other[j]); });
+    ForCoordinates([&](int j) { squared += coordinate(j) * coordinate(j); });
     return GroupSum(squared, kWarp);
   }
 
@@ -193,34 +177,32 @@ struct EpochInMemory : Epoch<T> {
     return this->negatives(vertex / kGroupSize);
   }
 
-  __device__ void Work(int32_t vertex, const NegativeSampler& negatives) const {
+  __device__ void Work(int32_t vertex, NegativeSampler negatives) const {
     const Forces<T>& forces = this->forces;
     const int64_t width = this->width;
-    const T rate = this->LearningRateOf(vertex, this->positive(vertex, 0));
-    T *position = this->to + vertex * width, *repulsion_sum = this->repulsion_sums + vertex * width;
-    ForCoordinates(
-        [&](int j) { position[j] = this->from[vertex * width + j], repulsion_sum[j] = 0; });
-    uint32_t drawn = 0;
+    const T* position = this->from + vertex * width;
+    T *moved = this->to + vertex * width, *gradient = this->spare + vertex * width;
+    const auto add_force = [&](int32_t other, bool attracts, T scale) {
+      const auto difference = [&](int j) { return position[j] - this->from[other * width + j]; };
+      const T squared = SquaredLength(difference), power = Power(squared, forces.b);
+      const T factor = attracts ? forces.Attract(squared, power) : forces.Repel(squared, power);
+      ForCoordinates(
+          [&](int j) { gradient[j] += scale * forces.ClippedGradient(factor, difference(j)); });
+    };
+    const uint32_t member = vertex % kGroupSize % negatives.window_size;
+    ForCoordinates([&](int j) { gradient[j] = 0; });
     for (int step = 0; step < this->steps; ++step) {
-      const T* positive = this->from + this->positive(vertex, step) * width;
-      T squared = SquaredDistance(position, positive);
-      T factor = forces.Attract(squared, Power(squared, forces.b));
-      ForCoordinates([&](int j) {
-        position[j] += forces.kAttractionScale * rate *
-                       forces.ClippedGradient(factor, position[j] - positive[j]);
-      });
-      for (int i = 0; i < this->negative_samples; ++i) {
-        const int32_t other = negatives[drawn++];
-        if (other == vertex) continue;
-        const T* negative = this->from + other * width;
-        squared = SquaredDistance(position, negative);
-        factor = forces.Repel(squared, Power(squared, forces.b));
-        ForCoordinates([&](int j) {
-          repulsion_sum[j] += forces.ClippedGradient(factor, position[j] - negative[j]);
-        });
-      }
+      add_force(this->positive(vertex, step), true, kAttractionScale);
+      for (int i = 0; i < this->negative_samples; ++i)
+        add_force(negatives.Next(member), false, *this->repulsion_scale);
     }
-    ForCoordinates([&](int j) { position[j] += forces.RepulsionStep(rate, repulsion_sum[j]); });
+    const T mean_square = this->MeanSquare(this->mean_squares[vertex],
+                                           SquaredLength([&](int j) { return gradient[j]; }));
+    const T step_size = this->StepSize(mean_square, this->positive(vertex, 0) == vertex);
+    ForCoordinates(
+        [&](int j) { moved[j] = this->Moved(position[j], moved[j], step_size, gradient[j]); });
+    __syncwarp();
+    if (Lane() == 0) this->mean_squares[vertex] = mean_square;
   }
 };
 

@@ -1,20 +1,22 @@
-// One SGD epoch of the layout, with negative sampling. Updates are Jacobi-style: each vertex reads
-// the other positions from the previous epoch, and writes only its own. Random numbers are hashes
-// of counters. A layout is therefore bitwise reproducible.
+// One epoch of the layout: a step of stochastic gradient descent for every point.
 //
-// Every vertex takes the same number of steps, however many edges it has. This only scales the sum
-// of the forces on it, so they balance at the same positions as in UMAP.
+// A point adds up the attraction of a few sampled neighbours (the positive samples) and the
+// repulsion of random vertices (the negative samples). Every point takes the same number of
+// samples, however many edges it has. That only scales its gradient, so the forces balance where
+// UMAP's do.
 //
-// In a step, a sampled neighbour (the positive sample) attracts the point and moves it. Random
-// vertices (the negative samples) then repel it. Repulsion is summed and applied at the end of the
-// epoch. Because the neighbours stand still, each attraction would otherwise undo the repulsion
-// before it, and clusters would not separate.
+// The step is RMSProp with momentum. Dividing by the point's root mean square gradient bounds the
+// step, so no single sample can tear a curve, and a weakly pulled point still travels.
+//
+// Updates are Jacobi-style: each vertex reads the positions of the previous epoch, and writes only
+// its own. Random numbers are hashes of counters. A layout is therefore bitwise reproducible.
 #pragma once
 
 #include <bit>
 
 #include "common/device.h"
-#include "ops/umap/constants.h"
+#include "ops/umap/forces.h"
+#include "ops/umap/noise.h"
 
 namespace jaxops::umap {
 
@@ -26,73 +28,18 @@ inline int64_t PaddedWidth(const Gpu&, int64_t dims) {
   return dims > kMaxRegisterWidth ? dims : std::bit_ceil(Max<uint64_t>(dims, 2));
 }
 
-template <class T>
-JAXOPS_HD T Divide(T a, T b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 4) {
-    float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
-    return a * inverse;
-  }
-#endif
-  return a / b;
-}
-
-template <class T>
-JAXOPS_HD T Clip(T value, T bound) {
-#ifdef __CUDA_ARCH__
-  return fmin(fmax(value, -bound), bound);
-#else
-  return Clamp(value, -bound, bound);
-#endif
-}
-
-// The gradients of UMAP's loss. Attract and Repel return a factor on the difference between two
-// points, given their squared distance and `power`, which is that to the power b.
-template <class T>
-struct Forces {
-  T a, b, repulsion;
-  // Fields, because GCC compiles a constant bound to twice as many instructions.
-  T max_gradient = kMaxGradient, max_repulsion_step = kMaxRepulsionStep;
-
-  static constexpr T kAttractionScale = umap::kAttractionScale;
-
-  JAXOPS_HD T Attract(T squared, T power) const {
-    const T curve = a * power;
-    return squared > T(kMinSquaredDistance) ? Divide(-2 * b * curve, squared * (1 + curve)) : 0;
-  }
-
-  JAXOPS_HD T Repel(T squared, T power) const {
-    return Divide(2 * repulsion * b, (T(kRepulsionEpsilon) + squared) * (1 + a * power));
-  }
-
-  JAXOPS_HD T ClippedGradient(T factor, T difference) const {
-    return Clip(factor * difference, max_gradient);
-  }
-
-  // The displacement in one coordinate from an epoch's summed repulsion.
-  JAXOPS_HD T RepulsionStep(T rate, T repulsion_sum) const {
-    return Clip(rate * repulsion_sum, max_repulsion_step);
-  }
-};
-
-// The attributes of the call, which LayoutSettings in jaxops/_ops/umap/layout.py supplies.
-struct LayoutSettings {
-  int64_t epochs, negative_samples;
-  double a, b, learning_rate, repulsion;
-};
-
-// About how many operations one attraction or repulsion takes.
-constexpr double ForceOperations(int64_t width) { return 40 + 6.0 * width; }
-
-// Draws the negative samples of one vertex group in one epoch.
+// The negative samples of one vertex group in one epoch. The vertices are in random order, so a run
+// of them is a random sample. Each member of the group takes its own vertex of the run.
 struct NegativeSampler {
-  uint32_t stream, population;
-  const int32_t* included;  // The vertices to draw from. Null means all.
+  uint32_t window_start, window_size, stream;
 
-  JAXOPS_HD int32_t operator[](uint32_t draw) const {
-    const int32_t sample = uint64_t{Scramble(stream + draw * kDrawStride)} * population >> 32;
-    return included ? included[sample] : sample;
+  // Where the next run starts in the window. It wraps around at the window's end.
+  JAXOPS_HD uint32_t NextRun() { return Below(window_size, stream += kDrawStride); }
+
+  // `member` must be below window_size.
+  JAXOPS_HD int32_t Next(uint32_t member) {
+    const uint32_t index = NextRun() + member;
+    return window_start + Min(index, index - window_size);
   }
 };
 
@@ -101,39 +48,69 @@ struct Epoch {
   int32_t vertices;
   int width, steps, phases, negative_samples;
   int64_t epochs;
-  T learning_rate;
+  T learning_rate, momentum, min_gradient;
+  bool moves_isolated;
   Forces<T> forces;
-  const int32_t *positives, *included, *included_count;
+  const int32_t *positives, *count;
+  const T* repulsion_scale;
   const uint32_t* seed;
-  T *from, *to;       // (vertices, width)
-  T* repulsion_sums;  // (vertices, width), for points too wide for registers
+  // (vertices, width). Until a point is written, `to` holds its position of two epochs ago.
+  T *from, *to;
+  T* mean_squares;  // (vertices)
+  T* spare;         // SpareElements of them
   int64_t number = 0;
   uint32_t phase = 0;
   T rate = learning_rate;
+  // The total weight of the epochs so far in the mean squares, and the new epoch's share of it.
+  T weight = 1, share = 1;
 
   JAXOPS_HD int32_t positive(int32_t vertex, int step) const {
     return positives[(int64_t{step} * phases + phase) * vertices + vertex];
   }
 
-  // A vertex without edges samples itself, and does not move.
-  JAXOPS_HD T LearningRateOf(int32_t vertex, int32_t any_positive) const {
-    return any_positive == vertex ? 0 : rate;
-  }
-
+  // Only the first `count` vertices are drawn.
   JAXOPS_HD NegativeSampler negatives(int32_t group) const {
-    const int32_t population = *included_count;
-    return {Scramble(Scramble(group) + Scramble(*seed + number)), static_cast<uint32_t>(population),
-            population == vertices ? nullptr : included};
+    const uint32_t population = Clamp(*count, 1, vertices),
+                   size = Min<uint32_t>(population, kWindow);
+    const uint32_t bits = Scramble(*seed + number);
+    return {Below(population - size + 1, bits), size, Scramble(Scramble(group) + bits)};
   }
 
+  JAXOPS_HD T MeanSquare(T before, T squared_gradient) const {
+    return before + share * (squared_gradient - before);
+  }
+
+  // The factor on a point's gradient. A vertex without edges has itself as its positive samples.
+  JAXOPS_HD T StepSize(T mean_square, bool is_isolated) const {
+    return is_isolated && !moves_isolated ? 0 : Divide(rate, std::sqrt(mean_square) + min_gradient);
+  }
+
+  JAXOPS_HD T Moved(T position, T earlier, T step_size, T gradient) const {
+    return position + (momentum * (position - earlier) + step_size * gradient);
+  }
+
+  // The rate falls quadratically, because the last epochs must be calm to settle the detail.
   JAXOPS_HD void Advance() {
     T* const read = from;
     from = to;
     to = read;
     phase = (phase + kPhaseStride) % phases;
-    rate = learning_rate * (1 - T(++number) / epochs);
+    const T left = 1 - T(++number) / epochs;
+    rate = learning_rate * left * left;
+    weight = 1 + T(kMeanSquareDecay) * weight;
+    share = 1 / weight;
   }
 };
+
+// The CPU keeps a transposed copy of the window, with its start repeated after its end.
+inline int64_t SpareElements(const Cpu&, int64_t vertices, int64_t width) {
+  return (Min<int64_t>(vertices, kWindow) + kGroupSize) * width;
+}
+
+// The GPU keeps the gradients of points that are too wide for registers.
+inline int64_t SpareElements(const Gpu&, int64_t vertices, int64_t width) {
+  return width > kMaxRegisterWidth ? vertices * width : 0;
+}
 
 // Runs `count` epochs, from `first` on.
 template <class T>

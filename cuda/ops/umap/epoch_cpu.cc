@@ -34,15 +34,13 @@ class VertexGroup {
   void Move(int32_t group) {
     const int32_t first = group * kGroupSize, count = Min(epoch_.vertices - first, kGroupSize);
     const auto vertex = [&](int lane) { return first + Min(lane, count - 1); };
-    const NegativeSampler negatives = epoch_.negatives(group);
+    NegativeSampler negatives = epoch_.negatives(group);
     for (int lane = 0; lane < kGroupSize; ++lane) {
-      rates_[lane] = epoch_.LearningRateOf(vertex(lane), epoch_.positive(vertex(lane), 0));
       for (int j = 0; j < width(); ++j) {
         position(j)[lane] = previous(vertex(lane))[j];
-        repulsion_sum(j)[lane] = 0;
+        gradient(j)[lane] = 0;
       }
     }
-    uint32_t drawn = 0;
     for (int step = 0; step < epoch_.steps; ++step) {
       for (int lane = 0; lane < kGroupSize; ++lane) {
         const T* positive = previous(epoch_.positive(vertex(lane), step));
@@ -50,17 +48,10 @@ class VertexGroup {
       }
       Attract();
       for (int i = 0; i < epoch_.negative_samples; ++i) {
-        const int32_t other = negatives[drawn++];
-        Repel(previous(other), other - first);
+        Repel(epoch_.spare + negatives.NextRun(), negatives.window_size + kGroupSize);
       }
     }
-    for (int lane = 0; lane < count; ++lane) {
-      T* moved = epoch_.to + int64_t{first + lane} * width();
-      for (int j = 0; j < width(); ++j) {
-        moved[j] =
-            position(j)[lane] + epoch_.forces.RepulsionStep(rates_[lane], repulsion_sum(j)[lane]);
-      }
-    }
+    TakeStep(first, count);
   }
 
  private:
@@ -68,7 +59,7 @@ class VertexGroup {
   const T* previous(int64_t vertex) const { return epoch_.from + vertex * width(); }
   Lanes<T>& position(int j) { return rows_[3 * j]; }
   Lanes<T>& difference(int j) { return rows_[3 * j + 1]; }
-  Lanes<T>& repulsion_sum(int j) { return rows_[3 * j + 2]; }
+  Lanes<T>& gradient(int j) { return rows_[3 * j + 2]; }
 
   // Sets difference(), its squared length in squared_, and that to the power b in factors_.
   void ComputeDifference(auto subtract) {
@@ -83,34 +74,48 @@ class VertexGroup {
     ForLanes([&](int lane) { factors_[lane] = Exp2(factors_[lane]); });
   }
 
+  void AddForces(T scale) {
+    const Forces<T> forces = epoch_.forces;
+    for (int j = 0; j < width(); ++j) {
+      ForLanes([&](int lane) {
+        gradient(j)[lane] += scale * forces.ClippedGradient(factors_[lane], difference(j)[lane]);
+      });
+    }
+  }
+
   // Expects the positions of the positive samples in difference().
   void Attract() {
     const Forces<T> forces = epoch_.forces;
     ComputeDifference([&](int j, int lane) { return position(j)[lane] - difference(j)[lane]; });
     ForLanes([&](int lane) { factors_[lane] = forces.Attract(squared_[lane], factors_[lane]); });
-    for (int j = 0; j < width(); ++j) {
-      ForLanes([&](int lane) {
-        const T force = forces.ClippedGradient(factors_[lane], difference(j)[lane]);
-        position(j)[lane] += forces.kAttractionScale * rates_[lane] * force;
-      });
-    }
+    AddForces(kAttractionScale);
   }
 
-  void Repel(const T* negative, uint32_t negative_lane) {
+  // `run` points into the transposed window, whose rows are `stride` apart.
+  void Repel(const T* run, int64_t stride) {
     const Forces<T> forces = epoch_.forces;
-    ComputeDifference([&](int j, int lane) { return position(j)[lane] - negative[j]; });
+    ComputeDifference([&](int j, int lane) { return position(j)[lane] - run[j * stride + lane]; });
     ForLanes([&](int lane) { factors_[lane] = forces.Repel(squared_[lane], factors_[lane]); });
-    if (negative_lane < kGroupSize) factors_[negative_lane] = 0;
-    for (int j = 0; j < width(); ++j) {
-      ForLanes([&](int lane) {
-        repulsion_sum(j)[lane] += forces.ClippedGradient(factors_[lane], difference(j)[lane]);
-      });
+    AddForces(*epoch_.repulsion_scale);
+  }
+
+  void TakeStep(int32_t first, int count) {
+    for (int lane = 0; lane < count; ++lane) {
+      const int32_t vertex = first + lane;
+      T squared = 0;
+      for (int j = 0; j < width(); ++j) squared += gradient(j)[lane] * gradient(j)[lane];
+      T& mean_square = epoch_.mean_squares[vertex];
+      mean_square = epoch_.MeanSquare(mean_square, squared);
+      const T step_size = epoch_.StepSize(mean_square, epoch_.positive(vertex, 0) == vertex);
+      T* moved = epoch_.to + int64_t{vertex} * width();
+      for (int j = 0; j < width(); ++j)
+        moved[j] = epoch_.Moved(position(j)[lane], moved[j], step_size, gradient(j)[lane]);
     }
   }
 
   const Epoch<T> epoch_;
   std::vector<Lanes<T>> rows_;
-  Lanes<T> rates_, squared_, factors_;
+  Lanes<T> squared_, factors_;
   // Keeps the powers from becoming subnormal, because subnormal arithmetic is slow.
   const T max_logarithm_ = T(0.9) * std::numeric_limits<T>::max_exponent;
 };
@@ -123,6 +128,20 @@ void MoveGroups(const Epoch<T>& epoch, int64_t begin, int64_t end) {
   });
 }
 
+template <class T>
+void TransposeWindow(const Cpu& cpu, const Epoch<T>& epoch) {
+  const NegativeSampler negatives = epoch.negatives(0);
+  const int64_t size = negatives.window_size, stride = size + kGroupSize, width = epoch.width;
+  const T* window = epoch.from + negatives.window_start * width;
+  ParallelFor(cpu, width, GrainFor(size), [&](int64_t begin, int64_t end) {
+    for (int64_t j = begin; j < end; ++j) {
+      T* row = epoch.spare + j * stride;
+      for (int64_t i = 0; i < size; ++i) row[i] = window[i * width + j];
+      for (int64_t i = size; i < stride; ++i) row[i] = row[i - size];
+    }
+  });
+}
+
 }  // namespace
 
 template <class T>
@@ -130,6 +149,7 @@ void RunEpochs(const Cpu& cpu, Epoch<T> epoch, int64_t count) {
   const auto move = epoch.width == 2 ? MoveGroups<T, 2> : MoveGroups<T, 0>;
   const int64_t forces = kGroupSize * epoch.steps * (int64_t{epoch.negative_samples} + 1);
   for (; count > 0; --count, epoch.Advance()) {
+    TransposeWindow(cpu, epoch);
     ParallelFor(cpu, CeilDiv(epoch.vertices, kGroupSize), GrainFor(forces * (epoch.width + 2)),
                 [&](int64_t begin, int64_t end) { move(epoch, begin, end); });
   }

@@ -44,15 +44,21 @@ void Layout::Run(const Device& device, Arena arena) const {
                            .negative_samples = static_cast<int>(negative_samples),
                            .epochs = epochs,
                            .learning_rate = T(learning_rate),
+                           .momentum = T(momentum),
+                           .min_gradient = T(min_gradient),
+                           .moves_isolated = moves_isolated,
                            .forces = {T(a), T(b), T(repulsion)},
                            .positives = positives.batched<const int32_t>()[element],
-                           .included = included.batched<const int32_t>()[element],
-                           .included_count = included_count.batched<const int32_t>()[element],
+                           .count = count.batched<const int32_t>()[element],
+                           .repulsion_scale = repulsion_scale.batched<const T>()[element],
                            .seed = seed.batched<const uint32_t>()[element],
                            .from = reinterpret_cast<T*>(scratch.from),
                            .to = reinterpret_cast<T*>(scratch.to),
-                           .repulsion_sums = reinterpret_cast<T*>(scratch.repulsion_sums)};
+                           .mean_squares = reinterpret_cast<T*>(scratch.mean_squares),
+                           .spare = reinterpret_cast<T*>(scratch.spare)};
       Resize(device, vertices, initial.batched<const T>()[element], dims, first.from, width);
+      Copy(device, first.to, first.from, vertices * width * sizeof(T));
+      Clear(device, first.mean_squares, vertices * sizeof(T));
       RunAll(device, first);
       Resize(device, vertices, epochs % 2 ? first.to : first.from, width,
              embedding.batched<T>()[element], dims);

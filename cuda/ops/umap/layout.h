@@ -9,23 +9,26 @@
 namespace jaxops::umap {
 
 struct Layout {
-  Array positives;       // (steps, phases, vertices), from edge_sampling.h
-  Array initial;         // (vertices, dims)
-  Array included;        // (vertices): starts with the vertices that take part
-  Array included_count;  // ()
-  Array seed;            // ()
+  Array positives;        // (steps, phases, vertices), from edge_sampling.h
+  Array initial;          // (vertices, dims), in random order
+  Array count;            // (): the first `count` vertices take part, or all if there are fewer
+  Array repulsion_scale;  // (): a factor on each repulsion, after it is clipped
+  Array seed;             // ()
   LayoutSettings settings;
-  Array embedding;  // (vertices, dims)
+  double momentum;
+  double min_gradient;  // Is added to the root mean square, so that a point at rest stays at rest.
+  bool moves_isolated;  // Whether a vertex without edges moves.
+  Array embedding;      // (vertices, dims)
 
   struct Scratch {
-    char *from, *to, *repulsion_sums;
+    char *from, *to, *mean_squares, *spare;
   };
 
   Scratch TakeScratch(const auto& device, Arena& arena) const {
-    const int64_t width = PaddedWidth(device, initial.dim(1));
-    const int64_t bytes = initial.dim(0) * width * initial.dtype.bytes;
-    return {arena.take<char>(bytes), arena.take<char>(bytes),
-            arena.take<char>(width > kMaxRegisterWidth ? bytes : 0)};
+    const int64_t vertices = initial.dim(0), width = PaddedWidth(device, initial.dim(1));
+    const auto take = [&](int64_t count) { return arena.take<char>(count * initial.dtype.bytes); };
+    return {take(vertices * width), take(vertices * width), take(vertices),
+            take(SpareElements(device, vertices, width))};
   }
 
   int64_t ScratchBytes(const auto& device) const {

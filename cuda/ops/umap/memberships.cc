@@ -18,7 +18,8 @@ template <class T>
 void ComputeMemberships(const Device& device, const Memberships& op, int64_t element,
                         T* strengths) {
   const int64_t rows = op.indices.dim(0), columns = op.indices.dim(1), width = op.neighbors.dim(1);
-  const int64_t n_neighbors = op.n_neighbors;
+  const int64_t requested = op.n_neighbors;
+  const int32_t* row_count = op.row_count.batched<const int32_t>()[element];
   const T* distances = op.distances.batched<const T>()[element];
   const int32_t* indices = op.indices.batched<const int32_t>()[element];
   int32_t* neighbors = op.neighbors.batched<int32_t>()[element];
@@ -29,8 +30,10 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
   ForEachInSlices(
       PartOf(device, 0, 0.5), rows, width * (600.0 + width), [=] JAXOPS_HD(int64_t row) {
         int32_t* row_neighbors = neighbors + row * width;
+        const int64_t n_neighbors = row_count ? Min(requested, Max(*row_count - 1, 2)) : requested;
+        const int64_t wanted = n_neighbors > 0 ? n_neighbors - 1 : width;
         int64_t count = 0;
-        for (int64_t at = row * columns; at < (row + 1) * columns && count < width; ++at) {
+        for (int64_t at = row * columns; at < (row + 1) * columns && count < wanted; ++at) {
           const int32_t neighbor = indices[at];
           const bool usable =
               neighbor >= 0 && neighbor < rows && neighbor != row && IsFinite(distances[at]);

@@ -9,6 +9,7 @@ namespace jaxops::umap {
 
 struct Memberships {
   Array distances, indices;  // (rows, columns)
+  Array row_count;           // (), optional: n_neighbors is reduced to stay below it
   int64_t n_neighbors;       // Counts the row itself. 0 means that all columns are used.
   Array neighbors;           // (rows, width): the neighbours in use, then -1
   Array weights;             // (rows, width): the fuzzy union of both directions

@@ -1,6 +1,7 @@
 #include "ops/umap/placement.h"
 
 #include "common/slicer.h"
+#include "ops/umap/noise.h"
 #include "ops/umap/strengths.h"
 
 namespace jaxops::umap {
@@ -60,14 +61,15 @@ struct PlaceRow {
     const uint32_t population = *point_count;
     for (int64_t epoch = 0; epoch < epochs; ++epoch) {
       const T rate = learning_rate * (1 - T(epoch) / epochs);
-      const NegativeSampler negatives{Scramble(row_seed + epoch), population, nullptr};
-      const T offset = (negatives.stream >> 16) * T(0x1p-16);
+      const uint32_t stream = Scramble(row_seed + epoch);
+      const T offset = (stream >> 16) * T(0x1p-16);
       uint32_t draw = 0;
       for (int64_t step = 0, edge = 0; step < steps; ++step) {
         while (edge + 1 < count && cumulative[edge] <= (step + offset) * interval) ++edge;
         Move<true>(position, point(neighbors[edge]), rate);
         for (int64_t sample = 0; sample < negative_samples; ++sample) {
-          Move<false>(position, point(negatives[draw++]), rate);
+          const int32_t other = Below(population, Scramble(stream + draw++ * kDrawStride));
+          Move<false>(position, point(other), rate);
         }
       }
     }

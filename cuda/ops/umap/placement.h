@@ -8,7 +8,8 @@
 
 #include "common/arena.h"
 #include "common/array.h"
-#include "ops/umap/epoch.h"
+#include "common/device.h"
+#include "ops/umap/forces.h"
 
 namespace jaxops::umap {
 

@@ -71,7 +71,7 @@ def _sqeuclidean(q: Array, x: Array) -> Array:
 
 def _cosine(q: Array, x: Array) -> Array:
     """Half the squared distance between unit vectors. It cancels less than 1 - cos does."""
-    half_squared = _sum(jnp.square(_unit(q) - _unit(x))) / 2
+    half_squared = _sum(jnp.square(unit_vectors(q) - unit_vectors(x))) / 2
     one_is_zero = (q == 0).all(axis=-1) != (x == 0).all(axis=-1)
     return jnp.where(one_is_zero & jnp.isfinite(half_squared), 1, half_squared)
 
@@ -125,7 +125,7 @@ def _safe_norm(x: Array) -> Array:
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
-def _unit(x: Array) -> Array:
+def unit_vectors(x: Array) -> Array:
     scaled, _ = normalize_range(x)
     norm = _safe_norm(scaled)[..., None]
     return jnp.where(norm == 0, 0, scaled / jnp.where(norm == 0, 1, norm))

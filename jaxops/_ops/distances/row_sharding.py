@@ -1,6 +1,7 @@
 """Shards the rows of a matrix across devices. Each device holds a range of rows, its *shard*."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxops._core.batches import replicated, spec_of
+from jaxops._core.batches import look_up, replicated, spec_of
 from jaxops._core.checks import Checks
-from jaxops._core.integers import round_up
+from jaxops._core.integers import index_dtype, round_up
 
 AxisName = str | tuple[str, ...]
 
@@ -74,6 +75,43 @@ class RowSharding(NamedTuple):
     def unshard(self, x: Array, rows: int) -> Array:
         """The inverse of ``shard``: all-gathers ``x`` and removes its padding."""
         return self._reshard(x, PartitionSpec())[:rows]
+
+    def map(self, body: Any, operands: Sequence[Array | None], are_sharded: Sequence[bool]) -> Any:
+        """Runs ``body`` under ``shard_map``. Each operand is sharded by rows, or replicated."""
+        specs = tuple(self.spec if is_sharded else PartitionSpec() for is_sharded in are_sharded)
+        sharded = [
+            x if x is None else self.shard(x) if is_sharded else self._reshard(x, PartitionSpec())
+            for x, is_sharded in zip(operands, are_sharded, strict=True)
+        ]
+
+        # jax 0.11.2 crashes on an empty operand of shard_map, so each device makes its own.
+        def run(*shards: Array | None) -> Any:
+            return body(*map(or_empty, shards, sharded, are_sharded))
+
+        def or_empty(shard: Array | None, x: Array | None, is_sharded: bool) -> Array | None:
+            if x is None or x.size:
+                return shard
+            return jnp.zeros((len(x) // (self.size if is_sharded else 1), *x.shape[1:]), x.dtype)
+
+        return jax.shard_map(
+            run,
+            mesh=self.mesh,
+            in_specs=specs,
+            out_specs=self.spec,
+            axis_names=free_axes(self.mesh),
+        )(*jax.tree.map(lambda x: x if x.size else None, sharded))
+
+    def first_row(self, shard_rows: int) -> Array:
+        """Inside ``map``: the global index of this device's first row."""
+        dtype = index_dtype(self.size * shard_rows)
+        return lax.axis_index(self.axes).astype(dtype) * shard_rows
+
+    def gather(self, shard: Array, wanted: Array) -> Array:
+        """Inside ``map``: the rows at the global indices ``wanted``, which every device passes."""
+        offsets = wanted - self.first_row(len(shard))
+        is_here = ((offsets >= 0) & (offsets < len(shard)))[:, None]
+        rows = look_up(shard, jnp.clip(offsets, 0, len(shard) - 1))
+        return lax.psum(jnp.where(is_here, rows, 0), self.axes)
 
     def _reshard(self, x: Any, spec: PartitionSpec) -> Array:
         sharding = NamedSharding(self.mesh, spec)

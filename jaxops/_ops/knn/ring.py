@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxops._core.batches import match_varying_axes, replicated
-from jaxops._core.integers import index_dtype
 from jaxops._ops.distances.metrics import Metric, distance
-from jaxops._ops.distances.row_sharding import RowSharding, free_axes, row_axes
+from jaxops._ops.distances.row_sharding import RowSharding, row_axes
 from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.local import Search, Self
 from jaxops._ops.knn.neighbors import Neighbors
@@ -76,9 +74,7 @@ def _search_split(
         found = search_padded(search, sharding, rows, data, queries, where)
     else:
         operands = replicated(data), queries, where
-        found = _for_each_device(
-            sharding, search.locally, operands, are_sharded=(False, True, False)
-        )
+        found = sharding.map(search.locally, operands, are_sharded=(False, True, False))
     if sharding.is_named and sharding.global_rows(query_count) == query_count:
         return found
     return Neighbors(*(sharding.unshard(x, query_count) for x in found))
@@ -96,46 +92,12 @@ def search_padded(
     if search.metric == Metric.PRECOMPUTED:
         query_mask = where if rows == data.shape[1] else None
         body = functools.partial(_search_precomputed, search, sharding)
-        return _for_each_device(sharding, body, (data, query_mask, where), (True, True, False))
+        return sharding.map(body, (data, query_mask, where), (True, True, False))
     if where is None and sharding.global_rows(rows) > rows:
         # Padding is filled with NaN, but a matrix with no columns needs a mask to mark it.
         where = jnp.ones(rows, bool)
     body = functools.partial(search_blocks, search, sharding)
-    return _for_each_device(sharding, body, (data, queries, where), (True, True, True))
-
-
-def _for_each_device(
-    sharding: RowSharding, body: Any, operands: Sequence[Array | None], are_sharded: Sequence[bool]
-) -> Neighbors:
-    """Runs ``body`` under ``shard_map``. Each operand is either sharded by rows or replicated."""
-    specs = tuple(sharding.spec if is_sharded else PartitionSpec() for is_sharded in are_sharded)
-    sharded = [
-        x if x is None else sharding.shard(x) if is_sharded else sharding.unshard(x, len(x))
-        for x, is_sharded in zip(operands, are_sharded, strict=True)
-    ]
-
-    # jax 0.11.2 crashes on an empty operand of shard_map, so each device makes its own.
-    def run(*shards: Array | None) -> Neighbors:
-        return body(*map(or_empty, shards, sharded, are_sharded))
-
-    def or_empty(shard: Array | None, x: Array | None, is_sharded: bool) -> Array | None:
-        if x is None or x.size:
-            return shard
-        return jnp.zeros((len(x) // (sharding.size if is_sharded else 1), *x.shape[1:]), x.dtype)
-
-    return jax.shard_map(
-        run,
-        mesh=sharding.mesh,
-        in_specs=specs,
-        out_specs=sharding.spec,
-        axis_names=free_axes(sharding.mesh),
-    )(*jax.tree.map(lambda x: x if x.size else None, sharded))
-
-
-def _first_row(sharding: RowSharding, shard_rows: int) -> Array:
-    """The global index of this device's first row."""
-    dtype = index_dtype(sharding.size * shard_rows)
-    return lax.axis_index(sharding.axes).astype(dtype) * shard_rows
+    return sharding.map(body, (data, queries, where), (True, True, True))
 
 
 def _global_indices(start: Array, count: int) -> Array:
@@ -157,7 +119,7 @@ def _search_precomputed(
     with_self = search._replace(k=search.k + leaves_self_out, self_rule=Self.COMPETES)
     found = with_self.locally(shard, None, where)
     if leaves_self_out:
-        others = found.indices != _global_indices(_first_row(sharding, len(shard)), len(shard))
+        others = found.indices != _global_indices(sharding.first_row(len(shard)), len(shard))
         found = k_nearest(mask_slots(found, others), search.k)
     return found if query_mask is None else mask_slots(found, query_mask[:, None])
 
@@ -167,7 +129,7 @@ def search_blocks(
     search: Search, sharding: RowSharding, data: Array, queries: Array | None, where: Array | None
 ) -> Neighbors:
     """Inside ``shard_map``: searches every device's shard for this device's queries."""
-    leaves, tree = jax.tree.flatten((_Shard(data, where, _first_row(sharding, len(data))), queries))
+    leaves, tree = jax.tree.flatten((_Shard(data, where, sharding.first_row(len(data))), queries))
     local, queries = jax.tree.unflatten(tree, match_varying_axes(leaves))
     query_rows = local.rows if queries is None else queries
     if 0 in (search.k, len(data), len(query_rows)):
@@ -255,5 +217,5 @@ def _gather_rows(sharding: RowSharding, data: Array, wanted: Array) -> Array:
         return (shard.from_previous_device(sharding), fetched), None
 
     zeros = jnp.zeros_like(data, shape=(len(wanted), data.shape[1]))
-    local = _Shard(data, None, _first_row(sharding, len(data)))
+    local = _Shard(data, None, sharding.first_row(len(data)))
     return lax.scan(ring_step, (local, zeros), length=sharding.size)[0][1]

@@ -1,6 +1,7 @@
-"""Checks of the arguments that ``umap`` and ``umap_transform`` share."""
+"""Checks of the arguments that ``umap``, ``umap_transform`` and the estimator share."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -18,6 +19,40 @@ from jaxops._ops.umap.layout import LayoutSettings
 
 METRICS = tuple(x for x in Metric if x.traits.sums_differences or x == Metric.PRECOMPUTED)
 """The metrics that UMAP accepts. Its edge weights need distances that are not negative."""
+
+INITS = ("auto", "spectral", "pca", "random")
+
+
+def default_epochs(rows: int) -> int:
+    return 500 if rows <= 10_000 else 200
+
+
+def fitting_neighbors(n_neighbors: int, rows: int) -> int:
+    """Keeps ``n_neighbors`` below the number of rows, or all edges would get the same weight."""
+    reduced = max(rows - 1, 2)
+    if n_neighbors <= reduced:
+        return n_neighbors
+    if rows > 1:
+        warnings.warn(
+            f"jaxops: n_neighbors={n_neighbors} needs more than {rows} rows, so UMAP uses "
+            f"n_neighbors={reduced}. Pass that to avoid this warning.",
+            stacklevel=3,
+        )
+    return reduced
+
+
+def check_pca(
+    check: Checks, init: str | None, metric: Metric, shape: tuple[int, ...], components: int
+) -> None:
+    if init != "pca":
+        return
+    if metric == Metric.PRECOMPUTED:
+        raise check.value_error("init='pca' needs rows, not precomputed distances; leave it out")
+    if components > min(shape):
+        raise check.value_error(
+            f"init='pca' gives at most {min(shape)} components of rows of shape {shape}, and "
+            f"n_components is {components}; choose another init"
+        )
 
 
 def check_key(check: Checks, key: Any) -> Array:

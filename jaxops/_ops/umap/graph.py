@@ -76,7 +76,7 @@ def fuzzy_graph(
     check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
     classes = check_classes(check, labels, target_weight, rows)
     with in_mesh_of(neighbors, classes):
-        return build_graph(neighbors, classes, n_neighbors, implementation)
+        return build_graph(neighbors, classes, None, n_neighbors, implementation)
 
 
 def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
@@ -129,14 +129,18 @@ def check_edges(check: Checks, rows: int, others: int) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def build_graph(
     neighbors: Neighbors,
     classes: Classes | None,
+    row_count: Array | None,
     n_neighbors: int | None,
     implementation: Implementation,
 ) -> FuzzyGraph:
-    edges = _memberships(*neighbors, n_neighbors=n_neighbors or 0, implementation=implementation)
+    """With ``row_count``, the number of rows in use, ``n_neighbors`` is reduced to stay below it."""
+    edges = _memberships(
+        *neighbors, row_count, n_neighbors=n_neighbors or 0, implementation=implementation
+    )
     labelling: Any = classes or (None, None)
     return FuzzyGraph(*_to_csr(*edges, *labelling, implementation="xla"))
 
@@ -173,14 +177,16 @@ def _to_csr_reference(
 
 
 def _memberships_results(
-    distances: Any, indices: Any, *, n_neighbors: int
+    distances: Any, indices: Any, *_: Any, n_neighbors: int
 ) -> list[jax.ShapeDtypeStruct]:
     rows, columns = indices.shape
     shape = (rows, n_neighbors - 1 if n_neighbors else columns)
     return [jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, distances.dtype, jnp.bool_)]
 
 
-def _memberships_reference(distances: Array, indices: Array, *, n_neighbors: int) -> list[Array]:
+def _memberships_reference(
+    distances: Array, indices: Array, row_count: Array | None, *, n_neighbors: int
+) -> list[Array]:
     rows, columns = indices.shape
     width = n_neighbors - 1 if n_neighbors else columns
     if rows * width == 0:
@@ -194,9 +200,12 @@ def _memberships_reference(distances: Array, indices: Array, *, n_neighbors: int
     used, neighbors, distances = (
         jnp.take_along_axis(x, first, axis=1) for x in (usable, indices, distances)
     )
-    neighbors = jnp.where(used, neighbors, -1)
     lacks_self = (indices != row_indices).all(axis=1).astype(jnp.int32)
     size = jnp.full(rows, n_neighbors) if n_neighbors else columns + lacks_self
+    if row_count is not None:
+        size = jnp.minimum(size, jnp.maximum(row_count - 1, 2))
+        used &= jnp.arange(width)[None] < size[:, None] - 1
+    neighbors = jnp.where(used, neighbors, -1)
     forward = jax.vmap(membership_strengths)(
         distances, used, jnp.log2(size.astype(distances.dtype))
     )

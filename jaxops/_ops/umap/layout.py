@@ -1,4 +1,4 @@
-"""UMAP's SGD layout. The reference takes the same steps as cuda/ops/umap/epoch.h."""
+"""UMAP's layout. The reference takes the same steps as cuda/ops/umap/epoch.h."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,19 +11,30 @@ from jax import Array, lax
 from jaxops._core.native import CONSTANTS
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.umap.graph import FuzzyGraph
+from jaxops._ops.umap.noise import below, scramble
 
 # cuda/ops/umap/constants.h explains these.
 _GROUP_SIZE: int = CONSTANTS["umap"]["group_size"]
 _PHASE_STRIDE: int = CONSTANTS["umap"]["phase_stride"]
-_DRAW_STRIDE = np.uint32(CONSTANTS["umap"]["draw_stride"])
+DRAW_STRIDE = np.uint32(CONSTANTS["umap"]["draw_stride"])
 _ATTRACTION_SCALE: float = CONSTANTS["umap"]["attraction_scale"]
 _MIN_SQUARED_DISTANCE: float = CONSTANTS["umap"]["min_squared_distance"]
 _REPULSION_EPSILON: float = CONSTANTS["umap"]["repulsion_epsilon"]
 _MAX_GRADIENT: int = CONSTANTS["umap"]["max_gradient"]
-_MAX_REPULSION_STEP: int = CONSTANTS["umap"]["max_repulsion_step"]
+_MEAN_SQUARE_DECAY: float = CONSTANTS["umap"]["mean_square_decay"]
+_WINDOW: int = CONSTANTS["umap"]["window"]
 
 # The sampled neighbours repeat after this many epochs.
 _PHASES = 16
+# With a learning rate of 1, a steadily pulled point at first moves this / (1 - _MOMENTUM) lengths
+# in an epoch. That is less than a length, so it cannot jump out of its neighbours' reach.
+_STEP_SIZE = 0.13
+_MOMENTUM = 0.8
+# Far below the noise in the gradient of a point that has neighbours.
+_MIN_GRADIENT = 0.1
+# Up to this many rows, the repulsion is umap-learn's.
+_SMALL_DATA = 2000
+_MAX_LOG_LENGTH = 20
 
 
 class LayoutSettings(NamedTuple):
@@ -36,8 +47,12 @@ class LayoutSettings(NamedTuple):
     learning_rate: float
     repulsion: float
 
-    def rate(self, epoch: Array) -> Array:
-        return self.learning_rate * (1 - epoch / self.epochs)
+    @property
+    def length(self) -> float:
+        """The distance at which the similarity is a half, within reason. It sets the step size."""
+        return math.exp(
+            min(max(-math.log(self.a) / (2 * self.b), -_MAX_LOG_LENGTH), _MAX_LOG_LENGTH)
+        )
 
     def attraction_gradient(self, difference: Array) -> Array:
         squared = jnp.sum(difference**2, axis=-1, keepdims=True)
@@ -61,28 +76,46 @@ def steps_in_epoch(n_neighbors: int) -> int:
     return round(1.75 * math.log2(n_neighbors))
 
 
-def included_first(included: Array) -> Array:
-    """The indices of the included rows in order, followed by those of the other rows."""
-    numbers = jnp.arange(len(included), dtype=jnp.int32)
-    return lax.sort_key_val((~included).astype(jnp.int32), numbers)[1]
+def repulsion_scale(rows: Array) -> Array:
+    """A factor on the repulsion, as a float32.
+
+    The chance that a negative sample is a close point falls with the number of rows. Without more
+    repulsion, large data would lose its detail.
+    """
+    return jnp.sqrt(jnp.sqrt(jnp.maximum(rows.astype(jnp.float32) / _SMALL_DATA, 1)))
 
 
 def optimize_layout(
     graph: FuzzyGraph,
-    n_neighbors: int,
     initial: Array,
-    included: Array,
-    key: Array,
+    count: Array,
+    scale: Array,
+    seed: Array,
+    steps: int,
     settings: LayoutSettings,
     implementation: Implementation,
+    moves_isolated: bool = False,
 ) -> Array:
-    """Runs the SGD epochs from ``initial``. Negative samples are drawn from the included rows."""
+    """Runs the epochs from ``initial``.
+
+    Args:
+        count: negative samples are drawn from this many leading vertices.
+        scale: the factor on the repulsion.
+        steps: the positive samples of a point in an epoch.
+        moves_isolated: whether repulsion moves a vertex that has no edges.
+    """
     if settings.epochs == 0:
         return initial
-    seeds = jax.random.bits(key, (2,), jnp.uint32)
-    positives = sample_edges(graph, seeds[0], steps_in_epoch(n_neighbors), implementation)
-    operands = positives, initial, included_first(included), included.sum(dtype=jnp.int32), seeds[1]
-    return _layout(*operands, **settings._asdict(), implementation=implementation)[0]
+    positives = sample_edges(graph, seed, steps, implementation)
+    step_size = _STEP_SIZE * settings.learning_rate * settings.length
+    return _layout(
+        *(positives, initial, count, scale.astype(initial.dtype), seed),
+        **settings._replace(learning_rate=step_size)._asdict(),
+        momentum=_MOMENTUM,
+        min_gradient=_MIN_GRADIENT / settings.length,
+        moves_isolated=moves_isolated,
+        implementation=implementation,
+    )[0]
 
 
 def sample_edges(
@@ -90,25 +123,6 @@ def sample_edges(
 ) -> Array:
     """The positive samples, ``(steps, phases, rows)``: neighbours drawn in proportion to weight."""
     return _sample_edges(*graph, seed, steps=steps, implementation=implementation)[0]
-
-
-def scramble(x: Array) -> Array:
-    """MurmurHash3's 32-bit finalizer, as Scramble in cuda/common/portable.h."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
-
-
-def _multiply_high(a: Array, b: Array) -> Array:
-    """The upper half of a 64-bit product. ``lax.mulhi`` fails to compile for several devices."""
-    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
-    middle = a_high * b_low + (a_low * b_low >> 16)
-    return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
-
-
-def negative_sample(stream: Array, draw: Array, population: Array) -> Array:
-    """A random index below ``population``, as NegativeSampler in cuda/ops/umap/epoch.h."""
-    return _multiply_high(scramble(stream + draw * _DRAW_STRIDE), population.astype(jnp.uint32))
 
 
 def _sample_edges_results(indptr: Any, *_: Any, steps: int) -> list[jax.ShapeDtypeStruct]:
@@ -145,37 +159,47 @@ def _sample_edges_reference(
 def _layout_reference(
     positives: Array,
     initial: Array,
-    included: Array,
-    included_count: Array,
+    count: Array,
+    scale: Array,
     seed: Array,
+    *,
+    momentum: float,
+    min_gradient: float,
+    moves_isolated: bool,
     **static: Any,
 ) -> list[Array]:
     settings = LayoutSettings(**static)
-    negative_samples = settings.negative_samples
-    vertices = jnp.arange(len(initial), dtype=jnp.int32)
+    samples = jnp.arange(1, settings.negative_samples + 1, dtype=jnp.int32)[None]
+    vertices = jnp.arange(len(initial), dtype=jnp.int32)[:, None]
     group_hashes = scramble((vertices // _GROUP_SIZE).astype(jnp.uint32))
-    moves = (positives[0, 0] != vertices)[:, None]
+    moves = (positives[0, 0][:, None] != vertices) | moves_isolated
+    population = jnp.clip(count, 1, len(initial))
+    window = jnp.minimum(population, _WINDOW)
 
-    def epoch(number: Array, previous: Array) -> Array:
-        rate = jnp.where(moves, settings.rate(number.astype(initial.dtype)), 0)
-        streams = scramble(group_hashes + scramble(seed + number.astype(jnp.uint32)))
+    def epoch(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        earlier, points, mean_square = state
+        bits = scramble(seed + number.astype(jnp.uint32))
+        start, streams = below(population - window + 1, bits), scramble(group_hashes + bits)
 
-        def take_step(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            position, repulsion_sum = state
+        def add_samples(step: Array, gradient: Array) -> Array:
             neighbors = positives[step, number % _PHASES * _PHASE_STRIDE % _PHASES]
-            step_size = _ATTRACTION_SCALE * rate
-            position += step_size * settings.attraction_gradient(position - previous[neighbors])
-            draws = (step * negative_samples + jnp.arange(negative_samples)).astype(jnp.uint32)
-            others = included[negative_sample(streams[:, None], draws[None], included_count)]
-            repels = (others != vertices[:, None])[..., None]
-            gradients = settings.repulsion_gradient(position[:, None] - previous[others])
-            return position, repulsion_sum + jnp.sum(gradients, 1, where=repels)
+            draws = (step * settings.negative_samples + samples).astype(jnp.uint32)
+            runs = below(window, streams + draws * DRAW_STRIDE)
+            others = points[start + (runs + vertices % _GROUP_SIZE) % window]
+            repulsion = settings.repulsion_gradient(points[:, None] - others).sum(axis=1)
+            attraction = settings.attraction_gradient(points - points[neighbors])
+            return gradient + _ATTRACTION_SCALE * attraction + scale * repulsion
 
-        state = previous, jnp.zeros_like(previous)
-        position, repulsion_sum = lax.fori_loop(0, len(positives), take_step, state)
-        return position + jnp.clip(rate * repulsion_sum, -_MAX_REPULSION_STEP, _MAX_REPULSION_STEP)
+        gradient = lax.fori_loop(0, len(positives), add_samples, jnp.zeros_like(points))
+        time = number.astype(initial.dtype)
+        share = (1 - _MEAN_SQUARE_DECAY) / (1 - _MEAN_SQUARE_DECAY ** (time + 1))
+        mean_square += share * (jnp.sum(gradient**2, axis=1, keepdims=True) - mean_square)
+        rate = settings.learning_rate * (1 - time / settings.epochs) ** 2
+        step_size = jnp.where(moves, rate / (jnp.sqrt(mean_square) + min_gradient), 0)
+        return points, points + (momentum * (points - earlier) + step_size * gradient), mean_square
 
-    return [lax.fori_loop(0, settings.epochs, epoch, initial)]
+    state = initial, initial, jnp.zeros_like(initial[:, :1])
+    return [lax.fori_loop(0, settings.epochs, epoch, state)[1]]
 
 
 _sample_edges = Op(

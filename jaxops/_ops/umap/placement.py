@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.knn.neighbors import Neighbors
-from jaxops._ops.umap.layout import LayoutSettings, negative_sample, scramble, steps_in_epoch
+from jaxops._ops.umap.layout import DRAW_STRIDE, LayoutSettings, steps_in_epoch
+from jaxops._ops.umap.noise import below, scramble
 from jaxops._ops.umap.weights import membership_strengths
 
 
@@ -69,7 +70,7 @@ def _reference(
         row_seed = lax.scan(mix, seed + jnp.zeros_like(neighbors[0], jnp.uint32), neighbors)[0]
 
         def epoch(number: Array, point: Array) -> Array:
-            rate = settings.rate(number.astype(points.dtype))
+            rate = settings.learning_rate * (1 - number.astype(points.dtype) / settings.epochs)
             stream = scramble(row_seed + number.astype(jnp.uint32))
             offset = (stream >> 16).astype(points.dtype) / 2**16
 
@@ -80,7 +81,7 @@ def _reference(
 
                 def repel(sample: Array, point: Array) -> Array:
                     draw = (step * settings.negative_samples + sample).astype(jnp.uint32)
-                    other = points[negative_sample(stream, draw, count)]
+                    other = points[below(count, scramble(stream + draw * DRAW_STRIDE))]
                     return point + rate * settings.repulsion_gradient(point - other)
 
                 return lax.fori_loop(0, settings.negative_samples, repel, point)

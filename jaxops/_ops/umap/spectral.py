@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.batches import look_up
 from jaxops._core.native import CONSTANTS
 from jaxops._core.primitive import Implementation, Op
+from jaxops._ops.umap.coarsening import DEGREE, coarsen
+from jaxops._ops.umap.edges import edge_sources, lowest_connected, segment_summer
 from jaxops._ops.umap.graph import FuzzyGraph
+from jaxops._ops.umap.noise import noise
 
 # cuda/ops/umap/constants.h explains these.
 _GAPS_AND_DEGREES: tuple[tuple[float, int], ...] = CONSTANTS["umap"]["filters"]
@@ -18,17 +22,45 @@ _MIN_MEAN_SQUARE: float = CONSTANTS["umap"]["min_mean_square"]
 
 # The layout rarely samples a weaker edge, and each such bridge would use up an eigenvector.
 _MIN_EDGE_WEIGHT = 1 / 500
+# The filters converge on a chain of this length.
+_COARSEST_VERTICES = 32
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 def spectral_init(
-    graph: FuzzyGraph, included: Array, noise: Array, implementation: Implementation
+    graph: FuzzyGraph, count: Array, seed: Array, dims: int, implementation: Implementation
 ) -> Array:
-    """Turns ``noise``, uniform in [-1, 1], into initial positions of the same shape."""
-    labels, block = eigenvectors(graph, noise, implementation)
-    centres, radii = _arrange_components(labels, included, noise)
+    """Float32 positions for the first ``count`` vertices."""
+    labels, block = cascaded_eigenvectors(graph, count, seed, dims, implementation)
+    centres, radii = _arrange_components(labels, jnp.arange(len(labels)) < count, block)
     # tanh keeps outliers within their component's area. The noise separates identical rows.
-    return centres + radii * (jnp.tanh(block / 3) + noise / 1000)
+    return centres + radii * (jnp.tanh(block / 3) + noise(seed, block.shape) / 1000)
+
+
+def cascaded_eigenvectors(
+    graph: FuzzyGraph, count: Array, seed: Array, dims: int, implementation: Implementation
+) -> tuple[Array, Array]:
+    """As ``eigenvectors``, but starts from those of ever coarser graphs.
+
+    A filter cannot tell the slowest modes of a long chain apart. On a coarse graph they are fast.
+    """
+    no_features = jnp.zeros((len(graph.indptr) - 1, 0), jnp.float32)
+    levels, graph, _ = coarsen(graph, no_features, count, _COARSEST_VERTICES, implementation)
+    block = noise(seed, (len(graph.indptr) - 1, dims))
+    for level in reversed(levels):
+        _, block = eigenvectors(_mutual_edges(graph), block, implementation)
+        # The kernel needs a mean square of at most 1, which clipping peaks ensures.
+        block = jnp.clip(level.interpolate(block, seed, implementation) / 4, -1, 1)
+        graph = level.graph
+    return eigenvectors(graph, block, implementation)
+
+
+def _mutual_edges(coarse: FuzzyGraph) -> FuzzyGraph:
+    """Makes a coarse graph symmetric, as the filter needs it to be."""
+    table = coarse.indices.reshape(-1, DEGREE)
+    own = jnp.arange(len(table), dtype=jnp.int32)[:, None, None]
+    is_mutual = (look_up(table, table) == own).any(axis=2)
+    return coarse._replace(weights=jnp.where(is_mutual.ravel(), coarse.weights, 0))
 
 
 def eigenvectors(
@@ -66,43 +98,9 @@ def _arrange_components(labels: Array, included: Array, like: Array) -> tuple[Ar
     return jnp.pad(centres, ((0, 0), (0, dims - 2))), jnp.sqrt(size) * 0.7
 
 
-def _edge_sources(indptr: Array, edges: int) -> Array:
-    """The row of each edge. Padding belongs to a row after the last."""
-    return jnp.searchsorted(indptr[1:], jnp.arange(edges, dtype=indptr.dtype), side="right")
-
-
-def _segment_summer(groups: Array, count: int) -> Callable[[Array], Array]:
-    """A deterministic ``segment_sum`` by ``groups``. JAX's has no fixed order on a GPU."""
-    order = jnp.argsort(groups, stable=True)
-    ordered = groups[order]
-    bounds = jnp.searchsorted(ordered, jnp.arange(count + 1, dtype=groups.dtype))
-    index_in_group = jnp.arange(len(groups), dtype=bounds.dtype) - bounds[ordered]
-    sizes = jnp.diff(bounds)
-
-    def scan_step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        step, sums = state
-        earlier = jnp.where(index_in_group[:, None] >= step, jnp.roll(sums, step, axis=0), 0)
-        return 2 * step, sums + earlier
-
-    def total(values: Array) -> Array:
-        initial_state = jnp.ones_like(sizes[0]), values[order]
-        _, sums = lax.while_loop(lambda state: state[0] < sizes.max(), scan_step, initial_state)
-        return jnp.where(sizes[:, None] > 0, sums[bounds[1:] - 1], 0)
-
-    return total
-
-
 def _components_reference(indptr: Array, neighbors: Array, weights: Array) -> list[Array]:
-    sources = _edge_sources(indptr, len(neighbors))
-
-    def propagate(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels = state[1]
-        neighbor_labels = jnp.where(weights > 0, labels[neighbors], len(labels))
-        lowered = labels.at[sources].min(neighbor_labels, mode="drop")
-        return labels, lowered[lowered]
-
-    labels = jnp.zeros_like(indptr[1:]) + jnp.arange(len(indptr) - 1, dtype=jnp.int32)
-    return [lax.while_loop(lambda s: (s[0] != s[1]).any(), propagate, (labels - 1, labels))[1]]
+    sources = edge_sources(indptr, len(neighbors))
+    return [lowest_connected(sources, neighbors, weights > 0, len(indptr) - 1)]
 
 
 def _eigenvectors_reference(
@@ -116,8 +114,8 @@ def _eigenvectors_reference(
 ) -> list[Array]:
     del order, ordered_indptr  # They only speed the kernels up.
     rows = len(block)
-    by_row = _segment_summer(_edge_sources(indptr, len(neighbors)), rows)
-    by_component = _segment_summer(labels, rows)
+    by_row = segment_summer(edge_sources(indptr, len(neighbors)), rows)
+    by_component = segment_summer(labels, rows)
     degrees = by_row(weights[:, None])
     degree_fractions = jnp.where(degrees > 0, degrees / by_component(degrees)[labels], 0)
 

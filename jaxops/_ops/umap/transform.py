@@ -27,7 +27,7 @@ from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
 from jaxops._ops.umap.arguments import METRICS, check_key, check_layout, check_rows, check_sharding
 from jaxops._ops.umap.graph import check_neighbors, in_proportion
-from jaxops._ops.umap.layout import LayoutSettings, included_first
+from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.placement import place
 
 # umap-learn's default depends on the number of new rows, but a row's position here must not.
@@ -169,5 +169,11 @@ def _transform(
     # Only the ratios of the distances matter, so rescale them to fit the embedding's dtype.
     scaled, _ = normalize_range(jnp.where(found.indices < 0, 0, found.distances))
     found = found._replace(distances=scaled.astype(embedding.dtype))
-    points, count = embedding[included_first(included)], included.sum(dtype=jnp.int32)
+    points, count = embedding[_included_first(included)], included.sum(dtype=jnp.int32)
     return place(found, n_neighbors, points, count, key, settings, implementation)
+
+
+def _included_first(included: Array) -> Array:
+    """The indices of the included rows in order, followed by those of the other rows."""
+    numbers = jnp.arange(len(included), dtype=jnp.int32)
+    return lax.sort_key_val((~included).astype(jnp.int32), numbers)[1]

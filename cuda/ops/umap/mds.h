@@ -1,0 +1,57 @@
+// Lays out a small graph by multidimensional scaling (MDS) of the distances between all its
+// vertices.
+//
+// Within a component, a distance is the length of the shortest path, as in Isomap, so curves and
+// sheets are unrolled. An edge's length is the distance between the features of its ends, relative
+// to that of the other edges there, because UMAP evens out density too. Between components, it is
+// the distance between the features, with large gaps scaled down until the components stay visible.
+// Where the features do not differ, the weights give the lengths, and all gaps are equal.
+//
+// Classical MDS gives the first positions, and stress majorization (SMACOF) refines them. They are
+// then scaled to about the size that the layout's forces would give the whole data.
+#pragma once
+
+#include "common/arena.h"
+#include "common/device.h"
+#include "ops/umap/constants.h"
+#include "ops/umap/graph.h"
+
+namespace jaxops::umap {
+
+struct Mds {
+  GraphArrays graph;   // float32
+  Array features;      // (vertices, width), float32
+  Array count;         // (): the rows of the data. If there are more vertices, the rest are unused.
+  Array seed;          // ()
+  double mean_degree;  // About the total weight of a row's edges in the finest graph.
+  double min_radius, curve_scale;
+  Array positions;  // (vertices, dims), in the layout's unit of length
+
+  struct Scratch {
+    float *weights, *separations, *distances, *spacings, *strongest, *bases[2];
+    double *row_values, *products;
+  };
+
+  Scratch TakeScratch(Arena& arena) const {
+    const int64_t vertices = graph.vertices(), pairs = vertices * vertices;
+    return {arena.take<float>(pairs),
+            arena.take<float>(pairs),
+            arena.take<float>(pairs),
+            arena.take<float>(vertices),
+            arena.take<float>(vertices),
+            {arena.take<float>(vertices * kMaxMdsDims), arena.take<float>(vertices * kMaxMdsDims)},
+            arena.take<double>(vertices),
+            arena.take<double>(2 * kMaxMdsDims)};
+  }
+
+  int64_t ScratchBytes(const auto&) const {
+    Arena counter;
+    TakeScratch(counter);
+    return counter.used();
+  }
+
+  void Run(const Cpu&, Arena scratch) const;
+  void Run(const Gpu&, Arena scratch) const;
+};
+
+}  // namespace jaxops::umap

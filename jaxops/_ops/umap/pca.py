@@ -1,0 +1,165 @@
+"""PCA of the rows, for ``init="pca"`` and for the features that guide ``init="auto"``."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.batches import look_up
+from jaxops._core.native import CONSTANTS
+from jaxops._core.primitive import Implementation, Op
+from jaxops._ops.distances.metrics import Metric, unit_vectors
+from jaxops._ops.distances.row_sharding import RowSharding
+from jaxops._ops.umap.noise import noise
+from jaxops._ops.umap.shuffle import Shuffle
+
+_MIN_RESIDUAL: float = CONSTANTS["umap"]["min_residual"]
+
+_FEATURES = 16
+# A row of precomputed distances is described by its distances to this many rows.
+_PIVOTS = 256
+# Subspace iteration finds the leading axes sooner if it looks for this many more.
+_OVERSAMPLING = 10
+_MIN_SAMPLES = 128
+
+
+class _Effort(NamedTuple):
+    samples: int
+    iterations: int
+    bound: float
+    """The kernel clips coordinates to this many typical ones."""
+
+    def samples_of(self, rows: int, width: int) -> int:
+        """Very wide rows get a smaller sample, to limit its memory."""
+        return min(rows, self.samples, max(self.samples * 4096 // width, _MIN_SAMPLES))
+
+
+# Features only have to keep the large distances, so any basis near the leading axes serves.
+_ROUGH = _Effort(samples=1024, iterations=3, bound=2.0**8)
+_SUBSPACE = _Effort(samples=8192, iterations=8, bound=2.0**20)
+_AXES = _SUBSPACE._replace(iterations=64)
+
+
+class Pca(NamedTuple):
+    shuffle: Shuffle
+    seed: Array
+    metric: Metric
+    sharding: RowSharding | None
+    implementation: Implementation
+
+    def features(self, x: Array) -> Array:
+        """A few float32 columns in which rows are about as far apart as in ``x``."""
+        width = min(x.shape[1], _PIVOTS) if self.metric == Metric.PRECOMPUTED else x.shape[1]
+        if width == 0:
+            return jnp.zeros((len(self.shuffle.rows), 0), jnp.float32)
+        return self._project(x, min(width, _FEATURES), _ROUGH)
+
+    def components(self, x: Array, count: int) -> Array:
+        """The leading principal components, in an arbitrary unit."""
+        subspace = self._project(x, min(x.shape[1], count + _OVERSAMPLING), _SUBSPACE)
+        plain = self._replace(metric=Metric.EUCLIDEAN, sharding=None)
+        return plain._project(subspace, count, _AXES)
+
+    def _project(self, x: Array, columns: int, effort: _Effort) -> Array:
+        sharding, rows = self.sharding, len(self.shuffle.rows)
+        sampled = self.shuffle.rows[: effort.samples_of(rows, x.shape[1])]
+
+        def project(x: Array, sampled: Array, count: Array, seed: Array) -> Array:
+            if self.metric == Metric.PRECOMPUTED:
+                x = _to_pivots(x, sampled[:_PIVOTS], count)
+            sample = sharding.gather(x, sampled) if sharding else look_up(x, sampled)
+            return _pca(
+                *(x, sample, count, seed),
+                columns=columns,
+                iterations=effort.iterations,
+                normalizes=self.metric.traits.normalizes_rows,
+                bound=effort.bound,
+                implementation=self.implementation,
+            )[0]
+
+        operands = x, sampled, self.shuffle.included, self.seed
+        if not sharding:
+            return project(*operands)
+        return sharding.unshard(sharding.map(project, operands, (True, False, False, False)), rows)
+
+
+def _to_pivots(distances: Array, pivots: Array, count: Array) -> Array:
+    """The distances to the first ``count`` pivots. An unknown one counts as the row's largest."""
+    distances = look_up(distances.T, pivots).T
+    is_used = jnp.arange(len(pivots))[None] < count
+    is_known = is_used & jnp.isfinite(distances)
+    largest = jnp.max(jnp.where(is_known, distances, 0), axis=1, keepdims=True)
+    return jnp.where(is_known, distances, jnp.where(is_used, largest, 0))
+
+
+def product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def orthonormalize(basis: Array) -> Array:
+    """Modified Gram-Schmidt on the columns, as in cuda/ops/umap/basis.h."""
+    # The kernel's sums are float64, so they need no scaling.
+    largest = jnp.max(jnp.abs(basis), axis=0, keepdims=True)
+    basis /= jnp.where(largest > 0, largest, 1)
+    squares, numbers = jnp.sum(basis**2, axis=0), jnp.arange(basis.shape[1])[None]
+
+    def step(c: Array, basis: Array) -> Array:
+        column = lax.dynamic_index_in_dim(basis, c, axis=1)
+        square = jnp.sum(column**2)
+        unit = jnp.where(square > _MIN_RESIDUAL * squares[c], column * lax.rsqrt(square), 0)
+        projections = unit * jnp.sum(unit * basis, axis=0, keepdims=True)
+        return jnp.where(numbers == c, unit, basis - jnp.where(numbers > c, projections, 0))
+
+    return lax.fori_loop(0, basis.shape[1], step, basis)
+
+
+def _reference(
+    x: Array,
+    sample: Array,
+    count: Array,
+    seed: Array,
+    *,
+    columns: int,
+    iterations: int,
+    normalizes: bool,
+    bound: float,
+) -> list[Array]:
+    if normalizes:
+        x, sample = unit_vectors(x), unit_vectors(sample)
+    origin, count = sample[:1], jnp.minimum(count, len(sample))
+    is_used = jnp.arange(len(sample))[:, None] < count
+    means = jnp.sum(jnp.abs(sample - origin) / sample.shape[1], axis=1, keepdims=True)
+    counts = is_used & (means > 0) & jnp.isfinite(means)
+    info = jnp.finfo(x.dtype)
+    bits = functools.partial(lax.bitcast_convert_type, new_dtype=f"int{info.bits}")
+    bias = info.maxexp - 1
+    total = jnp.sum(jnp.where(counts, (bits(means) >> info.nmant) - bias, 0))
+    exponent = jnp.clip(total // jnp.maximum(counts.sum(), 1), 1 - bias, bias - 1)
+    power = (bias - exponent).astype(bits(means).dtype) << info.nmant
+    inverse_unit = lax.bitcast_convert_type(power, x.dtype)
+
+    def coordinates(rows: Array) -> Array:
+        return jnp.clip((rows - origin) * inverse_unit, -bound, bound).astype(jnp.float32)
+
+    centred = jnp.where(is_used, coordinates(sample), 0)
+    mean = jnp.sum(centred, axis=0, keepdims=True) / count.astype(jnp.float32)
+    centred = jnp.where(is_used, centred - mean, 0)
+
+    def iterate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        axes = orthonormalize(product(centred.T, state[1]))
+        return axes, product(centred, axes)
+
+    zeros = jnp.zeros_like(centred, shape=(x.shape[1], columns))
+    axes, _ = lax.fori_loop(0, iterations, iterate, (zeros, noise(seed, (len(sample), columns))))
+    components = product(coordinates(x), axes)
+    return [jnp.where(jnp.isfinite(components), components, 0)]
+
+
+def _results(x: Any, *_: Any, columns: int, **__: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((x.shape[0], columns), np.float32)]
+
+
+_pca = Op("pca", trace_name="umap_pca", results=_results, reference=_reference)

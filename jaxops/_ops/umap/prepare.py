@@ -1,0 +1,128 @@
+"""The part of ``umap`` that reads the rows, at their full precision and on the devices that hold them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops._core.batches import in_mesh_of, look_up
+from jaxops._core.checks import Checks
+from jaxops._core.floats import compute_dtype
+from jaxops._ops.distances.metrics import Metric, normalize_range
+from jaxops._ops.distances.points import Points, as_floats, x64_for_points
+from jaxops._ops.distances.row_sharding import RowSharding
+from jaxops._ops.knn.local import Search
+from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.knn.ring import search_padded
+from jaxops._ops.umap.graph import in_proportion
+from jaxops._ops.umap.pca import Pca
+from jaxops._ops.umap.shuffle import Shuffle
+
+_INIT_SPAN = 10
+
+
+class Prepared(NamedTuple):
+    """All that the later stages need to know about the rows. It is in the rows' order."""
+
+    neighbors: Neighbors
+    shuffle: Shuffle
+    seed: Array
+    features: Array | None
+    """For ``init="auto"``."""
+    initial: Array | None
+    """The rescaled initialization, if it is an array or ``"pca"``."""
+
+
+class Request(NamedTuple):
+    search: Search
+    init: str | None
+    """None if it is an array."""
+    shape: tuple[int, int]
+    dtype: DTypeLike
+    sharding: RowSharding | None
+
+
+def prepare(
+    check: Checks,
+    x: Points,
+    given_init: Points | None,
+    neighbors: Neighbors | None,
+    where: Array | None,
+    key: Array,
+    request: Request,
+) -> Prepared:
+    """Finds the rows to embed and their neighbours. There must be at least one row."""
+    sharding = request.sharding
+    with x64_for_points(x, given_init):
+        (x,) = as_floats(check, request.search.metric, sharding, x)
+        (given_init,) = as_floats(check, None, None, given_init)
+        operands: Any = (
+            sharding.shard_before_jit(x) if sharding else x,
+            given_init,
+            neighbors,
+            where,
+        )
+        with in_mesh_of(operands, key):
+            return _prepare(*operands, key, request)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _prepare(
+    x: Array,
+    initial: Array | None,
+    neighbors: Neighbors | None,
+    where: Array | None,
+    key: Array,
+    request: Request,
+) -> Prepared:
+    search, init, (rows, dims), dtype, sharding = request
+    included = (
+        sharding.unshard(_usable_rows(sharding.shard(x), search.metric), rows)
+        if sharding
+        else _usable_rows(x, search.metric)
+    )
+    if initial is not None:
+        included &= jnp.isfinite(initial).all(axis=1)
+    if where is not None:
+        included &= where
+    if neighbors is not None:
+        distances, indices = neighbors
+        kept = included[:, None] & look_up(included, indices)
+        neighbors = Neighbors(distances, jnp.where(kept, indices, -1))
+    elif sharding:
+        found = search_padded(search, sharding, rows, x, None, included)
+        neighbors = in_proportion(
+            Neighbors(*(sharding.unshard(part, rows) for part in found)), dtype
+        )
+    else:
+        neighbors = in_proportion(search.locally(x, None, included), dtype)
+    seed = jax.random.bits(key, (), jnp.uint32)
+    shuffle = Shuffle.of(included, seed)
+    pca = Pca(shuffle, seed, search.metric, sharding, search.implementation)
+    if init == "pca":
+        initial = pca.components(x, dims)
+    if initial is not None:
+        initial = rescale(initial.astype(compute_dtype(initial.dtype, dtype)), included)
+        initial = initial.astype(dtype)
+    return Prepared(neighbors, shuffle, seed, pca.features(x) if init == "auto" else None, initial)
+
+
+def _usable_rows(x: Array, metric: Metric) -> Array:
+    finite = jnp.isfinite(x)
+    if metric != Metric.PRECOMPUTED:
+        return finite.all(axis=1)
+    # One bad point puts a NaN in every row of the matrix, so one finite distance is enough.
+    return (finite & ~jnp.eye(len(x), x.shape[1], dtype=bool)).any(axis=1) | finite.all(axis=1)
+
+
+def rescale(initial: Array, included: Array) -> Array:
+    """Stretches each column of the included rows over the span of an initialization."""
+    included = included[:, None]
+    # Normalize first, because a column's span or its reciprocal could overflow.
+    initial = normalize_range(jnp.where(included, initial, 0).T)[0].T
+    low = jnp.min(initial, axis=0, keepdims=True, where=included, initial=jnp.inf)
+    span = jnp.max(initial, axis=0, keepdims=True, where=included, initial=-jnp.inf) - low
+    return jnp.where(included & (span > 0), _INIT_SPAN * ((initial - low) / span), 0)

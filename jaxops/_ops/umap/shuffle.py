@@ -1,0 +1,61 @@
+"""Puts the rows in random order for the stages after the search.
+
+Any run of vertices is then a random sample, which gives those stages their landmarks and their
+negative samples for free. It also keeps the order of the user's rows out of the picture.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.primitive import Op
+from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.umap.noise import scramble
+
+
+class Shuffle(NamedTuple):
+    """Maps the rows to the vertices of the graph. The excluded rows come last."""
+
+    rows: Array
+    """The row of each vertex."""
+    vertices: Array
+    """The vertex of each row."""
+    included: Array
+    """The number of included rows."""
+
+    @staticmethod
+    def of(included: Array, seed: Array) -> "Shuffle":
+        return Shuffle(*_shuffle(included, seed, implementation="xla"))
+
+    def renumber(self, neighbors: Neighbors) -> Neighbors:
+        """Turns the rows' neighbours into those of the vertices."""
+        return Neighbors(*_renumber(*neighbors, self.rows, self.vertices, implementation="xla"))
+
+
+def _shuffle_results(included: Any, seed: Any) -> list[Any]:
+    indices = included.update(dtype=jnp.int32)
+    return [indices, indices, seed.update(dtype=jnp.int32)]
+
+
+def _shuffle_reference(included: Array, seed: Array) -> list[Array]:
+    numbers = jnp.zeros_like(included, jnp.int32) + jnp.arange(len(included), dtype=jnp.int32)
+    hashes = scramble(scramble(numbers.astype(jnp.uint32)) ^ seed)
+    _, rows = lax.sort_key_val(jnp.where(included, hashes >> 1, np.uint32(1 << 31)), numbers)
+    vertices = jnp.zeros_like(rows).at[rows].set(numbers, unique_indices=True)
+    return [rows, vertices, included.sum(dtype=jnp.int32)]
+
+
+def _renumber_reference(
+    distances: Array, indices: Array, rows: Array, vertices: Array
+) -> list[Array]:
+    indices = indices[rows]
+    exists = (indices >= 0) & (indices < len(rows))
+    return [distances[rows], jnp.where(exists, vertices[indices], -1)]
+
+
+# These have no kernels. As ops, they may index out of range under checkify, and need not state the
+# sharding of each gather.
+_shuffle = Op("shuffle", results=_shuffle_results, reference=_shuffle_reference)
+_renumber = Op("renumber", results=lambda *operands: operands[:2], reference=_renumber_reference)

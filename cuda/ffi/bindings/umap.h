@@ -138,6 +138,7 @@ struct LayoutBinding {
             .settings = LayoutSettingsOf(call),
             .momentum = call.real("momentum"),
             .min_gradient = call.real("min_gradient"),
+            .warmup = call.real("warmup"),
             .moves_isolated = call.integer("moves_isolated") != 0,
             .embedding = call.result(0)};
   }

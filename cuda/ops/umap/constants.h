@@ -64,8 +64,8 @@ inline constexpr int kWindow = 8192;
 inline constexpr uint32_t kPhaseStride = 7;
 // 2^32 / the golden ratio. Its multiples spread a group's negative samples evenly over the window.
 inline constexpr uint32_t kDrawStride = 0x9e3779b9;
-// umap-learn attracts a point twice for each edge, but the second time from a shorter distance.
-inline constexpr double kAttractionScale = 1.5;
+// umap-learn attracts a point twice for each edge, once from each end.
+inline constexpr double kAttractionScale = 2;
 // These keep attraction and repulsion from dividing by zero.
 inline constexpr double kMinSquaredDistance = 1e-30, kRepulsionEpsilon = 0.001;
 // Each coordinate of one sample's gradient is clipped to this.

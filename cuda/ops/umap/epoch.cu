@@ -86,7 +86,7 @@ struct EpochInRegisters : Epoch<T> {
 
   __device__ Fetched Fetch(int item) const {
     return {FetchPositives(Min(VertexOf(item), this->vertices - 1), 0),
-            this->negatives(item >> shift()), *this->repulsion_scale};
+            this->negatives(item >> shift()), this->RepulsionScale()};
   }
 
   __device__ T SquaredLength(const Part& part) const {
@@ -194,7 +194,7 @@ struct EpochInMemory : Epoch<T> {
     for (int step = 0; step < this->steps; ++step) {
       add_force(this->positive(vertex, step), true, kAttractionScale);
       for (int i = 0; i < this->negative_samples; ++i)
-        add_force(negatives.Next(member), false, *this->repulsion_scale);
+        add_force(negatives.Next(member), false, this->RepulsionScale());
     }
     const T mean_square = this->MeanSquare(this->mean_squares[vertex],
                                            SquaredLength([&](int j) { return gradient[j]; }));

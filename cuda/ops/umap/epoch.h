@@ -48,7 +48,7 @@ struct Epoch {
   int32_t vertices;
   int width, steps, phases, negative_samples;
   int64_t epochs;
-  T learning_rate, momentum, min_gradient;
+  T learning_rate, first_momentum, min_gradient, warmup;
   bool moves_isolated;
   Forces<T> forces;
   const int32_t *positives, *count;
@@ -60,7 +60,7 @@ struct Epoch {
   T* spare;         // SpareElements of them
   int64_t number = 0;
   uint32_t phase = 0;
-  T rate = learning_rate;
+  T rate = learning_rate, momentum = first_momentum, warmth = WarmthAt(0);
   // The total weight of the epochs so far in the mean squares, and the new epoch's share of it.
   T weight = 1, share = 1;
 
@@ -76,6 +76,10 @@ struct Epoch {
     return {Below(population - size + 1, bits), size, Scramble(Scramble(group) + bits)};
   }
 
+  // Repulsion rises from nothing during the warmup, which lets a tangled start sort itself out.
+  JAXOPS_HD T WarmthAt(T time) const { return time < warmup ? time / warmup : 1; }
+  JAXOPS_HD T RepulsionScale() const { return warmth * *repulsion_scale; }
+
   JAXOPS_HD T MeanSquare(T before, T squared_gradient) const {
     return before + share * (squared_gradient - before);
   }
@@ -89,14 +93,17 @@ struct Epoch {
     return position + (momentum * (position - earlier) + step_size * gradient);
   }
 
-  // The rate falls quadratically, because the last epochs must be calm to settle the detail.
+  // The rate and the momentum fall to zero, because the last epochs must be calm to settle the
+  // detail.
   JAXOPS_HD void Advance() {
     T* const read = from;
     from = to;
     to = read;
     phase = (phase + kPhaseStride) % phases;
-    const T left = 1 - T(++number) / epochs;
-    rate = learning_rate * left * left;
+    const T time = T(++number) / epochs;
+    rate = learning_rate * (1 - time) * (1 - time);
+    momentum = first_momentum * (1 - time * time);
+    warmth = WarmthAt(time);
     weight = 1 + T(kMeanSquareDecay) * weight;
     share = 1 / weight;
   }

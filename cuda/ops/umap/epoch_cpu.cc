@@ -96,7 +96,7 @@ class VertexGroup {
     const Forces<T> forces = epoch_.forces;
     ComputeDifference([&](int j, int lane) { return position(j)[lane] - run[j * stride + lane]; });
     ForLanes([&](int lane) { factors_[lane] = forces.Repel(squared_[lane], factors_[lane]); });
-    AddForces(*epoch_.repulsion_scale);
+    AddForces(epoch_.RepulsionScale());
   }
 
   void TakeStep(int32_t first, int count) {

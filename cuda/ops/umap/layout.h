@@ -17,6 +17,7 @@ struct Layout {
   LayoutSettings settings;
   double momentum;
   double min_gradient;  // Is added to the root mean square, so that a point at rest stays at rest.
+  double warmup;        // The share of the epochs in which repulsion rises to its full strength.
   bool moves_isolated;  // Whether a vertex without edges moves.
   Array embedding;      // (vertices, dims)
 

@@ -36,6 +36,9 @@ from jaxops._ops.umap.prepare import Prepared, Request, prepare, rescale
 from jaxops._ops.umap.spectral import spectral_init
 from jaxops._ops.umap.weights import Classes, check_classes
 
+_WARMUP = 0.3
+_AUTO_WARMUP = 0.0
+
 
 def umap(
     x: ArrayLike,
@@ -182,6 +185,16 @@ def _embed(
         )
         initial = rescale(initial.astype(dtype), jnp.arange(rows) < count)
     steps, scale = steps_in_epoch(n_neighbors), repulsion_scale(count)
-    embedding = optimize_layout(graph, initial, count, scale, seed, steps, settings, implementation)
+    embedding = optimize_layout(
+        graph,
+        initial,
+        count,
+        scale,
+        seed,
+        steps,
+        settings,
+        implementation,
+        warmup=_AUTO_WARMUP if init == "auto" else _WARMUP,
+    )
     is_included = (shuffle.vertices < count)[:, None]
     return jnp.where(is_included, look_up(embedding, shuffle.vertices), jnp.nan)

@@ -33,7 +33,8 @@ _MOMENTUM = 0.8
 # Far below the noise in the gradient of a point that has neighbours.
 _MIN_GRADIENT = 0.1
 # Up to this many rows, the repulsion is umap-learn's.
-_SMALL_DATA = 2000
+_SMALL_DATA = 1800
+_POWER = 0.375
 _MAX_LOG_LENGTH = 20
 
 
@@ -82,7 +83,7 @@ def repulsion_scale(rows: Array) -> Array:
     The chance that a negative sample is a close point falls with the number of rows. Without more
     repulsion, large data would lose its detail.
     """
-    return jnp.sqrt(jnp.sqrt(jnp.maximum(rows.astype(jnp.float32) / _SMALL_DATA, 1)))
+    return jnp.maximum(rows.astype(jnp.float32) / _SMALL_DATA, 1) ** _POWER
 
 
 def optimize_layout(
@@ -94,6 +95,8 @@ def optimize_layout(
     steps: int,
     settings: LayoutSettings,
     implementation: Implementation,
+    *,
+    warmup: float = 0.0,
     moves_isolated: bool = False,
 ) -> Array:
     """Runs the epochs from ``initial``.
@@ -102,6 +105,7 @@ def optimize_layout(
         count: negative samples are drawn from this many leading vertices.
         scale: the factor on the repulsion.
         steps: the positive samples of a point in an epoch.
+        warmup: the share of the epochs in which repulsion rises from nothing to its full strength.
         moves_isolated: whether repulsion moves a vertex that has no edges.
     """
     if settings.epochs == 0:
@@ -111,7 +115,9 @@ def optimize_layout(
     return _layout(
         *(positives, initial, count, scale.astype(initial.dtype), seed),
         **settings._replace(learning_rate=step_size)._asdict(),
-        momentum=_MOMENTUM,
+        # Momentum must die down well within the epochs that there are.
+        momentum=min(_MOMENTUM, max(1 - 5 / settings.epochs, 0.0)),
+        warmup=warmup,
         min_gradient=_MIN_GRADIENT / settings.length,
         moves_isolated=moves_isolated,
         implementation=implementation,
@@ -165,6 +171,7 @@ def _layout_reference(
     *,
     momentum: float,
     min_gradient: float,
+    warmup: float,
     moves_isolated: bool,
     **static: Any,
 ) -> list[Array]:
@@ -178,6 +185,9 @@ def _layout_reference(
 
     def epoch(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         earlier, points, mean_square = state
+        done = number.astype(initial.dtype)
+        time = done / settings.epochs
+        strength = scale * jnp.minimum(time / warmup, 1) if warmup else scale
         bits = scramble(seed + number.astype(jnp.uint32))
         start, streams = below(population - window + 1, bits), scramble(group_hashes + bits)
 
@@ -188,15 +198,15 @@ def _layout_reference(
             others = points[start + (runs + vertices % _GROUP_SIZE) % window]
             repulsion = settings.repulsion_gradient(points[:, None] - others).sum(axis=1)
             attraction = settings.attraction_gradient(points - points[neighbors])
-            return gradient + _ATTRACTION_SCALE * attraction + scale * repulsion
+            return gradient + _ATTRACTION_SCALE * attraction + strength * repulsion
 
         gradient = lax.fori_loop(0, len(positives), add_samples, jnp.zeros_like(points))
-        time = number.astype(initial.dtype)
-        share = (1 - _MEAN_SQUARE_DECAY) / (1 - _MEAN_SQUARE_DECAY ** (time + 1))
+        share = (1 - _MEAN_SQUARE_DECAY) / (1 - _MEAN_SQUARE_DECAY ** (done + 1))
         mean_square += share * (jnp.sum(gradient**2, axis=1, keepdims=True) - mean_square)
-        rate = settings.learning_rate * (1 - time / settings.epochs) ** 2
+        rate = settings.learning_rate * (1 - time) ** 2
         step_size = jnp.where(moves, rate / (jnp.sqrt(mean_square) + min_gradient), 0)
-        return points, points + (momentum * (points - earlier) + step_size * gradient), mean_square
+        step = momentum * (1 - time**2) * (points - earlier) + step_size * gradient
+        return points, points + step, mean_square
 
     state = initial, initial, jnp.zeros_like(initial[:, :1])
     return [lax.fori_loop(0, settings.epochs, epoch, state)[1]]

@@ -45,7 +45,15 @@ def multilevel_init(
     for level in reversed(levels):
         # An aggregate without edges is a whole component, and must make room like any other.
         positions = optimize_layout(
-            graph, positions, count, scale, seed, _STEPS, _SETTINGS, implementation, True
+            graph,
+            positions,
+            count,
+            scale,
+            seed,
+            _STEPS,
+            _SETTINGS,
+            implementation,
+            moves_isolated=True,
         )
         positions, graph = level.interpolate(positions, seed, implementation), level.graph
     return positions

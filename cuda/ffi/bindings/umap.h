@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "ffi/call.h"
+#include "ops/umap/anchors.h"
 #include "ops/umap/coarsening.h"
 #include "ops/umap/components.h"
 #include "ops/umap/constants.h"
@@ -76,7 +77,9 @@ struct MdsBinding {
             .mean_degree = call.real("mean_degree"),
             .min_radius = call.real("min_radius"),
             .curve_scale = call.real("curve_scale"),
-            .positions = call.result(0)};
+            .positions = call.result(0),
+            .slopes = call.result(1),
+            .residuals = call.result(2)};
   }
 };
 
@@ -89,6 +92,18 @@ struct InterpolationBinding {
             .seed = call.operand(5),
             .sweeps = call.integer("sweeps"),
             .positions = call.result(0)};
+  }
+};
+
+struct AnchorsBinding {
+  static constexpr auto kName = "jaxops_anchors";
+  static Anchors Bind(const Call& call) {
+    return {.features = call.operand(0),
+            .slopes = call.operand(1),
+            .residuals = call.operand(2),
+            .positions = call.operand(3),
+            .reach = call.real("reach"),
+            .anchors = call.result(0)};
   }
 };
 
@@ -134,7 +149,10 @@ struct LayoutBinding {
             .initial = call.operand(1),
             .count = call.operand(2),
             .repulsion_scale = call.operand(3),
-            .seed = call.operand(4),
+            .rate_scale = call.operand(4),
+            .seed = call.operand(5),
+            .anchors = call.operand(6),
+            .tether = call.real("tether"),
             .settings = LayoutSettingsOf(call),
             .momentum = call.real("momentum"),
             .min_gradient = call.real("min_gradient"),
@@ -174,6 +192,7 @@ inline nanobind::dict Constants() {
   constants["max_feature"] = kMaxFeature;
   constants["weight_unit"] = kWeightUnit;
   constants["max_edge_length"] = kMaxEdgeLength;
+  constants["path_slack"] = kPathSlack;
   constants["max_gap"] = kMaxGap;
   constants["unknown_gap"] = kUnknownGap;
   constants["max_mds_dims"] = kMaxMdsDims;
@@ -195,7 +214,7 @@ inline nanobind::dict Constants() {
 
 using Bindings =
     std::tuple<MembershipsBinding, PrincipalComponentsBinding, CoarseningBinding, MdsBinding,
-               InterpolationBinding, ComponentsBinding, EigenvectorsBinding, EdgeSamplingBinding,
-               LayoutBinding, PlacementBinding>;
+               InterpolationBinding, AnchorsBinding, ComponentsBinding, EigenvectorsBinding,
+               EdgeSamplingBinding, LayoutBinding, PlacementBinding>;
 
 }  // namespace jaxops::umap

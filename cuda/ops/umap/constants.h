@@ -41,13 +41,15 @@ inline constexpr double kWeightUnit = 0x1p-30;
 
 // No edge counts as longer than this, so an outlier cannot dwarf the rest.
 inline constexpr int kMaxEdgeLength = 6;
-// Nor does any gap between components count as more than this many typical gaps.
+// A straight distance is corrected only as far as it differs from the path by more than this.
+inline constexpr int kPathSlack = 3;
+// No gap between components counts as more than this many typical gaps.
 inline constexpr int kMaxGap = 3;
 // The gap between components without features, before gaps are scaled down.
 inline constexpr double kUnknownGap = 1e9;
 // Any further dimensions start flat, and the layouts of the finer graphs unfold them.
 inline constexpr int kMaxMdsDims = 16;
-inline constexpr int kPowerIterations = 24, kStressIterations = 48;
+inline constexpr int kPowerIterations = 16, kStressIterations = 32;
 
 // Gram-Schmidt takes a column for rounding noise if less than this part of its square remains.
 inline constexpr double kMinResidual = 1e-10;

@@ -43,8 +43,8 @@ template <class T, int kWidth, bool kSplit = false>
 struct EpochInRegisters : Epoch<T> {
   using Part = Point<T, kWidth>;
 
-  // Samples are fetched this many at a time, so that their loads overlap. The default numbers of
-  // samples are 7 and 35.
+  // Samples are fetched this many at a time, so that their loads overlap. By default a point has 7
+  // positive samples and 35 negative ones.
   static constexpr int kBatch = Max<int>(56 / sizeof(Part), 1);
   static constexpr int kWarpBytes = 0;
   // The most that leave each thread the registers that it needs.
@@ -126,6 +126,7 @@ struct EpochInRegisters : Epoch<T> {
     const bool exists = vertex == VertexOf(item), is_isolated = fetched.neighbors.at[0] == vertex;
     Part position = LoadOnce(this->from, vertex), gradient = {}, positives[kBatch];
     const Part earlier = exists ? LoadOnce(this->to, vertex) : position;
+    const Part anchor = this->anchors ? LoadOnce(this->anchors, vertex) : position;
     const T mean_square_before = exists ? __ldcg(this->mean_squares + vertex) : 0;
     const auto load_positives = [&] {
 #pragma unroll
@@ -147,6 +148,9 @@ struct EpochInRegisters : Epoch<T> {
       if (next >= this->steps) break;
       load_positives();
     }
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j)
+      gradient.at[j] += this->tether * (anchor.at[j] - position.at[j]);
     const T mean_square = this->MeanSquare(mean_square_before, SquaredLength(gradient));
     const T step_size = this->StepSize(mean_square, is_isolated);
 #pragma unroll
@@ -190,7 +194,8 @@ struct EpochInMemory : Epoch<T> {
           [&](int j) { gradient[j] += scale * forces.ClippedGradient(factor, difference(j)); });
     };
     const uint32_t member = vertex % kGroupSize % negatives.window_size;
-    ForCoordinates([&](int j) { gradient[j] = 0; });
+    const T* anchor = this->anchors ? this->anchors + vertex * width : position;
+    ForCoordinates([&](int j) { gradient[j] = this->tether * (anchor[j] - position[j]); });
     for (int step = 0; step < this->steps; ++step) {
       add_force(this->positive(vertex, step), true, kAttractionScale);
       for (int i = 0; i < this->negative_samples; ++i)

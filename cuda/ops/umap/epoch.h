@@ -5,6 +5,9 @@
 // samples, however many edges it has. That only scales its gradient, so the forces balance where
 // UMAP's do.
 //
+// A point may also be tethered to an anchor by a weak spring. That hardly affects the detail, but
+// keeps whole regions from drifting.
+//
 // The step is RMSProp with momentum. Dividing by the point's root mean square gradient bounds the
 // step, so no single sample can tear a curve, and a weakly pulled point still travels.
 //
@@ -48,16 +51,17 @@ struct Epoch {
   int32_t vertices;
   int width, steps, phases, negative_samples;
   int64_t epochs;
-  T learning_rate, first_momentum, min_gradient, warmup;
+  T learning_rate, first_momentum, min_gradient, warmup, tether;
   bool moves_isolated;
   Forces<T> forces;
   const int32_t *positives, *count;
-  const T* repulsion_scale;
+  const T *repulsion_scale, *rate_scale;
   const uint32_t* seed;
   // (vertices, width). Until a point is written, `to` holds its position of two epochs ago.
   T *from, *to;
-  T* mean_squares;  // (vertices)
-  T* spare;         // SpareElements of them
+  const T* anchors;  // (vertices, width), or null
+  T* mean_squares;   // (vertices)
+  T* spare;          // SpareElements of them
   int64_t number = 0;
   uint32_t phase = 0;
   T rate = learning_rate, momentum = first_momentum, warmth = WarmthAt(0);
@@ -86,7 +90,9 @@ struct Epoch {
 
   // The factor on a point's gradient. A vertex without edges has itself as its positive samples.
   JAXOPS_HD T StepSize(T mean_square, bool is_isolated) const {
-    return is_isolated && !moves_isolated ? 0 : Divide(rate, std::sqrt(mean_square) + min_gradient);
+    return is_isolated && !moves_isolated
+               ? 0
+               : Divide(rate * *rate_scale, std::sqrt(mean_square) + min_gradient);
   }
 
   JAXOPS_HD T Moved(T position, T earlier, T step_size, T gradient) const {

@@ -38,7 +38,7 @@ class VertexGroup {
     for (int lane = 0; lane < kGroupSize; ++lane) {
       for (int j = 0; j < width(); ++j) {
         position(j)[lane] = previous(vertex(lane))[j];
-        gradient(j)[lane] = 0;
+        gradient(j)[lane] = TetherForce(vertex(lane), j);
       }
     }
     for (int step = 0; step < epoch_.steps; ++step) {
@@ -60,6 +60,11 @@ class VertexGroup {
   Lanes<T>& position(int j) { return rows_[3 * j]; }
   Lanes<T>& difference(int j) { return rows_[3 * j + 1]; }
   Lanes<T>& gradient(int j) { return rows_[3 * j + 2]; }
+
+  T TetherForce(int64_t vertex, int j) const {
+    if (!epoch_.anchors) return 0;
+    return epoch_.tether * (epoch_.anchors[vertex * width() + j] - previous(vertex)[j]);
+  }
 
   // Sets difference(), its squared length in squared_, and that to the power b in factors_.
   void ComputeDifference(auto subtract) {

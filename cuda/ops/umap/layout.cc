@@ -37,6 +37,9 @@ void Layout::Run(const Device& device, Arena arena) const {
   const int64_t vertices = initial.dim(0), dims = initial.dim(1), width = PaddedWidth(device, dims);
   WithReal(initial.dtype, [&]<class T>(T) {
     for (int64_t element = 0; element < embedding.batch; ++element) {
+      T* const padded_anchors = reinterpret_cast<T*>(scratch.anchors);
+      if (anchors.present)
+        Resize(device, vertices, anchors.batched<const T>()[element], dims, padded_anchors, width);
       const Epoch<T> first{.vertices = static_cast<int32_t>(vertices),
                            .width = static_cast<int>(width),
                            .steps = static_cast<int>(positives.dim(0)),
@@ -47,14 +50,17 @@ void Layout::Run(const Device& device, Arena arena) const {
                            .first_momentum = T(momentum),
                            .min_gradient = T(min_gradient),
                            .warmup = T(warmup),
+                           .tether = T(tether),
                            .moves_isolated = moves_isolated,
                            .forces = {T(a), T(b), T(repulsion)},
                            .positives = positives.batched<const int32_t>()[element],
                            .count = count.batched<const int32_t>()[element],
                            .repulsion_scale = repulsion_scale.batched<const T>()[element],
+                           .rate_scale = rate_scale.batched<const T>()[element],
                            .seed = seed.batched<const uint32_t>()[element],
                            .from = reinterpret_cast<T*>(scratch.from),
                            .to = reinterpret_cast<T*>(scratch.to),
+                           .anchors = anchors.present ? padded_anchors : nullptr,
                            .mean_squares = reinterpret_cast<T*>(scratch.mean_squares),
                            .spare = reinterpret_cast<T*>(scratch.spare)};
       Resize(device, vertices, initial.batched<const T>()[element], dims, first.from, width);

@@ -13,7 +13,10 @@ struct Layout {
   Array initial;          // (vertices, dims), in random order
   Array count;            // (): the first `count` vertices take part, or all if there are fewer
   Array repulsion_scale;  // (): a factor on each repulsion, after it is clipped
+  Array rate_scale;       // (): a factor on the learning rate
   Array seed;             // ()
+  Array anchors;          // (vertices, dims), optional
+  double tether;          // The stiffness of the spring between a point and its anchor.
   LayoutSettings settings;
   double momentum;
   double min_gradient;  // Is added to the root mean square, so that a point at rest stays at rest.
@@ -22,13 +25,14 @@ struct Layout {
   Array embedding;      // (vertices, dims)
 
   struct Scratch {
-    char *from, *to, *mean_squares, *spare;
+    char *from, *to, *anchors, *mean_squares, *spare;
   };
 
   Scratch TakeScratch(const auto& device, Arena& arena) const {
     const int64_t vertices = initial.dim(0), width = PaddedWidth(device, initial.dim(1));
     const auto take = [&](int64_t count) { return arena.take<char>(count * initial.dtype.bytes); };
-    return {take(vertices * width), take(vertices * width), take(vertices),
+    return {take(vertices * width), take(vertices * width),
+            take(anchors.present ? vertices * width : 0), take(vertices),
             take(SpareElements(device, vertices, width))};
   }
 

@@ -14,7 +14,7 @@ struct Problem {
   const uint32_t* seed;
   int width, dims;
   float mean_degree, min_radius, curve_scale;
-  float* positions;
+  float *positions, *slopes, *residuals;
   Mds::Scratch scratch;
 
   JAXOPS_TEAM void operator()(Team team) const;
@@ -34,6 +34,7 @@ class Solver : Problem, Mds::Scratch {
     ReadGraph();
     MeasureEdges();
     FindShortestPaths();
+    StraightenPaths();
     MeasureGaps();
     ScaleClassically();
     for (int i = 0; i < kStressIterations; ++i) MajorizeStress();
@@ -42,7 +43,10 @@ class Solver : Problem, Mds::Scratch {
       const int i = item / dims, c = item % dims;
       const float position = i < n_ && c < points_.columns ? scale * points_.at(i, c) : 0;
       positions[item] = position + float(kJitter) * Noise(*seed + 2, i, c);
+      residuals[item] = positions[item];
     });
+    team_.ForEach(width * dims, [&](int item) { slopes[item] = 0; });
+    for (int c = 0; c < points_.columns; ++c) FitLinearly(c);
   }
 
  private:
@@ -133,6 +137,14 @@ class Solver : Problem, Mds::Scratch {
       strongest[i] = farthest;
     });
     for (int i = 0; i < n_; ++i) diameter_ = Max(diameter_, strongest[i]);
+  }
+
+  JAXOPS_TEAM void StraightenPaths() {
+    if (unit_ == 0) return;
+    ForPairs([&](int, int, int pair) {
+      const float path = distances[pair];
+      distances[pair] = Clamp(separations[pair] / unit_, path - kPathSlack, path + kPathSlack);
+    });
   }
 
   // Fills in the distances between components. Up to the diameter of the largest component, they
@@ -227,6 +239,31 @@ class Solver : Problem, Mds::Scratch {
     return Max(radius / std::sqrt(squares / n_), curve);
   }
 
+  // One step of partial least squares. Unlike a full regression, it gives little weight to features
+  // that vary little, which would be noise on the finer levels.
+  JAXOPS_TEAM void FitLinearly(int c) const {
+    const auto slope = [&](int feature) -> float& { return slopes[feature * dims + c]; };
+    const auto predict = [&](int i) {
+      double sum = 0;
+      for (int f = 0; f < width; ++f) sum += double{features[i * width + f]} * slope(f);
+      return sum;
+    };
+    team_.ForEachWithGroup(width, [&](int f) {
+      const auto offset = [&](int i) { return double{features[i * width + f]} - features[f]; };
+      const double sum = team_.GroupSum(n_, [&](int i) { return offset(i) * points_.at(i, c); });
+      if (team_.leads_group()) slope(f) = sum;
+    });
+    team_.ForEach(n_, [&](int i) { row_values[i] = predict(i); });
+    const double mean = team_.Sum(n_, [&](int i) { return row_values[i]; }) / n_;
+    const auto centred = [&](int i) { return row_values[i] - mean; };
+    const double variance = team_.Sum(n_, [&](int i) { return centred(i) * centred(i); });
+    const double covariance =
+        team_.Sum(n_, [&](int i) { return centred(i) * positions[i * dims + c]; });
+    const double factor = variance > 0 ? covariance / variance : 0;
+    team_.ForEach(width, [&](int f) { slope(f) *= factor; });
+    team_.ForEach(n_, [&](int i) { residuals[i * dims + c] -= row_values[i] * factor; });
+  }
+
   const Team team_;
   const int n_;
   Basis points_, next_;
@@ -250,6 +287,8 @@ void Mds::Run(const Device& device, Arena arena) const {
                               .min_radius = float(min_radius),
                               .curve_scale = float(curve_scale),
                               .positions = positions.batched<float>()[element],
+                              .slopes = slopes.batched<float>()[element],
+                              .residuals = residuals.batched<float>()[element],
                               .scratch = scratch});
   }
 }

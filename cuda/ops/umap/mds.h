@@ -1,11 +1,11 @@
 // Lays out a small graph by multidimensional scaling (MDS) of the distances between all its
 // vertices.
 //
-// Within a component, a distance is the length of the shortest path, as in Isomap, so curves and
-// sheets are unrolled. An edge's length is the distance between the features of its ends, relative
-// to that of the other edges there, because UMAP evens out density too. Between components, it is
-// the distance between the features, with large gaps scaled down until the components stay visible.
-// Where the features do not differ, the weights give the lengths, and all gaps are equal.
+// A distance is the straight one between the vertices' features, as far as the graph agrees. Where
+// the shortest path is much longer or shorter, that counts instead, as in Isomap, so curves and
+// sheets are unrolled. In a path, an edge's length is relative to that of the edges around it,
+// because UMAP evens out density too. Large gaps between components are scaled down until the
+// components stay visible. Without features, the weights give the lengths, and all gaps are equal.
 //
 // Classical MDS gives the first positions, and stress majorization (SMACOF) refines them. They are
 // then scaled to about the size that the layout's forces would give the whole data.
@@ -26,6 +26,9 @@ struct Mds {
   double mean_degree;  // About the total weight of a row's edges in the finest graph.
   double min_radius, curve_scale;
   Array positions;  // (vertices, dims), in the layout's unit of length
+  // A linear fit: positions = features * slopes + residuals.
+  Array slopes;     // (width, dims)
+  Array residuals;  // (vertices, dims)
 
   struct Scratch {
     float *weights, *separations, *distances, *spacings, *strongest, *bases[2];

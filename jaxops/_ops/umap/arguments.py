@@ -24,7 +24,7 @@ INITS = ("auto", "spectral", "pca", "random")
 
 
 def default_epochs(rows: int) -> int:
-    return 500 if rows <= 10_000 else 200
+    return 500 if rows <= 10_000 else 300
 
 
 def fitting_neighbors(n_neighbors: int, rows: int) -> int:

@@ -31,6 +31,7 @@ _SWEEPS = 3
 class Level(NamedTuple):
     graph: FuzzyGraph
     """Float32. Only the finest is symmetric, and the others have ``DEGREE`` edges in each row."""
+    features: Array
     parents: Array
     """For each vertex, its aggregate in the next coarser level."""
 
@@ -58,15 +59,15 @@ def coarsen(
     depth = max(round(math.log(rows / target, _RATIO)), rows > target)
     for left in reversed(range(depth)):
         size = round(target * (rows / target) ** (left / depth))
-        parents, neighbors, weights, masses, features = _coarsening(
+        parents, neighbors, weights, masses, centroids = _coarsening(
             *(*graph, masses, features),
             aggregates=size,
             is_symmetric=not levels,
             implementation=implementation,
         )
-        levels.append(Level(graph, parents))
+        levels.append(Level(graph, features, parents))
         indptr = DEGREE * jnp.arange(size + 1, dtype=jnp.int32)
-        graph = FuzzyGraph(indptr, neighbors.ravel(), weights.ravel())
+        graph, features = FuzzyGraph(indptr, neighbors.ravel(), weights.ravel()), centroids
     return Hierarchy(levels, graph, features)
 
 

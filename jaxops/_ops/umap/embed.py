@@ -29,15 +29,15 @@ from jaxops._ops.umap.arguments import (
     fitting_neighbors,
 )
 from jaxops._ops.umap.graph import build_graph, check_edges, check_neighbors
-from jaxops._ops.umap.layout import LayoutSettings, optimize_layout, repulsion_scale, steps_in_epoch
+from jaxops._ops.umap.layout import LayoutSettings, Tuning, optimize_layout, steps_in_epoch
 from jaxops._ops.umap.multilevel import multilevel_init
 from jaxops._ops.umap.noise import noise
 from jaxops._ops.umap.prepare import Prepared, Request, prepare, rescale
 from jaxops._ops.umap.spectral import spectral_init
 from jaxops._ops.umap.weights import Classes, check_classes
 
+_TETHER = 0.012
 _WARMUP = 0.3
-_AUTO_WARMUP = 0.0
 
 
 def umap(
@@ -171,12 +171,15 @@ def _embed(
     graph = build_graph(shuffle.renumber(neighbors), classes, count, n_neighbors, implementation)
     graph = graph._replace(weights=graph.weights.astype(dtype))
 
+    anchors = None
     if initial is not None:
         initial = look_up(initial, shuffle.rows)
     elif features is not None:
         features = look_up(features, shuffle.rows)
-        initial = multilevel_init(graph, features, count, seed, n_neighbors, dims, implementation)
-        initial = settings.length * initial.astype(dtype)
+        initial, anchors = multilevel_init(
+            graph, features, count, seed, n_neighbors, dims, implementation
+        )
+        initial, anchors = (settings.length * x.astype(dtype) for x in (initial, anchors))
     else:
         initial = (
             spectral_init(graph, count, seed, dims, implementation)
@@ -184,17 +187,9 @@ def _embed(
             else noise(seed, (rows, dims))
         )
         initial = rescale(initial.astype(dtype), jnp.arange(rows) < count)
-    steps, scale = steps_in_epoch(n_neighbors), repulsion_scale(count)
+    tuning = Tuning(steps_in_epoch(n_neighbors), _TETHER, _WARMUP)
     embedding = optimize_layout(
-        graph,
-        initial,
-        count,
-        scale,
-        seed,
-        steps,
-        settings,
-        implementation,
-        warmup=_AUTO_WARMUP if init == "auto" else _WARMUP,
+        graph, initial, anchors, count, seed, settings, tuning, implementation
     )
     is_included = (shuffle.vertices < count)[:, None]
     return jnp.where(is_included, look_up(embedding, shuffle.vertices), jnp.nan)

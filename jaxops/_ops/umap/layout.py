@@ -28,13 +28,14 @@ _WINDOW: int = CONSTANTS["umap"]["window"]
 _PHASES = 16
 # With a learning rate of 1, a steadily pulled point at first moves this / (1 - _MOMENTUM) lengths
 # in an epoch. That is less than a length, so it cannot jump out of its neighbours' reach.
-_STEP_SIZE = 0.13
+_STEP_SIZE = 0.26
 _MOMENTUM = 0.8
 # Far below the noise in the gradient of a point that has neighbours.
 _MIN_GRADIENT = 0.1
 # Up to this many rows, the repulsion is umap-learn's.
 _SMALL_DATA = 1800
-_POWER = 0.375
+_MAX_REPULSION_SCALE = 2.5
+_MAX_RATE_SCALE = 6.0
 _MAX_LOG_LENGTH = 20
 
 
@@ -77,49 +78,50 @@ def steps_in_epoch(n_neighbors: int) -> int:
     return round(1.75 * math.log2(n_neighbors))
 
 
-def repulsion_scale(rows: Array) -> Array:
-    """A factor on the repulsion, as a float32.
+class Tuning(NamedTuple):
+    """What differs between the layouts of the coarse graphs and that of the rows."""
 
-    The chance that a negative sample is a close point falls with the number of rows. Without more
-    repulsion, large data would lose its detail.
-    """
-    return jnp.maximum(rows.astype(jnp.float32) / _SMALL_DATA, 1) ** _POWER
+    steps: int
+    """The positive samples of a point in an epoch."""
+    tether: float
+    """The stiffness of the spring between a point and its anchor, in a unit of length of 1."""
+    warmup: float
+    """The share of the epochs in which repulsion rises from nothing to its full strength."""
+    repulsion: float = 1.0
+    """A factor on each repulsion. Unlike ``LayoutSettings.repulsion``, it comes after clipping."""
+    moves_isolated: bool = False
+    """Whether repulsion moves a vertex that has no edges."""
 
 
 def optimize_layout(
     graph: FuzzyGraph,
     initial: Array,
+    anchors: Array | None,
     count: Array,
-    scale: Array,
     seed: Array,
-    steps: int,
     settings: LayoutSettings,
+    tuning: Tuning,
     implementation: Implementation,
-    *,
-    warmup: float = 0.0,
-    moves_isolated: bool = False,
 ) -> Array:
-    """Runs the epochs from ``initial``.
-
-    Args:
-        count: negative samples are drawn from this many leading vertices.
-        scale: the factor on the repulsion.
-        steps: the positive samples of a point in an epoch.
-        warmup: the share of the epochs in which repulsion rises from nothing to its full strength.
-        moves_isolated: whether repulsion moves a vertex that has no edges.
-    """
+    """Runs the epochs from ``initial``. ``count`` is the number of included rows."""
     if settings.epochs == 0:
         return initial
-    positives = sample_edges(graph, seed, steps, implementation)
+    positives = sample_edges(graph, seed, tuning.steps, implementation)
+    # With more rows, a negative sample is less often a close point, so detail needs more repulsion.
+    # Regions also take longer to shift, since they have more points, so steps must be longer.
+    size = jnp.sqrt(jnp.maximum(count.astype(initial.dtype) / _SMALL_DATA, 1))
+    repulsion_scale = tuning.repulsion * jnp.minimum(size, _MAX_REPULSION_SCALE)
+    rate_scale = jnp.minimum(jnp.sqrt(size), _MAX_RATE_SCALE)
     step_size = _STEP_SIZE * settings.learning_rate * settings.length
     return _layout(
-        *(positives, initial, count, scale.astype(initial.dtype), seed),
+        *(positives, initial, count, repulsion_scale, rate_scale, seed, anchors),
         **settings._replace(learning_rate=step_size)._asdict(),
         # Momentum must die down well within the epochs that there are.
         momentum=min(_MOMENTUM, max(1 - 5 / settings.epochs, 0.0)),
-        warmup=warmup,
         min_gradient=_MIN_GRADIENT / settings.length,
-        moves_isolated=moves_isolated,
+        tether=tuning.tether / settings.length**2,
+        warmup=tuning.warmup,
+        moves_isolated=tuning.moves_isolated,
         implementation=implementation,
     )[0]
 
@@ -166,9 +168,12 @@ def _layout_reference(
     positives: Array,
     initial: Array,
     count: Array,
-    scale: Array,
+    repulsion_scale: Array,
+    rate_scale: Array,
     seed: Array,
+    anchors: Array | None,
     *,
+    tether: float,
     momentum: float,
     min_gradient: float,
     warmup: float,
@@ -187,7 +192,7 @@ def _layout_reference(
         earlier, points, mean_square = state
         done = number.astype(initial.dtype)
         time = done / settings.epochs
-        strength = scale * jnp.minimum(time / warmup, 1) if warmup else scale
+        strength = repulsion_scale * (jnp.minimum(time / warmup, 1) if warmup else 1)
         bits = scramble(seed + number.astype(jnp.uint32))
         start, streams = below(population - window + 1, bits), scramble(group_hashes + bits)
 
@@ -200,10 +205,11 @@ def _layout_reference(
             attraction = settings.attraction_gradient(points - points[neighbors])
             return gradient + _ATTRACTION_SCALE * attraction + strength * repulsion
 
-        gradient = lax.fori_loop(0, len(positives), add_samples, jnp.zeros_like(points))
+        pull = jnp.zeros_like(points) if anchors is None else tether * (anchors - points)
+        gradient = lax.fori_loop(0, len(positives), add_samples, pull)
         share = (1 - _MEAN_SQUARE_DECAY) / (1 - _MEAN_SQUARE_DECAY ** (done + 1))
         mean_square += share * (jnp.sum(gradient**2, axis=1, keepdims=True) - mean_square)
-        rate = settings.learning_rate * (1 - time) ** 2
+        rate = rate_scale * settings.learning_rate * (1 - time) ** 2
         step_size = jnp.where(moves, rate / (jnp.sqrt(mean_square) + min_gradient), 0)
         step = momentum * (1 - time**2) * (points - earlier) + step_size * gradient
         return points, points + step, mean_square

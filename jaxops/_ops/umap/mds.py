@@ -14,6 +14,7 @@ from jaxops._ops.umap.pca import orthonormalize, product
 
 # cuda/ops/umap/constants.h explains these.
 _MAX_EDGE_LENGTH: int = CONSTANTS["umap"]["max_edge_length"]
+_PATH_SLACK: int = CONSTANTS["umap"]["path_slack"]
 _MAX_GAP: int = CONSTANTS["umap"]["max_gap"]
 _MAX_DIMS: int = CONSTANTS["umap"]["max_mds_dims"]
 _POWER_ITERATIONS: int = CONSTANTS["umap"]["power_iterations"]
@@ -59,6 +60,8 @@ def _distances(weights: Array, separations: Array, used: Array) -> tuple[Array, 
     factor = jnp.minimum(room / jnp.exp(_mean(jnp.log(gaps), is_gap)), 1)
     near = jnp.minimum(gaps, diameter)
     gaps = near + jnp.minimum((gaps - near) * factor, _MAX_GAP * room)
+    straight = jnp.clip(separations / unit, paths - _PATH_SLACK, paths + _PATH_SLACK)
+    paths = jnp.where(unit > 0, straight, paths)
     return jnp.where(is_gap, gaps, jnp.where(used, paths, 0)), diameter, components
 
 
@@ -72,6 +75,17 @@ def _scale_classically(distances: Array, used: Array, seed: Array, dims: int) ->
     )
     values = jnp.sum(axes * product(gram, axes), axis=0, keepdims=True)
     return axes * jnp.sqrt(jnp.maximum(values, 0)) + _JITTER * noise(seed + 1, shape)
+
+
+def _fit_linearly(features: Array, points: Array, positions: Array, used: Array) -> list[Array]:
+    offsets = jnp.where(used, features - features[:1], 0)
+    centred = jnp.where(used, offsets - offsets.sum(0, keepdims=True) / used.sum(dtype="f"), 0)
+    slopes = product(offsets.T, points)
+    predicted = product(centred, slopes)
+    variance = jnp.sum(predicted**2, axis=0, keepdims=True)
+    covariance = jnp.sum(predicted * positions, axis=0, keepdims=True)
+    slopes *= jnp.where(variance > 0, covariance / variance, 0)
+    return [slopes, positions - jnp.where(used, product(features, slopes), 0)]
 
 
 def _reference(
@@ -110,11 +124,13 @@ def _reference(
         squares > 0, points * jnp.maximum(radius / jnp.sqrt(squares / count), curve), 0
     )
     points = jnp.pad(points, ((0, 0), (0, dims - points.shape[1])))
-    return [points + _JITTER * noise(seed + 2, points.shape)]
+    positions = points + _JITTER * noise(seed + 2, points.shape)
+    return [positions, *_fit_linearly(features, points, positions, used[:, :1])]
 
 
 def _results(*operands: Any, dims: int, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((operands[3].shape[0], dims), jnp.float32)]
+    size, width = operands[3].shape
+    return [jax.ShapeDtypeStruct((rows, dims), jnp.float32) for rows in (size, width, size)]
 
 
 mds = Op("mds", trace_name="umap_mds", results=_results, reference=_reference)

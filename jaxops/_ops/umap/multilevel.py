@@ -1,23 +1,26 @@
 """``init="auto"``: lays out a hierarchy of coarse graphs, each from the one above it."""
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.primitive import Implementation
+from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.umap.coarsening import coarsen
 from jaxops._ops.umap.graph import FuzzyGraph
-from jaxops._ops.umap.layout import LayoutSettings, optimize_layout, repulsion_scale, steps_in_epoch
+from jaxops._ops.umap.layout import LayoutSettings, Tuning, optimize_layout, steps_in_epoch
 from jaxops._ops.umap.mds import mds
+from jaxops._ops.umap.pca import product
 
 # Enough to trace the shape of the data, and few enough to handle all their pairs.
 _COARSEST_VERTICES = 128
 # The coarse layouts work in a unit in which a is 1, with the default b. Their steps are short, so
 # that they mend a level's detail and keep the arrangement that it was given.
 _SETTINGS = LayoutSettings(
-    epochs=100, negative_samples=5, a=1.0, b=0.9, learning_rate=0.4, repulsion=1.0
+    epochs=60, negative_samples=5, a=1.0, b=0.9, learning_rate=0.5, repulsion=1.0
 )
-_STEPS = 7
-# A coarse graph lacks the edges inside its aggregates, so each one that is left pulls too hard.
-_REPULSION_SCALE = 3.0
+# A coarse graph lacks the edges inside its aggregates, so it needs more repulsion. An aggregate
+# without edges is a whole component, and must make room like any other.
+_TUNING = Tuning(steps=7, tether=0.3, warmup=0.0, repulsion=2.0, moves_isolated=True)
+_REACH = 8.0
 _MIN_RADIUS = 7.4
 _CURVE_SCALE = 0.3
 
@@ -30,10 +33,10 @@ def multilevel_init(
     n_neighbors: int,
     dims: int,
     implementation: Implementation,
-) -> Array:
+) -> tuple[Array, Array]:
     """Float32 positions, in units of ``LayoutSettings.length``."""
     levels, graph, features = coarsen(graph, features, count, _COARSEST_VERTICES, implementation)
-    (positions,) = mds(
+    positions, slopes, residuals = mds(
         *(*graph, features, count, seed),
         dims=dims,
         mean_degree=float(steps_in_epoch(n_neighbors)),
@@ -41,19 +44,29 @@ def multilevel_init(
         curve_scale=_CURVE_SCALE,
         implementation=implementation,
     )
-    scale = _REPULSION_SCALE * repulsion_scale(count)
+    anchors = positions
     for level in reversed(levels):
-        # An aggregate without edges is a whole component, and must make room like any other.
         positions = optimize_layout(
-            graph,
-            positions,
-            count,
-            scale,
-            seed,
-            _STEPS,
-            _SETTINGS,
-            implementation,
-            moves_isolated=True,
+            graph, positions, anchors, count, seed, _SETTINGS, _TUNING, implementation
         )
-        positions, graph = level.interpolate(positions, seed, implementation), level.graph
-    return positions
+        graph = level.graph
+        positions, residuals = (
+            level.interpolate(x, seed, implementation) for x in (positions, residuals)
+        )
+        operands = level.features, slopes, residuals, positions
+        (anchors,) = _anchors(*operands, reach=_REACH, implementation=implementation)
+    return positions, anchors
+
+
+def _anchors_reference(
+    features: Array, slopes: Array, residuals: Array, positions: Array, *, reach: float
+) -> list[Array]:
+    return [jnp.clip(residuals + product(features, slopes), positions - reach, positions + reach)]
+
+
+_anchors = Op(
+    "anchors",
+    trace_name="umap_anchors",
+    results=lambda *operands, reach: operands[-1:],
+    reference=_anchors_reference,
+)

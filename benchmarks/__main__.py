@@ -35,9 +35,7 @@ MILLION = 1_000_000
 Table = dict[str, Callable[[], Workload]]
 
 
-def embed_dataset(
-    source: str, count: int | None, umap_learn: tuple[float, float, float]
-) -> Workload:
+def embed_dataset(source: str, count: int | None, umap_learn: tuple[float, ...]) -> Workload:
     _, points, labels = data.load(source)
     assert labels is not None
     return embedding.workload(jnp.asarray(points[:count]), labels[:count], umap_learn)

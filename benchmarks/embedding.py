@@ -13,8 +13,8 @@ from benchmarks import harness
 from benchmarks.harness import Contender, Workload
 from examples import quality
 
-# Trustworthiness, recall and accuracy: how far each may fall below umap-learn's.
-ALLOWED_LOSS = (0.003, 0.01, 0.01)
+# Trustworthiness, recall, accuracy and order: how far each may fall below umap-learn's.
+ALLOWED_LOSS = (0.003, 0.01, 0.01, 0.0)
 FARTHEST = 3
 
 
@@ -31,14 +31,14 @@ def _contenders(x: Array) -> Iterator[Contender]:
         yield Contender("umap-learn", lambda: UMAP().fit_transform(np.asarray(x)))
 
 
-def workload(x: Array, labels: Any, umap_learn: tuple[float, float, float] | None) -> Workload:
-    """``umap_learn`` is that library's trustworthiness, recall and accuracy on ``x``, if known."""
+def workload(x: Array, labels: Any, umap_learn: tuple[float, ...] | None) -> Workload:
+    """``umap_learn`` is that library's trustworthiness, recall, accuracy and order, if known."""
 
     def judge(embedding: Any) -> tuple[bool, str]:
         scores = quality.measure(x, embedding.tolist(), np.asarray(labels))
         right = scores.farthest <= FARTHEST
         if umap_learn:
-            right &= bool((np.array(scores[:3]) + ALLOWED_LOSS >= umap_learn).all())
+            right &= bool((np.array(scores[:4]) + ALLOWED_LOSS >= umap_learn).all())
         return right, str(scores)
 
     return Workload(_contenders(x), judge)
@@ -67,6 +67,6 @@ def transform_workload(
     def judge(result: Any) -> tuple[bool, str]:
         embedding, placed = result
         scores = quality.of_placed(old, embedding, labels[:fitted], new, placed, labels[fitted:])
-        return bool((np.add(scores, ALLOWED_LOSS[1:]) >= umap_learn).all()), str(scores)
+        return bool((np.add(scores, ALLOWED_LOSS[1:3]) >= umap_learn).all()), str(scores)
 
     return Workload(contenders(), judge)

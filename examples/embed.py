@@ -74,7 +74,7 @@ def embed(points: Any, options: argparse.Namespace) -> Any:
     neighbors = timed("  exact neighbours", search, x)
     timed("  graph", jo.fuzzy_graph, neighbors)
     initial = timed(
-        "  graph and spectral init", partial(umap, n_epochs=0), x, key, neighbors=neighbors
+        "  graph and initialization", partial(umap, n_epochs=0), x, key, neighbors=neighbors
     )
     timed("  graph and layout", umap, x, key, neighbors=neighbors, init=initial)
     return np.asarray(embedding, np.float32)

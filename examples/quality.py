@@ -3,13 +3,16 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import spearmanr
 from sklearn.manifold import trustworthiness
+from sklearn.metrics.pairwise import paired_distances
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.preprocessing import normalize
 
 NEIGHBORS = 15
 SAMPLE = 5000
+PAIRS = 20_000
 MIN_ROWS = 2 * NEIGHBORS + 1
 
 
@@ -20,6 +23,8 @@ class Quality(NamedTuple):
     """The fraction of a sampled row's 15 neighbours, among all rows, that the embedding keeps."""
     accuracy: float | None
     """The accuracy of a 10-NN classifier on the embedding, over 5 shuffled folds."""
+    order: float
+    """The rank correlation of the distances of random pairs, which scores the overall shape."""
     farthest: float
     """The largest distance from the embedding's mean, divided by the median distance."""
 
@@ -27,7 +32,8 @@ class Quality(NamedTuple):
         accuracy = "" if self.accuracy is None else f"10-NN accuracy {self.accuracy:.3f}, "
         return (
             f"trustworthiness {self.trustworthiness:.4f}, 15-NN recall {self.recall:.3f}, "
-            f"{accuracy}farthest point at {self.farthest:.1f}x the median"
+            f"{accuracy}global order {self.order:.3f}, "
+            f"farthest point at {self.farthest:.1f}x the median"
         )
 
 
@@ -55,6 +61,13 @@ def of_placed(
     return PlacedQuality(kept.any(axis=2).mean(), vote.score(placed, new_labels))
 
 
+def order(x: Any, embedding: Any, metric: str = "euclidean") -> float:
+    pairs = np.random.default_rng(0).integers(len(x), size=(2, PAIRS))
+    first, second = pairs[:, pairs[0] != pairs[1]]
+    before = paired_distances(x[first], x[second], metric=metric)
+    return float(spearmanr(before, paired_distances(embedding[first], embedding[second]))[0])
+
+
 def measure(x: Any, embedding: Any, labels: Any, metric: str = "euclidean") -> Quality:
     x, embedding = np.asarray(x, np.float64), np.asarray(embedding, np.float64)
     sample = np.random.default_rng(0).permutation(len(x))[:SAMPLE]
@@ -79,6 +92,7 @@ def measure(x: Any, embedding: Any, labels: Any, metric: str = "euclidean") -> Q
         trustworthiness(x[sample], embedding[sample], n_neighbors=NEIGHBORS, metric=metric),
         kept.any(axis=2).mean(),
         accuracy,
+        order(x, embedding, metric),
         radii.max() / np.median(radii),
     )
 

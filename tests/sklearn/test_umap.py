@@ -1,5 +1,6 @@
 """Compares the UMAP estimator with ``jo.umap`` and with umap-learn."""
 
+import functools
 import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxops as jo
+from benchmarks import shapes
 from jaxops.sklearn import UMAP, KNeighborsTransformer
 from tests.support import oracles
 from tests.support.compare import assert_close, assert_same_bits
@@ -117,8 +119,29 @@ def test_initializations():
         return model(init=init, n_epochs=0).fit_transform(X)
 
     assert_close(initial(X[:, :2]), 10 * ((X - X.min(axis=0)) / np.ptp(X, axis=0))[:, :2], 1e-5)
-    assert_close(initial("pca"), initial(PCA(2).fit_transform(X)), 1e-4)
+    # The signs of principal components are arbitrary.
+    assert_close(abs(initial("pca") - 5), abs(initial(PCA(2).fit_transform(X)) - 5), 1e-3)
     assert_same_bits(initial("auto"), jo.umap(X, jax.random.key(5), n_epochs=0))
+
+
+def test_n_neighbors_is_reduced_as_in_umap_learn(device, umap_learn):
+    with pytest.warns(match="n_neighbors=15 needs more than 12 rows"):
+        ours = model().fit(X[:12]).graph_
+    with pytest.warns(match="n_neighbors is larger"):
+        theirs = umap_learn(transform_mode="graph").fit(X[:12]).graph_
+    assert_close(ours.toarray(), theirs.toarray(), 1e-4)
+
+
+def test_unique_embeds_each_distinct_row_once(device):
+    x = X.copy()
+    x[3, 0], x[70:] = 0, X[3]
+    x[70:, 0] = -0.0
+    fitted = model(unique=True).fit(x)
+    assert_same_bits(fitted.embedding_[70:], fitted.embedding_[[3] * 80])
+    assert len(np.unique(fitted.embedding_, axis=0)) == 70
+    assert_close(fitted.graph_[:70, :70].toarray(), model().fit(x[:70]).graph_.toarray())
+    assert fitted.graph_[70:].nnz == 0
+    assert_same_bits(fitted.transform(x), fitted.embedding_)
 
 
 @pytest.mark.parametrize(
@@ -133,18 +156,27 @@ def test_initializations():
 )
 def test_precomputed_knn_is_used_in_place_of_a_search(given):
     other = np.random.default_rng(1).normal(size=X.shape).astype(np.float32)
-    fitted = model(precomputed_knn=given()).fit(other)
-    assert_same_bits(fitted.embedding_, model().fit_transform(X))
+    fitted = model(precomputed_knn=given(), init="random").fit(other)
+    assert_same_bits(fitted.embedding_, model(init="random").fit_transform(X))
     assert np.isfinite(fitted.transform(NEW)).all()
 
 
 def test_precomputed_distances_dense_or_from_a_pipeline(device):
-    expected = model().fit(X)
+    # The default initialization would also read the rows.
+    precomputed = functools.partial(model, metric="precomputed", init="random")
+    expected = model(init="random").fit(X)
     expected = expected.embedding_, expected.transform(NEW)
-    dense = model(metric="precomputed").fit(jo.pairwise_distances(X))
+    dense = precomputed().fit(jo.pairwise_distances(X))
     assert_same_bits((dense.embedding_, dense.transform(jo.pairwise_distances(NEW, X))), expected)
-    sparse = make_pipeline(KNeighborsTransformer(n_neighbors=14), model(metric="precomputed"))
+    sparse = make_pipeline(KNeighborsTransformer(n_neighbors=14), precomputed())
     assert_same_bits((sparse.fit_transform(X), sparse.transform(NEW)), expected)
+
+
+def test_a_sparse_graph_is_embedded_without_rows(device):
+    x, along = shapes.spring(np.random.default_rng(0), 600)
+    graph = sklearn.neighbors.kneighbors_graph(x, 14, mode="distance")
+    embedding = model(metric="precomputed", n_components=1).fit_transform(graph)
+    assert abs(np.corrcoef(embedding[:, 0], along)[0, 1]) > 0.98
 
 
 def test_a_classifier_in_a_pipeline():
@@ -204,6 +236,8 @@ def test_verbose_shows_a_bar_and_changes_nothing(capsys):
         ({"precomputed_knn": (INDICES + 1, DISTANCES)}, "precomputed_knn.*to 150"),
         ({"precomputed_knn": (INDICES, DISTANCES * np.nan)}, "precomputed_knn.*distance of nan"),
         ({"precomputed_knn": (INDICES, DISTANCES - 1)}, "precomputed_knn.*distance of -1"),
+        ({"unique": "yes"}, "unique.*got 'yes'"),
+        ({"unique": True, "precomputed_knn": (INDICES, DISTANCES)}, "unique=True cannot"),
         ({"init": "pca", "n_components": 7}, "init='pca' gives at most 6"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -192,7 +192,7 @@ CASES = [
     Case("fuzzy_graph", ("memberships",), dense_graph, make_neighbors, oracles.fuzzy_graph, False),
     Case(
         "umap",
-        ("knn", "memberships", "components", "eigenvectors", "partners", "layout"),
+        ("knn", "memberships", "pca", "mds", "partners", "layout"),
         short_umap,
         make_umap,
         expect=None,

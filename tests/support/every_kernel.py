@@ -75,9 +75,16 @@ def tree(rng):
 
 
 def umap(rng):
-    for n_components in (2, 3, 5):
-        x = rng.normal(size=(61, 4)).astype("float32")
-        embedding = jo.umap(x, jax.random.key(0), n_components=n_components, n_epochs=3)
+    # Two neighbours leave components without a landmark.
+    for n_components, init, count, n_neighbors in [
+        (5, "auto", 1100, 2),
+        (2, "auto", 140, 15),
+        (2, "spectral", 61, 15),
+        (3, "spectral", 61, 15),
+    ]:
+        x = rng.normal(size=(count, 19)).astype("float32")
+        options = {"n_components": n_components, "init": init, "n_neighbors": n_neighbors}
+        embedding = jo.umap(x, jax.random.key(0), n_epochs=3, **options)
         assert np.isfinite(embedding).all()
         new = np.vstack([x[:36] + 1, x[:1], x[:1] * np.nan]).astype("float32")
         placed = jo.umap_transform(new, x, embedding, jax.random.key(0), n_epochs=9)

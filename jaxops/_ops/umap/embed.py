@@ -1,6 +1,7 @@
 """``umap``: checks the arguments, and runs the stages in order."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ from jaxops._ops.umap.weights import Classes, check_classes
 
 _TETHER = 0.012
 _WARMUP = 0.3
+_ENOUGH_EPOCHS = 100
 
 
 def umap(
@@ -187,7 +189,11 @@ def _embed(
             else noise(seed, (rows, dims))
         )
         initial = rescale(initial.astype(dtype), jnp.arange(rows) < count)
-    tuning = Tuning(steps_in_epoch(n_neighbors), _TETHER, _WARMUP)
+    # A short run has no time to recover from a warmup, or from long steps away from a good start.
+    patience = min(settings.epochs / _ENOUGH_EPOCHS, 1)
+    if anchors is not None:
+        settings = settings._replace(learning_rate=settings.learning_rate * math.sqrt(patience))
+    tuning = Tuning(steps_in_epoch(n_neighbors), _TETHER, _WARMUP * patience**2)
     embedding = optimize_layout(
         graph, initial, anchors, count, seed, settings, tuning, implementation
     )

@@ -137,7 +137,7 @@ def build_graph(
     n_neighbors: int | None,
     implementation: Implementation,
 ) -> FuzzyGraph:
-    """With ``row_count``, the number of rows in use, ``n_neighbors`` is reduced to stay below it."""
+    """``n_neighbors`` is reduced to stay below ``row_count``, the number of included rows."""
     edges = _memberships(
         *neighbors, row_count, n_neighbors=n_neighbors or 0, implementation=implementation
     )

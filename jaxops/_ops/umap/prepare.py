@@ -1,12 +1,12 @@
-"""The part of ``umap`` that reads the rows, at their full precision and on the devices that hold them."""
+"""The part of ``umap`` that reads the rows, at full precision and on the devices that hold them."""
 
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxops._core.batches import in_mesh_of, look_up
 from jaxops._core.checks import Checks
@@ -41,7 +41,7 @@ class Request(NamedTuple):
     init: str | None
     """None if it is an array."""
     shape: tuple[int, int]
-    dtype: DTypeLike
+    dtype: np.dtype[Any]
     sharding: RowSharding | None
 
 

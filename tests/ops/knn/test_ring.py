@@ -321,7 +321,7 @@ def test_few_queries_are_sent_instead_of_the_data(axis_type):
 
 @both_axis_types
 @pytest.mark.parametrize("op", ["umap", "umap_transform"])
-def test_umap_gathers_only_the_neighbours(op, axis_type):
+def test_umap_gathers_the_neighbours_and_not_the_rows(op, axis_type):
     def call(data, key, **named):
         if op == "umap":
             return jo.umap(data, key, **named)
@@ -330,7 +330,8 @@ def test_umap_gathers_only_the_neighbours(op, axis_type):
     text = compiled_text(call, axis_type, jax.random.key(0))
     assert SHARD in received(text)["collective-permute"]
     assert (ROWS, 14) in received(text)["all-gather"]
-    assert max_rows_held(text) == ROWS // 8
+    # The default initialization takes its principal axes from a sample of a fixed size.
+    assert max_rows_held(text) == (1024 if op == "umap" else ROWS // 8)
 
 
 def test_an_auto_sharding_alone_is_gathered():

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -5,16 +6,13 @@ import sys
 import jax
 import numpy as np
 import pytest
-import scipy.linalg
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, make_blobs, make_moons
 
 import jaxops as jo
 from examples import quality
 from jaxops._ops.umap.arguments import fit_curve
-from jaxops._ops.umap.layout import LayoutSettings, optimize_layout, sample_edges
-from jaxops._ops.umap.spectral import eigenvectors
+from jaxops._ops.umap.layout import LayoutSettings, Tuning, optimize_layout, sample_edges
 from tests.support import oracles
 from tests.support.compare import assert_close, assert_same_bits
 
@@ -29,6 +27,7 @@ def test_quality_on_digits_matches_umap_learn(device):
     assert scores.trustworthiness >= 0.984
     assert scores.accuracy >= 0.978
     assert scores.recall >= 0.52
+    assert scores.order >= 0.42  # umap-learn reaches 0.36.
     assert scores.farthest <= 3
 
 
@@ -36,8 +35,8 @@ def test_quality_on_digits_matches_umap_learn(device):
     "options",
     [
         {"n_components": 1},
-        {"n_components": 3, "metric": "cosine"},
-        {"n_components": 7, "metric": "manhattan"},
+        {"n_components": 3, "metric": "cosine", "init": "pca"},
+        {"n_components": 7, "metric": "manhattan", "init": "spectral"},
         {"init": "random", "negative_sample_rate": 7},
         {"n_neighbors": 40, "min_dist": 0.5, "spread": 2.0},
         {"implementation": "xla", "n_epochs": 100},
@@ -62,17 +61,18 @@ def test_the_kernel_matches_the_reference(device, x64, n_components, negatives):
     assert_close(native, xla, 1e-6)
 
 
-@pytest.mark.parametrize(("dims", "negatives"), [(2, 5), (3, 11), (7, 1), (21, 3), (257, 1)])
-def test_float32_points_move_as_in_the_reference(device, dims, negatives):
+@pytest.mark.parametrize(
+    ("dims", "negatives", "count"),
+    [(2, 5, 300), (3, 11, 290), (7, 1, 5), (21, 3, 9000), (257, 1, 300)],
+)
+def test_float32_points_move_as_in_the_reference(device, dims, negatives, count):
     # A small learning rate, because the layout is chaotic, and more epochs than one sampling cycle.
     settings = LayoutSettings(18, negatives, *fit_curve(0.1, 1), learning_rate=1e-3, repulsion=1.0)
     initial = np.random.default_rng(0).uniform(-3, 3, (300, dims)).astype(np.float32)
-    graph, members = jo.fuzzy_graph(jo.knn(FEW, 14)), np.ones(300, bool)
-    run = jax.jit(optimize_layout, static_argnums=(1, 5, 6))
-    native, xla = (
-        np.asarray(run(graph, 15, initial, members, jax.random.key(0), settings, name)) - initial
-        for name in ("native", "xla")
-    )
+    graph, tuning = jo.fuzzy_graph(jo.knn(FEW, 14)), Tuning(9, 0.5, 0.3, repulsion=2.0)
+    operands = graph, initial, initial[::-1], np.int32(count), np.uint32(0), settings, tuning
+    run = jax.jit(optimize_layout, static_argnums=(5, 6, 7))
+    native, xla = (np.asarray(run(*operands, name)) - initial for name in ("native", "xla"))
     assert np.linalg.norm(native - xla) < 0.01 * np.linalg.norm(xla)
 
 
@@ -129,8 +129,11 @@ def test_given_neighbours_and_distances_change_nothing(device):
     expected = jo.umap(FEW, KEY, n_epochs=20)
     for neighbors in (jo.knn(FEW, 14), jo.knn(FEW, 30, include_self=True)):
         assert_close(jo.umap(FEW, KEY, n_epochs=20, neighbors=neighbors), expected)
-    matrix = jo.pairwise_distances(FEW)
-    assert_close(jo.umap(matrix, KEY, n_epochs=20, metric="precomputed"), expected)
+    # The default initialization also reads the rows, which the distances only resemble.
+    matrix, options = jo.pairwise_distances(FEW), {"n_epochs": 20, "init": "random"}
+    assert_close(
+        jo.umap(matrix, KEY, metric="precomputed", **options), jo.umap(FEW, KEY, **options)
+    )
 
 
 def test_an_init_array_is_rescaled(device):
@@ -151,9 +154,20 @@ def test_excluded_rows_are_nan_and_affect_no_other(device, give_neighbors):
         assert_close(jo.umap(changed, KEY, where=mask, **options), embedding)
 
 
+def test_negative_samples_come_from_a_window_as_in_the_reference(device, x64):
+    x = np.random.default_rng(0).normal(size=(9000, 2))
+    native, xla = (
+        jo.umap(x, KEY, n_epochs=3, init=x, neighbors=jo.knn(x, 14), implementation=name)
+        for name in ("native", "xla")
+    )
+    assert_close(native, xla, 1e-6)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 10])
 def test_fewer_rows_than_neighbours(device, rows):
-    embedding = np.asarray(jo.umap(FEW[:rows], KEY))
+    warns = pytest.warns(match=f"n_neighbors=15 .* uses n_neighbors={max(rows - 1, 2)}")
+    with warns if rows > 1 else contextlib.nullcontext():
+        embedding = np.asarray(jo.umap(FEW[:rows], KEY))
     assert np.isfinite(embedding).all()
     assert np.unique(embedding, axis=0).shape == (rows, 2)
 
@@ -185,51 +199,6 @@ def test_half_moons_have_no_outliers(device):
     scores = quality.measure(x, jo.umap(x, KEY), labels)
     assert scores.farthest <= 3
     assert scores.accuracy > 0.99
-
-
-def test_each_component_gets_its_own_eigenvectors(device, implementation):
-    rng = np.random.default_rng(0)
-    sheets = [rng.random((n, 2)) * [1.5, 1] + 9 * i for i, n in enumerate([900, 150, 40])]
-    graph = jo.fuzzy_graph(jo.knn(rng.permutation(np.vstack(sheets)), 10))
-    noise = rng.uniform(-1, 1, (1090, 2)).astype(np.float32)
-    labels, block = map(
-        np.asarray, jax.jit(eigenvectors, static_argnums=2)(graph, noise, implementation)
-    )
-    weights = graph.to_scipy().toarray()
-    count, expected = connected_components(weights)
-    assert count == 3
-    for members in (expected == component for component in range(count)):
-        assert set(labels[members]) == {np.argmax(members)}
-        submatrix = weights[members][:, members]
-        degrees = submatrix.sum(axis=1)
-        values = scipy.linalg.eigvalsh(submatrix, np.diag(degrees))
-        found = block[members] / np.sqrt(degrees.sum())
-        assert_close(found.T * degrees @ found, np.eye(2), 1e-3)
-        # No two such vectors can be smoother than the eigenvectors, and these are nearly as smooth.
-        assert 2 - np.trace(found.T @ submatrix @ found) < 1.25 * (2 - values[-3:-1].sum())
-
-
-@pytest.mark.parametrize("columns", [1, 5])
-def test_the_eigenvectors_match_the_reference(device, x64, columns):
-    # Two components, with their vertices mixed, and a few vertices with hundreds of edges.
-    rng = np.random.default_rng(0)
-    sheet = rng.random((500, 2))
-    x = rng.permutation(np.vstack([sheet, sheet[:1].repeat(600, axis=0), sheet[:90] + 9]))
-    graph, noise = jo.fuzzy_graph(jo.knn(x, 10)), rng.uniform(-1, 1, (len(x), columns))
-    find = jax.jit(eigenvectors, static_argnums=2)
-    assert_close(find(graph, noise, "native"), find(graph, noise, "xla"), 1e-5)
-
-
-@pytest.mark.parametrize("device", ["gpu"], indirect=True)
-@pytest.mark.parametrize("columns", [2, 3])
-def test_gpu_eigenvectors_of_a_large_graph_match_the_cpu(device, x64, columns):
-    rng = np.random.default_rng(0)
-    graph = jax.device_get(jo.fuzzy_graph(jo.knn(rng.random((140_001, 2)).astype(np.float32), 14)))
-    graph = graph._replace(weights=graph.weights.astype(np.float64))
-    noise, find = rng.uniform(-1, 1, (140_001, columns)), jax.jit(eigenvectors, static_argnums=2)
-    found = find(graph, noise, "native")
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert_close(found, find(graph, noise, "native"), 1e-6)
 
 
 @pytest.mark.parametrize(("min_dist", "spread"), [(0.1, 1), (0, 1), (0.5, 2), (1, 1)])

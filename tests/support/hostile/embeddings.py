@@ -142,7 +142,9 @@ def umap(draw):
         **draw.some(0.25, init=lambda _: draw.floats(shape, "float32")),
     }
     if "init" not in operands:
-        options["init"] = draw.pick(["spectral", "spectral", "random"])
+        options["init"] = draw.pick(["auto", "auto", "auto", "spectral", "random", "pca"])
+        if options["init"] == "pca" and (is_matrix or shape[1] > min(rows, dims)):
+            options["init"] = "auto"
     if draw.chance(0.4):
         operands |= _lists(draw, rows, options["n_neighbors"] + draw.between(-1, 3), rows)
 

@@ -78,8 +78,9 @@ struct MdsBinding {
             .min_radius = call.real("min_radius"),
             .curve_scale = call.real("curve_scale"),
             .positions = call.result(0),
-            .slopes = call.result(1),
-            .residuals = call.result(2)};
+            .radius = call.result(1),
+            .slopes = call.result(2),
+            .residuals = call.result(3)};
   }
 };
 
@@ -102,6 +103,8 @@ struct AnchorsBinding {
             .slopes = call.operand(1),
             .residuals = call.operand(2),
             .positions = call.operand(3),
+            .radius = call.operand(4),
+            .max_radii = call.real("max_radii"),
             .reach = call.real("reach"),
             .anchors = call.result(0)};
   }

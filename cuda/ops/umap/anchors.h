@@ -14,12 +14,14 @@ namespace jaxops::umap {
 
 // All arrays are float32.
 struct Anchors {
-  Array features;   // (vertices, width)
-  Array slopes;     // (width, dims)
-  Array residuals;  // (vertices, dims)
-  Array positions;  // (vertices, dims)
-  double reach;     // An anchor stays this near the position, however extreme the features are.
-  Array anchors;    // (vertices, dims)
+  Array features;    // (vertices, width)
+  Array slopes;      // (width, dims)
+  Array residuals;   // (vertices, dims)
+  Array positions;   // (vertices, dims)
+  Array radius;      // (): of the coarsest layout
+  double max_radii;  // An anchor stays within this many radii of the centre,
+  double reach;      // and this near the position, however extreme the features are.
+  Array anchors;     // (vertices, dims)
 
   int64_t ScratchBytes(const auto&) const { return 0; }
 

@@ -14,7 +14,7 @@ struct Problem {
   const uint32_t* seed;
   int width, dims;
   float mean_degree, min_radius, curve_scale;
-  float *positions, *slopes, *residuals;
+  float *positions, *radius, *slopes, *residuals;
   Mds::Scratch scratch;
 
   JAXOPS_TEAM void operator()(Team team) const;
@@ -38,7 +38,13 @@ class Solver : Problem, Mds::Scratch {
     MeasureGaps();
     ScaleClassically();
     for (int i = 0; i < kStressIterations; ++i) MajorizeStress();
-    const float scale = ChooseScale();
+    const float squares = team_.Sum(n_ * points_.columns, [&](int item) {
+      const float coordinate = points_.at(item % n_, item / n_);
+      return coordinate * coordinate;
+    });
+    const float unscaled_radius = squares > 0 ? std::sqrt(squares / n_) : 0;
+    const float scale = squares > 0 ? ChooseScale(unscaled_radius) : 0;
+    team_.ForEach(1, [&](int) { *radius = scale * unscaled_radius; });
     team_.ForEach(graph.vertices * dims, [&](int64_t item) {
       const int i = item / dims, c = item % dims;
       const float position = i < n_ && c < points_.columns ? scale * points_.at(i, c) : 0;
@@ -227,16 +233,11 @@ class Solver : Problem, Mds::Scratch {
   // A curve in too little space buckles, and one in too much tears. Its forces balance at a length
   // that grows as the share of the data's edges that join two aggregates falls. Everything else
   // gets a fixed radius, which grows with the number of components.
-  JAXOPS_TEAM float ChooseScale() const {
-    const float squares = team_.Sum(n_ * points_.columns, [&](int item) {
-      const float coordinate = points_.at(item % n_, item / n_);
-      return coordinate * coordinate;
-    });
-    if (!(squares > 0)) return 0;
-    const float radius = min_radius * std::sqrt(Min(n_ / 128.f, 1)) * std::cbrt(components_);
+  JAXOPS_TEAM float ChooseScale(float unscaled_radius) const {
+    const float wanted = min_radius * std::sqrt(Min(n_ / 128.f, 1)) * std::cbrt(components_);
     const float cut = total_weight_ / (*rows * mean_degree);
     const float curve = Min(curve_scale / std::cbrt(cut * cut), diameter_ / 6);
-    return Max(radius / std::sqrt(squares / n_), curve);
+    return Max(wanted / unscaled_radius, curve);
   }
 
   // One step of partial least squares. Unlike a full regression, it gives little weight to features
@@ -287,6 +288,7 @@ void Mds::Run(const Device& device, Arena arena) const {
                               .min_radius = float(min_radius),
                               .curve_scale = float(curve_scale),
                               .positions = positions.batched<float>()[element],
+                              .radius = radius.batched<float>()[element],
                               .slopes = slopes.batched<float>()[element],
                               .residuals = residuals.batched<float>()[element],
                               .scratch = scratch});

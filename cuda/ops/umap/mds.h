@@ -26,6 +26,7 @@ struct Mds {
   double mean_degree;  // About the total weight of a row's edges in the finest graph.
   double min_radius, curve_scale;
   Array positions;  // (vertices, dims), in the layout's unit of length
+  Array radius;     // (): their root mean square distance from the origin
   // A linear fit: positions = features * slopes + residuals.
   Array slopes;     // (width, dims)
   Array residuals;  // (vertices, dims)

@@ -34,7 +34,7 @@ _MOMENTUM = 0.8
 _MIN_GRADIENT = 0.1
 # Up to this many rows, the repulsion is umap-learn's.
 _SMALL_DATA = 1800
-_MAX_REPULSION_SCALE = 2.5
+_MAX_REPULSION_SCALE = 3.5
 _MAX_RATE_SCALE = 6.0
 _MAX_LOG_LENGTH = 20
 

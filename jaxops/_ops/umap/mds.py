@@ -125,12 +125,14 @@ def _reference(
     )
     points = jnp.pad(points, ((0, 0), (0, dims - points.shape[1])))
     positions = points + _JITTER * noise(seed + 2, points.shape)
-    return [positions, *_fit_linearly(features, points, positions, used[:, :1])]
+    radius = jnp.sqrt(jnp.sum(points**2) / jnp.maximum(count, 1))
+    return [positions, radius, *_fit_linearly(features, points, positions, used[:, :1])]
 
 
 def _results(*operands: Any, dims: int, **_: Any) -> list[jax.ShapeDtypeStruct]:
     size, width = operands[3].shape
-    return [jax.ShapeDtypeStruct((rows, dims), jnp.float32) for rows in (size, width, size)]
+    shapes = (size, dims), (), (width, dims), (size, dims)
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
 mds = Op("mds", trace_name="umap_mds", results=_results, reference=_reference)

@@ -15,12 +15,13 @@ _COARSEST_VERTICES = 128
 # The coarse layouts work in a unit in which a is 1, with the default b. Their steps are short, so
 # that they mend a level's detail and keep the arrangement that it was given.
 _SETTINGS = LayoutSettings(
-    epochs=60, negative_samples=5, a=1.0, b=0.9, learning_rate=0.5, repulsion=1.0
+    epochs=32, negative_samples=5, a=1.0, b=0.9, learning_rate=0.5, repulsion=1.0
 )
 # A coarse graph lacks the edges inside its aggregates, so it needs more repulsion. An aggregate
 # without edges is a whole component, and must make room like any other.
 _TUNING = Tuning(steps=7, tether=0.3, warmup=0.0, repulsion=2.0, moves_isolated=True)
 _REACH = 8.0
+_MAX_RADII = 2.2
 _MIN_RADIUS = 7.4
 _CURVE_SCALE = 0.3
 
@@ -36,7 +37,7 @@ def multilevel_init(
 ) -> tuple[Array, Array]:
     """Float32 positions, in units of ``LayoutSettings.length``."""
     levels, graph, features = coarsen(graph, features, count, _COARSEST_VERTICES, implementation)
-    positions, slopes, residuals = mds(
+    positions, radius, slopes, residuals = mds(
         *(*graph, features, count, seed),
         dims=dims,
         mean_degree=float(steps_in_epoch(n_neighbors)),
@@ -53,20 +54,31 @@ def multilevel_init(
         positions, residuals = (
             level.interpolate(x, seed, implementation) for x in (positions, residuals)
         )
-        operands = level.features, slopes, residuals, positions
-        (anchors,) = _anchors(*operands, reach=_REACH, implementation=implementation)
+        operands = level.features, slopes, residuals, positions, radius
+        (anchors,) = _anchors(
+            *operands, max_radii=_MAX_RADII, reach=_REACH, implementation=implementation
+        )
     return positions, anchors
 
 
 def _anchors_reference(
-    features: Array, slopes: Array, residuals: Array, positions: Array, *, reach: float
+    features: Array,
+    slopes: Array,
+    residuals: Array,
+    positions: Array,
+    radius: Array,
+    *,
+    max_radii: float,
+    reach: float,
 ) -> list[Array]:
-    return [jnp.clip(residuals + product(features, slopes), positions - reach, positions + reach)]
+    anchors = jnp.clip(residuals + product(features, slopes), positions - reach, positions + reach)
+    shrink = max_radii * radius / jnp.linalg.norm(anchors, axis=1, keepdims=True)
+    return [jnp.where(shrink < 1, anchors * shrink, anchors)]
 
 
 _anchors = Op(
     "anchors",
     trace_name="umap_anchors",
-    results=lambda *operands, reach: operands[-1:],
+    results=lambda *operands, **_: operands[3:4],
     reference=_anchors_reference,
 )

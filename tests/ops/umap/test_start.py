@@ -100,7 +100,8 @@ def test_mds_recovers_a_plane(device, implementation):
     plane = np.random.default_rng(0).random((60, 2)) * [2, 1]
     features = np.float32(plane @ np.linalg.qr(np.ones((5, 2)) + np.eye(5, 2))[0].T + 3)
     graph = jo.fuzzy_graph(jo.knn(features, 25))
-    positions, slopes, residuals = scale(graph, features, 60, 2, implementation)
+    positions, radius, slopes, residuals = scale(graph, features, 60, 2, implementation)
+    assert_close(radius, np.linalg.norm(np.float64(positions)) / 60**0.5, 1e-3)
     assert_parallel(pdist(positions)[:, None], pdist(plane)[:, None], 1e-3)
     assert_close(features @ np.float64(slopes) + residuals, np.float64(positions), 1e-4)
     assert np.std(residuals, axis=0).max() < 0.1 * np.std(positions)

@@ -15,10 +15,10 @@ from jaxops._ops.distances.points import float32_if_lossless
 from jaxops._ops.knn import local
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.umap.arguments import (
+    DEFAULT_EPOCHS,
     INITS,
     check_layout,
     check_pca,
-    default_epochs,
     fitting_neighbors,
 )
 from jaxops._ops.umap.graph import check_edges
@@ -143,7 +143,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         search = local.Search(n_neighbors - 1, Metric[metric.upper()], local.Self.LEFT_OUT, None)
         request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
         check_pca(check, init, search.metric, x.shape, request.shape[1])
-        layout = self._layout(np.float32, default_epochs(distinct))
+        layout = self._layout(np.float32)
         given, weight = self._given_neighbors(x, n_neighbors - 1), float(self.target_weight)
         if scipy.sparse.issparse(x):
             x = placeholder_rows(rows)
@@ -175,7 +175,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             check.integer("verbose", self.verbose, 0)
         check_classes(check, None, self.target_weight, 0)
         check.flag("unique", self.unique)
-        self._layout(np.float64, 0)
+        self._layout(np.float64)
         for name in ("metric_kwds", "tqdm_kwds"):
             if not isinstance(given := getattr(self, name), dict | None):
                 raise check.type_error(f"{name} must be a dict or None, got {given!r}")
@@ -192,9 +192,9 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
         return layout | {"metric": metric, "n_neighbors": n_neighbors}
 
-    def _layout(self, dtype: Any, default_epochs: int) -> LayoutSettings:
+    def _layout(self, dtype: Any) -> LayoutSettings:
         layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
-        epochs = default_epochs if self.n_epochs is None else self.n_epochs
+        epochs = DEFAULT_EPOCHS if self.n_epochs is None else self.n_epochs
         return check_layout(self._check, dtype, **layout | {"n_epochs": epochs})
 
     def _seed(self, name: str) -> np.uint32:

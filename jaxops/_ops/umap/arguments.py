@@ -21,10 +21,7 @@ METRICS = tuple(x for x in Metric if x.traits.sums_differences or x == Metric.PR
 """The metrics that UMAP accepts. Its edge weights need distances that are not negative."""
 
 INITS = ("auto", "spectral", "pca", "random")
-
-
-def default_epochs(rows: int) -> int:
-    return 500 if rows <= 10_000 else 300
+DEFAULT_EPOCHS = 400
 
 
 def fitting_neighbors(n_neighbors: int, rows: int) -> int:

@@ -19,6 +19,7 @@ from jaxops._ops.distances.row_sharding import AxisName
 from jaxops._ops.knn.local import Search, Self
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.umap.arguments import (
+    DEFAULT_EPOCHS,
     INITS,
     METRICS,
     check_key,
@@ -26,7 +27,6 @@ from jaxops._ops.umap.arguments import (
     check_pca,
     check_rows,
     check_sharding,
-    default_epochs,
     fitting_neighbors,
 )
 from jaxops._ops.umap.graph import build_graph, check_edges, check_neighbors
@@ -37,7 +37,7 @@ from jaxops._ops.umap.prepare import Prepared, Request, prepare, rescale
 from jaxops._ops.umap.spectral import spectral_init
 from jaxops._ops.umap.weights import Classes, check_classes
 
-_TETHER = 0.012
+_TETHER = 0.015
 _WARMUP = 0.3
 _ENOUGH_EPOCHS = 100
 
@@ -79,8 +79,7 @@ def umap(
             warning, if there are no more rows than that.
         metric: any metric of ``knn`` except ``"dot"``.
         min_dist: how tightly points may pack. At most ``spread``.
-        n_epochs: by default 500 for up to 10,000 rows, and 200 for more. With 0, the result is the
-            initialization.
+        n_epochs: 400 by default. With 0, the result is the initialization.
         init: ``"auto"`` lays the data out from coarse to fine, which best keeps its overall shape.
             The others are ``"spectral"``, ``"pca"``, ``"random"`` and an ``(n, n_components)``
             array. Each of their columns is rescaled to span 0 to 10.
@@ -115,7 +114,7 @@ def umap(
     settings = check_layout(
         check,
         dtype,
-        n_epochs=default_epochs(rows) if n_epochs is None else n_epochs,
+        n_epochs=DEFAULT_EPOCHS if n_epochs is None else n_epochs,
         min_dist=min_dist,
         spread=spread,
         a=a,

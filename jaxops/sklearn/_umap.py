@@ -31,6 +31,7 @@ from jaxops.sklearn._inputs import read_labels, read_rows, to_numpy
 from jaxops.sklearn._programs import pad_rows, run
 from jaxops.sklearn._progress import stages
 from jaxops.sklearn._sparse import nearest_stored
+from jaxops.sklearn._umap_inputs import first_copies, has_precomputed_knn, read_precomputed_knn
 from jaxops.sklearn._umap_parameters import UmapParameters
 from jaxops.sklearn._umap_stages import (
     compute_layout,
@@ -45,7 +46,6 @@ _LAYOUT_PARAMETERS = (
     *("learning_rate", "negative_sample_rate", "repulsion_strength"),
 )
 _SEEDS = 2**32
-_NEGATIVE_TOLERANCE = 1e-5  # Rounding takes other libraries' cosine distances this far below 0.
 _RandomState = np.random.RandomState | np.random.Generator | None
 
 
@@ -225,26 +225,17 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         """With ``unique``, the index of the first row that equals each row."""
         if not self.unique:
             return None
-        if metric == "precomputed" or self._has_precomputed_knn():
+        if metric == "precomputed" or has_precomputed_knn(self._check, self.precomputed_knn):
             raise self._check.value_error(
                 "unique=True cannot be combined with precomputed distances or neighbours; "
                 "drop the repeated rows before you compute those"
             )
         points = to_numpy(self._check, "X", x)
-        return interruptibly(lambda: _first_copies(points))
-
-    def _has_precomputed_knn(self) -> bool:
-        given = self.precomputed_knn
-        if given is not None and (not isinstance(given, tuple | list) or len(given) not in (2, 3)):
-            raise self._check.type_error(
-                f"precomputed_knn must be (indices, distances), got {type(given).__name__}; "
-                "pass that, or the Neighbors that jaxops.knn returns"
-            )
-        return given is not None and (given[0] is not None or given[1] is not None)
+        return interruptibly(lambda: first_copies(points))
 
     def _given_neighbors(self, x: Any, others: int) -> Neighbors | None:
-        if self._has_precomputed_knn():
-            return self._precomputed_neighbors(x.shape[0], others)
+        if has_precomputed_knn(self._check, self.precomputed_knn):
+            return read_precomputed_knn(self._check, self.precomputed_knn, x.shape[0], others)
         if scipy.sparse.issparse(x):
             return self._stored_neighbors(x, others, exclude_self=True)
         return None
@@ -252,46 +243,6 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
     def _stored_neighbors(self, matrix: Any, k: int, *, exclude_self: bool) -> Neighbors:
         find = functools.partial(nearest_stored, self._check, matrix, k, exclude_self=exclude_self)
         return Neighbors(*interruptibly(find))
-
-    def _precomputed_neighbors(self, rows: int, others: int) -> Neighbors:
-        check, given = self._check, self.precomputed_knn
-        pair = given[::-1] if isinstance(given, Neighbors) else given[:2]
-        indices, distances = (to_numpy(check, "precomputed_knn", part) for part in pair)
-        if indices.dtype.kind not in "iu" or distances.dtype.kind not in "fiu":
-            raise check.type_error(
-                f"precomputed_knn holds {indices.dtype} and {distances.dtype}; "
-                "pass integer indices first, and then the distances"
-            )
-        if indices.shape != distances.shape or indices.shape[:-1] != (rows,):
-            raise check.value_error(
-                f"precomputed_knn has shapes {indices.shape} and {distances.shape}; "
-                f"give both the shape ({rows}, k)"
-            )
-        columns = indices.shape[1] - (indices == np.arange(rows)[:, None]).any()
-        if columns < others:
-            raise check.value_error(
-                f"n_neighbors={others + 1} needs {others} other neighbors for each row, and "
-                f"precomputed_knn has {columns}; search with a larger k, or lower n_neighbors"
-            )
-        if indices.min() < -1 or indices.max() >= rows:
-            raise check.value_error(
-                f"precomputed_knn has indices from {indices.min()} to {indices.max()}, and X has "
-                f"{rows} rows; pass the neighbors of X"
-            )
-        distances = np.where(indices < 0, np.inf, distances)
-        if not (smallest := distances.min()) >= -_NEGATIVE_TOLERANCE:
-            raise check.value_error(
-                f"precomputed_knn has a distance of {smallest}; "
-                "mark an empty slot with the index -1"
-            )
-        return Neighbors(float32_if_lossless(distances), indices.astype(np.int32))  # type: ignore[arg-type]
-
-
-def _first_copies(x: HostArray) -> HostArray:
-    # Comparing rows as bytes is much faster than by axis. Adding 0 turns -0 into 0.
-    packed = np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
-    _, first, inverse = np.unique(packed, return_index=True, return_inverse=True)
-    return first[inverse]
 
 
 def _as_python_scalars(settings: dict[str, Any]) -> dict[str, Any]:

@@ -75,8 +75,6 @@ struct MdsBinding {
             .count = call.operand(4),
             .seed = call.operand(5),
             .mean_degree = call.real("mean_degree"),
-            .min_radius = call.real("min_radius"),
-            .curve_scale = call.real("curve_scale"),
             .positions = call.result(0),
             .radius = call.result(1),
             .slopes = call.result(2),
@@ -194,6 +192,10 @@ inline nanobind::dict Constants() {
   constants["max_hosts"] = kMaxHosts;
   constants["max_feature"] = kMaxFeature;
   constants["weight_unit"] = kWeightUnit;
+  constants["coarsest_vertices"] = kCoarsestVertices;
+  constants["min_radius"] = kMinRadius;
+  constants["curve_scale"] = kCurveScale;
+  constants["max_curve_scale"] = kMaxCurveScale;
   constants["max_edge_length"] = kMaxEdgeLength;
   constants["path_slack"] = kPathSlack;
   constants["max_gap"] = kMaxGap;

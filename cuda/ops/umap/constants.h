@@ -39,6 +39,8 @@ inline constexpr double kWeightUnit = 0x1p-30;
 
 // The layout of the coarsest graph (mds.h). Distances there are counted in typical edges.
 
+// Enough vertices to trace the shape of the data, and few enough to handle all their pairs.
+inline constexpr int kCoarsestVertices = 128;
 // No edge counts as longer than this, so an outlier cannot dwarf the rest.
 inline constexpr int kMaxEdgeLength = 6;
 // A straight distance is corrected only as far as it differs from the path by more than this.
@@ -50,6 +52,12 @@ inline constexpr double kUnknownGap = 1e9;
 // Any further dimensions start flat, and the layouts of the finer graphs unfold them.
 inline constexpr int kMaxMdsDims = 16;
 inline constexpr int kPowerIterations = 16, kStressIterations = 32;
+// The radius at which the layout's forces hold a typical connected data set, in the layout's unit.
+inline constexpr double kMinRadius = 7.4;
+// The length of an edge along a curve is this, over the 2/3 power of the share of the data's edges
+// that join two aggregates. It is at most kMaxCurveScale times the graph's diameter, so that it
+// applies only to long shapes.
+inline constexpr double kCurveScale = 0.3, kMaxCurveScale = 1.0 / 6;
 
 // Gram-Schmidt takes a column for rounding noise if less than this part of its square remains.
 inline constexpr double kMinResidual = 1e-10;

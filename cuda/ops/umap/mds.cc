@@ -13,7 +13,7 @@ struct Problem {
   const int32_t* rows;
   const uint32_t* seed;
   int width, dims;
-  float mean_degree, min_radius, curve_scale;
+  float mean_degree;
   float *positions, *radius, *slopes, *residuals;
   Mds::Scratch scratch;
 
@@ -230,13 +230,14 @@ class Solver : Problem, Mds::Scratch {
     });
   }
 
-  // A curve in too little space buckles, and one in too much tears. Its forces balance at a length
-  // that grows as the share of the data's edges that join two aggregates falls. Everything else
-  // gets a fixed radius, which grows with the number of components.
+  // A curve in too little space buckles, and one in too much tears, so it gets about the length at
+  // which its forces balance. Everything else gets a radius that grows with the number of
+  // components, and shrinks if there are only a few rows.
   JAXOPS_TEAM float ChooseScale(float unscaled_radius) const {
-    const float wanted = min_radius * std::sqrt(Min(n_ / 128.f, 1)) * std::cbrt(components_);
+    const float wanted =
+        kMinRadius * std::sqrt(n_ / double{kCoarsestVertices}) * std::cbrt(components_);
     const float cut = total_weight_ / (*rows * mean_degree);
-    const float curve = Min(curve_scale / std::cbrt(cut * cut), diameter_ / 6);
+    const float curve = Min(kCurveScale / std::cbrt(cut * cut), kMaxCurveScale * diameter_);
     return Max(wanted / unscaled_radius, curve);
   }
 
@@ -285,8 +286,6 @@ void Mds::Run(const Device& device, Arena arena) const {
                               .width = static_cast<int>(features.dim(1)),
                               .dims = static_cast<int>(positions.dim(1)),
                               .mean_degree = float(mean_degree),
-                              .min_radius = float(min_radius),
-                              .curve_scale = float(curve_scale),
                               .positions = positions.batched<float>()[element],
                               .radius = radius.batched<float>()[element],
                               .slopes = slopes.batched<float>()[element],

@@ -24,9 +24,8 @@ struct Mds {
   Array count;         // (): the rows of the data. If there are more vertices, the rest are unused.
   Array seed;          // ()
   double mean_degree;  // About the total weight of a row's edges in the finest graph.
-  double min_radius, curve_scale;
-  Array positions;  // (vertices, dims), in the layout's unit of length
-  Array radius;     // (): their root mean square distance from the origin
+  Array positions;     // (vertices, dims), in the layout's unit of length
+  Array radius;        // (): their root mean square distance from the origin
   // A linear fit: positions = features * slopes + residuals.
   Array slopes;     // (width, dims)
   Array residuals;  // (vertices, dims)

@@ -37,6 +37,7 @@ from jaxops._ops.umap.prepare import Prepared, Request, prepare, rescale
 from jaxops._ops.umap.spectral import spectral_init
 from jaxops._ops.umap.weights import Classes, check_classes
 
+# A thousandth of the stiffness with which its neighbours hold a point.
 _TETHER = 0.015
 _WARMUP = 0.3
 _ENOUGH_EPOCHS = 100

@@ -27,15 +27,18 @@ _WINDOW: int = CONSTANTS["umap"]["window"]
 # The sampled neighbours repeat after this many epochs.
 _PHASES = 16
 # With a learning rate of 1, a steadily pulled point at first moves this / (1 - _MOMENTUM) lengths
-# in an epoch. That is less than a length, so it cannot jump out of its neighbours' reach.
+# in an epoch. That is about the range of the attraction, so a step cannot tear it from its place.
 _STEP_SIZE = 0.26
 _MOMENTUM = 0.8
 # Far below the noise in the gradient of a point that has neighbours.
 _MIN_GRADIENT = 0.1
-# Up to this many rows, the repulsion is umap-learn's.
+# Up to this many rows, the repulsion is umap-learn's. Beyond the limit on its growth, it would
+# scatter data that has little structure.
 _SMALL_DATA = 1800
 _MAX_REPULSION_SCALE = 3.5
+# With this, a first step is about as long as the picture's radius. A longer one gains nothing.
 _MAX_RATE_SCALE = 6.0
+# A curve that is almost flat has no meaningful length.
 _MAX_LOG_LENGTH = 20
 
 

@@ -13,12 +13,16 @@ from jaxops._ops.umap.noise import noise
 from jaxops._ops.umap.pca import orthonormalize, product
 
 # cuda/ops/umap/constants.h explains these.
+COARSEST_VERTICES: int = CONSTANTS["umap"]["coarsest_vertices"]
 _MAX_EDGE_LENGTH: int = CONSTANTS["umap"]["max_edge_length"]
 _PATH_SLACK: int = CONSTANTS["umap"]["path_slack"]
 _MAX_GAP: int = CONSTANTS["umap"]["max_gap"]
 _MAX_DIMS: int = CONSTANTS["umap"]["max_mds_dims"]
 _POWER_ITERATIONS: int = CONSTANTS["umap"]["power_iterations"]
 _STRESS_ITERATIONS: int = CONSTANTS["umap"]["stress_iterations"]
+_MIN_RADIUS: float = CONSTANTS["umap"]["min_radius"]
+_CURVE_SCALE: float = CONSTANTS["umap"]["curve_scale"]
+_MAX_CURVE_SCALE: float = CONSTANTS["umap"]["max_curve_scale"]
 _JITTER: float = CONSTANTS["umap"]["jitter"]
 _UNKNOWN_GAP: float = CONSTANTS["umap"]["unknown_gap"]
 
@@ -98,8 +102,6 @@ def _reference(
     *,
     dims: int,
     mean_degree: float,
-    min_radius: float,
-    curve_scale: float,
 ) -> list[Array]:
     size, sources = len(features), edge_sources(indptr, len(targets))
     used = (jnp.arange(size)[:, None] < rows) & (jnp.arange(size)[None] < rows)
@@ -117,9 +119,9 @@ def _reference(
     points = _scale_classically(distances, used, seed, min(dims, _MAX_DIMS))
     points = lax.fori_loop(0, _STRESS_ITERATIONS, majorize_stress, points)
     squares = jnp.sum(points**2)
-    radius = min_radius * jnp.sqrt(jnp.minimum(count / 128, 1)) * jnp.cbrt(components)
+    radius = _MIN_RADIUS * jnp.sqrt(count / COARSEST_VERTICES) * jnp.cbrt(components)
     cut = dense.sum() / (rows.astype(jnp.float32) * mean_degree)
-    curve = jnp.minimum(curve_scale / jnp.cbrt(cut**2), diameter / 6)
+    curve = jnp.minimum(_CURVE_SCALE / jnp.cbrt(cut**2), _MAX_CURVE_SCALE * diameter)
     points = jnp.where(
         squares > 0, points * jnp.maximum(radius / jnp.sqrt(squares / count), curve), 0
     )

@@ -7,11 +7,9 @@ from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.umap.coarsening import coarsen
 from jaxops._ops.umap.graph import FuzzyGraph
 from jaxops._ops.umap.layout import LayoutSettings, Tuning, optimize_layout, steps_in_epoch
-from jaxops._ops.umap.mds import mds
+from jaxops._ops.umap.mds import COARSEST_VERTICES, mds
 from jaxops._ops.umap.pca import product
 
-# Enough to trace the shape of the data, and few enough to handle all their pairs.
-_COARSEST_VERTICES = 128
 # The coarse layouts work in a unit in which a is 1, with the default b. Their steps are short, so
 # that they mend a level's detail and keep the arrangement that it was given.
 _SETTINGS = LayoutSettings(
@@ -20,10 +18,10 @@ _SETTINGS = LayoutSettings(
 # A coarse graph lacks the edges inside its aggregates, so it needs more repulsion. An aggregate
 # without edges is a whole component, and must make room like any other.
 _TUNING = Tuning(steps=7, tether=0.3, warmup=0.0, repulsion=2.0, moves_isolated=True)
+# An anchor stays within about a radius of its point, so an outlier is not dragged away, and within
+# this many radii of the centre. The end of a straight line is at 1.7.
 _REACH = 8.0
 _MAX_RADII = 2.2
-_MIN_RADIUS = 7.4
-_CURVE_SCALE = 0.3
 
 
 def multilevel_init(
@@ -35,14 +33,12 @@ def multilevel_init(
     dims: int,
     implementation: Implementation,
 ) -> tuple[Array, Array]:
-    """Float32 positions, in units of ``LayoutSettings.length``."""
-    levels, graph, features = coarsen(graph, features, count, _COARSEST_VERTICES, implementation)
+    """Float32 positions and their anchors, in units of ``LayoutSettings.length``."""
+    levels, graph, features = coarsen(graph, features, count, COARSEST_VERTICES, implementation)
     positions, radius, slopes, residuals = mds(
         *(*graph, features, count, seed),
         dims=dims,
         mean_degree=float(steps_in_epoch(n_neighbors)),
-        min_radius=_MIN_RADIUS,
-        curve_scale=_CURVE_SCALE,
         implementation=implementation,
     )
     anchors = positions

@@ -92,8 +92,9 @@ def test_the_hierarchy_matches_the_reference(device, width):
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def scale(graph, features, count, dims, implementation):
-    options = {"mean_degree": 2.0, "min_radius": 7.0, "curve_scale": 0.3}
-    return mds(*graph, features, count, SEED, dims=dims, implementation=implementation, **options)
+    return mds(
+        *graph, features, count, SEED, dims=dims, mean_degree=2.0, implementation=implementation
+    )
 
 
 def test_mds_recovers_a_plane(device, implementation):

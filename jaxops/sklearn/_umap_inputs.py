@@ -1,0 +1,62 @@
+"""Reads the UMAP estimator's ``precomputed_knn``, and finds the repeated rows for ``unique``."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxops._core.checks import Checks
+from jaxops._core.narrowing import HostArray
+from jaxops._ops.distances.points import float32_if_lossless
+from jaxops._ops.knn.neighbors import Neighbors
+from jaxops.sklearn._inputs import to_numpy
+
+_NEGATIVE_TOLERANCE = 1e-5  # Rounding takes other libraries' cosine distances this far below 0.
+
+
+def has_precomputed_knn(check: Checks, given: Any) -> bool:
+    if given is not None and (not isinstance(given, tuple | list) or len(given) not in (2, 3)):
+        raise check.type_error(
+            f"precomputed_knn must be (indices, distances), got {type(given).__name__}; "
+            "pass that, or the Neighbors that jaxops.knn returns"
+        )
+    return given is not None and (given[0] is not None or given[1] is not None)
+
+
+def read_precomputed_knn(check: Checks, given: Any, rows: int, others: int) -> Neighbors:
+    pair = given[::-1] if isinstance(given, Neighbors) else given[:2]
+    indices, distances = (to_numpy(check, "precomputed_knn", part) for part in pair)
+    if indices.dtype.kind not in "iu" or distances.dtype.kind not in "fiu":
+        raise check.type_error(
+            f"precomputed_knn holds {indices.dtype} and {distances.dtype}; "
+            "pass integer indices first, and then the distances"
+        )
+    if indices.shape != distances.shape or indices.shape[:-1] != (rows,):
+        raise check.value_error(
+            f"precomputed_knn has shapes {indices.shape} and {distances.shape}; "
+            f"give both the shape ({rows}, k)"
+        )
+    columns = indices.shape[1] - (indices == np.arange(rows)[:, None]).any()
+    if columns < others:
+        raise check.value_error(
+            f"n_neighbors={others + 1} needs {others} other neighbors for each row, and "
+            f"precomputed_knn has {columns}; search with a larger k, or lower n_neighbors"
+        )
+    if indices.min() < -1 or indices.max() >= rows:
+        raise check.value_error(
+            f"precomputed_knn has indices from {indices.min()} to {indices.max()}, and X has "
+            f"{rows} rows; pass the neighbors of X"
+        )
+    distances = np.where(indices < 0, np.inf, distances)
+    if not (smallest := distances.min()) >= -_NEGATIVE_TOLERANCE:
+        raise check.value_error(
+            f"precomputed_knn has a distance of {smallest}; mark an empty slot with the index -1"
+        )
+    return Neighbors(float32_if_lossless(distances), indices.astype(np.int32))  # type: ignore[arg-type]
+
+
+def first_copies(x: HostArray) -> HostArray:
+    """The index of the first row that equals each row."""
+    # Comparing rows as bytes is much faster than by axis. Adding 0 turns -0 into 0.
+    packed = np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
+    _, first, inverse = np.unique(packed, return_index=True, return_inverse=True)
+    return first[inverse]

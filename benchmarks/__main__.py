@@ -80,7 +80,10 @@ def gpu_workloads(fashion: str) -> Table:
         "knn 1 query in 1Mx128": lambda: search(normal(MILLION, 128), normal(1, 128)),
         "knn 8 queries in 1Mx128": lambda: search(normal(MILLION, 128), normal(8, 128)),
         "knn 100 queries in 1Mx128": lambda: search(normal(MILLION, 128), normal(100, 128)),
-        "umap Fashion-MNIST": lambda: embed_dataset(fashion, None, (0.975, 0.13, 0.78)),
+        "umap Fashion-MNIST": lambda: embed_dataset(fashion, None, (0.975, 0.13, 0.78, 0.58)),
+        "umap 1Mx50 warped": lambda: embedding.workload(
+            *data.warped_components(fashion, MILLION), None
+        ),
         "umap 1Mx50 clusters": lambda: embedding.workload(*data.clusters(MILLION, 50), None),
         "umap_transform Fashion-MNIST": lambda: transform_fashion(fashion),
     }
@@ -95,8 +98,10 @@ def cpu_workloads(fashion: str) -> Table:
         "knn Fashion-MNIST 10,000": lambda: neighbors.workload(pixels()),
         "knn 100,000x50 normal": lambda: neighbors.workload(normal(100_000, 50)),
         "knn 1Mx3 normal": lambda: neighbors.workload(normal(MILLION, 3)),
-        "umap digits": lambda: embed_dataset("digits", None, (0.987, 0.53, 0.988)),
-        "umap Fashion-MNIST 10,000": lambda: embed_dataset(fashion, 10_000, (0.977, 0.28, 0.75)),
+        "umap digits": lambda: embed_dataset("digits", None, (0.987, 0.53, 0.988, 0.36)),
+        "umap Fashion-MNIST 10,000": lambda: embed_dataset(
+            fashion, 10_000, (0.977, 0.28, 0.75, 0.6)
+        ),
         "umap_transform Fashion-MNIST": lambda: transform_fashion(fashion),
     }
 

@@ -16,7 +16,7 @@ from jaxops._core.checks import Checks
 from jaxops._core.integers import INT32_MAX
 from jaxops.sklearn._background import to_device
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the pickled state. See docs/sklearn.md. tests/data has a pickle of each."""
 
 _METRICS = {

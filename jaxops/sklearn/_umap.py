@@ -58,8 +58,12 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
 
     Attributes:
         embedding_: ``(n, n_components)`` float32, the positions of the training rows.
-        graph_: ``(n, n)`` CSR, the edge weights of the graph that was embedded.
+        graph_: ``(n, n)`` CSR, the edge weights of the graph that was embedded. With ``unique``,
+            the later copies of a row have no edges.
     """
+
+    _is_distinct: HostArray | None = None
+    """With ``unique``, whether each row is the first of its copies."""
 
     def fit(self, X: Any, y: Any = None, ensure_all_finite: bool | str = True) -> Self:
         """Embeds the rows of ``X``.
@@ -92,7 +96,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             new, settings = placeholder_rows(count), settings | {"metric": "euclidean"}
         with stages(1, self.verbose, self.tqdm_kwds) as stage:
             report = stage("placing", ["knn", "placement"])
-            operands = pad_rows(new), x, self.embedding_, found, seed
+            operands = pad_rows(new), x, self._embedding_without_repeats(), found, seed
             embedded = run(
                 embed_new_rows,
                 *operands,
@@ -143,7 +147,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         search = local.Search(n_neighbors - 1, Metric[metric.upper()], local.Self.LEFT_OUT, None)
         request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
         check_pca(check, init, search.metric, x.shape, request.shape[1])
-        layout = self._layout(np.float32)
+        layout = self._layout()
         given, weight = self._given_neighbors(x, n_neighbors - 1), float(self.target_weight)
         if scipy.sparse.issparse(x):
             x = placeholder_rows(rows)
@@ -154,14 +158,21 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             report = stage("graph", ["memberships"])
             options: Any = {"n_neighbors": n_neighbors, "target_weight": weight}
             graph = run(find_graph, prepared, labels, report=report, **options)
-            report = stage("layout", ["eigenvectors", "layout"])
+            report = stage("layout", ["eigenvectors"] * (init == "spectral") + ["layout"])
             options = {"request": request, "settings": layout, "target_weight": weight}
             embedding = to_host(run(compute_layout, prepared, labels, report=report, **options))
         self.embedding_ = embedding if originals is None else embedding[originals]
         self.__dict__.pop("graph_", None)
+        self._is_distinct = where
         self._graph, self._settings, self._has_rounded_rows = graph, settings, False
         self._rows = placeholder_rows(rows) if metric == "precomputed" else x
         return dtype
+
+    def _embedding_without_repeats(self) -> Any:
+        """``umap_transform`` ignores a row whose position is NaN."""
+        if self._is_distinct is None:
+            return self.embedding_
+        return np.where(self._is_distinct[:, None], self.embedding_, np.float32("nan"))
 
     def _checked_settings(self) -> dict[str, Any]:
         """Validates the parameters, and returns those that ``umap`` and ``umap_transform`` share.
@@ -175,7 +186,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             check.integer("verbose", self.verbose, 0)
         check_classes(check, None, self.target_weight, 0)
         check.flag("unique", self.unique)
-        self._layout(np.float64)
+        self._layout()
         for name in ("metric_kwds", "tqdm_kwds"):
             if not isinstance(given := getattr(self, name), dict | None):
                 raise check.type_error(f"{name} must be a dict or None, got {given!r}")
@@ -192,10 +203,10 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
         return layout | {"metric": metric, "n_neighbors": n_neighbors}
 
-    def _layout(self, dtype: Any) -> LayoutSettings:
+    def _layout(self) -> LayoutSettings:
         layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
         epochs = DEFAULT_EPOCHS if self.n_epochs is None else self.n_epochs
-        return check_layout(self._check, dtype, **layout | {"n_epochs": epochs})
+        return check_layout(self._check, np.float32, **layout | {"n_epochs": epochs})
 
     def _seed(self, name: str) -> np.uint32:
         source = getattr(self, name)

@@ -41,6 +41,7 @@ CASES = {
     "UMAP": (small_umap(metric="cosine", min_dist=0.3), (X, np.arange(40) % 3), NEW),
     "UMAP of distances": (small_umap(metric="precomputed"), (MATRIX,), TO_NEW),
     "UMAP given arrays": (small_umap(init=X[:, :2], precomputed_knn=NEIGHBORS), (X,), NEW),
+    "UMAP of repeats": (small_umap(unique=True), (X[np.arange(40) % 25],), NEW),
     "NearestNeighbors": (NearestNeighbors(n_neighbors=3, p=1), (X,), NEW),
     "NearestNeighbors of a graph": (NearestNeighbors(metric="precomputed"), (MATRIX,), TO_NEW),
     "KNeighborsTransformer": (KNeighborsTransformer(), (X.astype(np.float32),), NEW),

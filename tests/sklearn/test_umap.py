@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +143,8 @@ def test_unique_embeds_each_distinct_row_once(device):
     assert_close(fitted.graph_[:70, :70].toarray(), model().fit(x[:70]).graph_.toarray())
     assert fitted.graph_[70:].nnz == 0
     assert_same_bits(fitted.transform(x), fitted.embedding_)
+    alone = jo.umap_transform(NEW, x[:70], fitted.embedding_[:70], jax.random.key(42), n_epochs=12)
+    assert_same_bits(pickle.loads(pickle.dumps(fitted)).transform(NEW), alone)
 
 
 @pytest.mark.parametrize(

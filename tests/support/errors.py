@@ -101,6 +101,8 @@ ERRORS = [
     (lambda: jo.umap(X, KEY, spread=1e300), ValueError, r"umap: spread=1e\+300.*nearer to 1"),
     (lambda: jo.umap(X, KEY, a=1e39, b=1), ValueError, r"umap: a is 1e\+39, too large.*float32"),
     (lambda: jo.umap(X, KEY, learning_rate=1e39), ValueError, "umap: learning_rate.*for float32"),
+    (lambda: jo.umap(X, KEY, learning_rate=1e30), ValueError, "umap: learning_rate.*at most 9"),
+    (lambda: jo.umap(X, KEY, repulsion_strength=1e36), ValueError, "umap: repulsion_str.*at most"),
     (traced(jo.umap, x=X, key=KEY, min_dist=0.1), TypeError, "umap: min_dist.*static"),
     (lambda: jo.umap(X, KEY, init="tsne"), ValueError, "umap: init.*'spectral'.*got 'tsne'"),
     (lambda: jo.umap(X, KEY, init="pca", n_components=4), ValueError, "umap: init='pca'.*most 3"),

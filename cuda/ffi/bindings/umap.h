@@ -73,7 +73,8 @@ struct MdsBinding {
     return {.graph = LeadingGraph(call),
             .features = call.operand(3),
             .count = call.operand(4),
-            .seed = call.operand(5),
+            .repulsion = call.operand(5),
+            .seed = call.operand(6),
             .mean_degree = call.real("mean_degree"),
             .positions = call.result(0),
             .radius = call.result(1),
@@ -158,8 +159,18 @@ struct LayoutBinding {
             .momentum = call.real("momentum"),
             .min_gradient = call.real("min_gradient"),
             .warmup = call.real("warmup"),
-            .moves_isolated = call.integer("moves_isolated") != 0,
+            .moves_isolated = false,
             .embedding = call.result(0)};
+  }
+};
+
+// Its own name keeps it apart from the layout of the rows in traces and in progress reports.
+struct CoarseLayoutBinding {
+  static constexpr auto kName = "jaxops_coarse_layout";
+  static Layout Bind(const Call& call) {
+    Layout layout = LayoutBinding::Bind(call);
+    layout.moves_isolated = true;
+    return layout;
   }
 };
 
@@ -203,6 +214,7 @@ inline nanobind::dict Constants() {
   constants["max_mds_dims"] = kMaxMdsDims;
   constants["power_iterations"] = kPowerIterations;
   constants["stress_iterations"] = kStressIterations;
+  constants["origin_rows"] = kOriginRows;
   constants["min_residual"] = kMinResidual;
   constants["jitter"] = kJitter;
   constants["group_size"] = kGroupSize;
@@ -220,6 +232,6 @@ inline nanobind::dict Constants() {
 using Bindings =
     std::tuple<MembershipsBinding, PrincipalComponentsBinding, CoarseningBinding, MdsBinding,
                InterpolationBinding, AnchorsBinding, ComponentsBinding, EigenvectorsBinding,
-               EdgeSamplingBinding, LayoutBinding, PlacementBinding>;
+               EdgeSamplingBinding, LayoutBinding, CoarseLayoutBinding, PlacementBinding>;
 
 }  // namespace jaxops::umap

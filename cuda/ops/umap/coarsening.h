@@ -10,7 +10,8 @@
 //    nearest to its own, but adds nothing to that aggregate's features or mass.
 //
 // The weight between two aggregates is the sum of those between their vertices. Each aggregate
-// keeps a fixed number of its heaviest edges, so the coarse graph need not be symmetric.
+// keeps a fixed number of edges, the heaviest for the size of the other end. So the coarse graph
+// need not be symmetric.
 #pragma once
 
 #include "common/arena.h"

@@ -59,6 +59,8 @@ inline constexpr double kMinRadius = 7.4;
 // applies only to long shapes.
 inline constexpr double kCurveScale = 0.3, kMaxCurveScale = 1.0 / 6;
 
+// The origin of PCA is the median of this many sampled rows, so one outlier cannot spoil it.
+inline constexpr int kOriginRows = 7;
 // Gram-Schmidt takes a column for rounding noise if less than this part of its square remains.
 inline constexpr double kMinResidual = 1e-10;
 // The amplitude of the noise that separates coinciding points and gives them all dimensions.

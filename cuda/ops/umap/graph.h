@@ -1,5 +1,5 @@
-// A symmetric weighted graph in CSR format, as jaxops.FuzzyGraph holds it. `offsets` is its indptr
-// and `neighbors` its indices.
+// A weighted graph in CSR format, as jaxops.FuzzyGraph holds it. `offsets` is its indptr
+// and `neighbors` its indices. Only the coarse graphs of coarsening.h need not be symmetric.
 #pragma once
 
 #include "common/array.h"

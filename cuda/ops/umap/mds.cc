@@ -9,7 +9,7 @@ namespace {
 
 struct Problem {
   Graph<float> graph;
-  const float* features;
+  const float *features, *repulsion;
   const int32_t* rows;
   const uint32_t* seed;
   int width, dims;
@@ -232,10 +232,10 @@ class Solver : Problem, Mds::Scratch {
 
   // A curve in too little space buckles, and one in too much tears, so it gets about the length at
   // which its forces balance. Everything else gets a radius that grows with the number of
-  // components, and shrinks if there are only a few rows.
+  // components or with the repulsion, and shrinks if there are only a few rows.
   JAXOPS_TEAM float ChooseScale(float unscaled_radius) const {
-    const float wanted =
-        kMinRadius * std::sqrt(n_ / double{kCoarsestVertices}) * std::cbrt(components_);
+    const float wanted = kMinRadius * std::sqrt(n_ / double{kCoarsestVertices}) *
+                         std::cbrt(Max(components_, *repulsion));
     const float cut = total_weight_ / (*rows * mean_degree);
     const float curve = Min(kCurveScale / std::cbrt(cut * cut), kMaxCurveScale * diameter_);
     return Max(wanted / unscaled_radius, curve);
@@ -281,6 +281,7 @@ void Mds::Run(const Device& device, Arena arena) const {
   for (int64_t element = 0; element < positions.batch; ++element) {
     RunInTeam(device, Problem{.graph = graph.view<float>(element),
                               .features = features.batched<const float>()[element],
+                              .repulsion = repulsion.batched<const float>()[element],
                               .rows = count.batched<const int32_t>()[element],
                               .seed = seed.batched<const uint32_t>()[element],
                               .width = static_cast<int>(features.dim(1)),

@@ -128,8 +128,20 @@ template <class T>
 struct SetOrigin : Sample<T> {
   JAXOPS_TEAM void operator()(Team team) const {
     const Frame<T>& frame = this->frame;
-    const T factor = frame.FactorOf(frame.rows, Team::Group{});
-    team.ForEach(frame.width, [&](int64_t j) { frame.origin[j] = frame.rows[j] * factor; });
+    const int count = Clamp<int64_t>(this->count(), 1, kOriginRows);
+    T factors[kOriginRows];
+    for (int i = 0; i < count; ++i)
+      factors[i] = frame.FactorOf(frame.rows + i * frame.width, Team::Group{});
+    team.ForEach(frame.width, [&](int64_t j) {
+      T sorted[kOriginRows];
+      for (int i = 0; i < count; ++i) {
+        const T value = frame.rows[i * frame.width + j] * factors[i];
+        int slot = i;
+        for (; slot > 0 && value < sorted[slot - 1]; --slot) sorted[slot] = sorted[slot - 1];
+        sorted[slot] = value;
+      }
+      frame.origin[j] = sorted[(count - 1) / 2];
+    });
     team.ForEach(1, [&](int) { *frame.inverse_unit = 1; });
   }
 };

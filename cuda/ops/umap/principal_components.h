@@ -1,9 +1,8 @@
 // PCA: projects rows onto the leading principal axes of a sample of them. Subspace iteration finds
 // the axes.
 //
-// The first sampled row is the origin, and the unit is a power of two near the typical difference
-// from it. So the result is float32 whatever the rows' offset and scale. A row that is not finite
-// gives zeros.
+// The origin is the median of a few sampled rows, and the unit is a power of two near the typical
+// difference from it. So the result is finite float32, whatever the rows' offset and scale.
 #pragma once
 
 #include "common/arena.h"

@@ -15,7 +15,7 @@ from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.row_sharding import RowSharding, find_row_sharding
 from jaxops._ops.knn.neighbors import Neighbors
-from jaxops._ops.umap.layout import LayoutSettings
+from jaxops._ops.umap.layout import REPULSION_EPSILON, LayoutSettings
 
 METRICS = tuple(x for x in Metric if x.traits.sums_differences or x == Metric.PRECOMPUTED)
 """The metrics that UMAP accepts. Its edge weights need distances that are not negative."""
@@ -106,7 +106,7 @@ def check_layout(
                 "choose a spread nearer to 1"
             )
     learning_rate = check.real("learning_rate", learning_rate, positive=True)
-    return LayoutSettings(
+    settings = LayoutSettings(
         check.integer("n_epochs", n_epochs, 0),
         check.integer("negative_sample_rate", negative_sample_rate, 0),
         check.fits("a", check.real("a", a, positive=True), dtype),
@@ -114,6 +114,15 @@ def check_layout(
         check.fits("learning_rate", learning_rate, dtype),
         check.real("repulsion_strength", repulsion_strength),
     )
+    # Beyond these limits, distances or forces could overflow.
+    limit = float(jnp.finfo(dtype).max)
+    for name, value, largest in (
+        ("learning_rate", learning_rate, limit ** (1 / 3) / settings.length),
+        ("repulsion_strength", settings.repulsion, limit * REPULSION_EPSILON / (2 * settings.b)),
+    ):
+        if value > largest:
+            raise check.value_error(f"{name} must be at most {largest:.3g}, got {value}")
+    return settings
 
 
 @functools.cache

@@ -41,6 +41,7 @@ from jaxops._ops.umap.weights import Classes, check_classes
 _TETHER = 0.015
 _WARMUP = 0.3
 _ENOUGH_EPOCHS = 100
+_LINE_RATE = 5.0
 
 
 def umap(
@@ -91,8 +92,7 @@ def umap(
         labels: ``(n,)`` integer classes for supervised UMAP, with -1 for an unknown class.
         target_weight: from 0 to 1, the weight of the labels relative to the data.
         mesh: with ``axis_name``, shards the search as in ``knn``. So does an ``Explicit`` sharding
-            of the rows. Only the neighbours are gathered, and every device computes the whole
-            layout.
+            of the rows. Every device then computes the whole layout.
 
     Returns:
         Shape ``(n, n_components)``: float64 if ``x`` is float64, and otherwise float32.
@@ -194,6 +194,9 @@ def _embed(
     if anchors is not None:
         settings = settings._replace(learning_rate=settings.learning_rate * math.sqrt(patience))
     tuning = Tuning(steps_in_epoch(n_neighbors), _TETHER, _WARMUP * patience**2)
+    if dims == 1:
+        # On a line, parts that overlap cannot move around each other, and have to jump apart.
+        tuning = tuning._replace(tether=0.0, warmup=0.0, min_rate_scale=_LINE_RATE * patience)
     embedding = optimize_layout(
         graph, initial, anchors, count, seed, settings, tuning, implementation
     )

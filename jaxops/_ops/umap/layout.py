@@ -1,5 +1,6 @@
 """UMAP's layout. The reference takes the same steps as cuda/ops/umap/epoch.h."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ _PHASE_STRIDE: int = CONSTANTS["umap"]["phase_stride"]
 DRAW_STRIDE = np.uint32(CONSTANTS["umap"]["draw_stride"])
 _ATTRACTION_SCALE: float = CONSTANTS["umap"]["attraction_scale"]
 _MIN_SQUARED_DISTANCE: float = CONSTANTS["umap"]["min_squared_distance"]
-_REPULSION_EPSILON: float = CONSTANTS["umap"]["repulsion_epsilon"]
+REPULSION_EPSILON: float = CONSTANTS["umap"]["repulsion_epsilon"]
 _MAX_GRADIENT: int = CONSTANTS["umap"]["max_gradient"]
 _MEAN_SQUARE_DECAY: float = CONSTANTS["umap"]["mean_square_decay"]
 _WINDOW: int = CONSTANTS["umap"]["window"]
@@ -38,7 +39,7 @@ _SMALL_DATA = 1800
 _MAX_REPULSION_SCALE = 3.5
 # With this, a first step is about as long as the picture's radius. A longer one gains nothing.
 _MAX_RATE_SCALE = 6.0
-# A curve that is almost flat has no meaningful length.
+# Keeps the start and the steps far from overflow and underflow.
 _MAX_LOG_LENGTH = 20
 
 
@@ -56,7 +57,7 @@ class LayoutSettings(NamedTuple):
     def length(self) -> float:
         """The distance at which the similarity is a half, within reason. It sets the step size."""
         return math.exp(
-            min(max(-math.log(self.a) / (2 * self.b), -_MAX_LOG_LENGTH), _MAX_LOG_LENGTH)
+            min(max(-math.log(self.a) / max(2 * self.b, 1), -_MAX_LOG_LENGTH), _MAX_LOG_LENGTH)
         )
 
     def attraction_gradient(self, difference: Array) -> Array:
@@ -68,7 +69,7 @@ class LayoutSettings(NamedTuple):
 
     def repulsion_gradient(self, difference: Array) -> Array:
         squared = jnp.sum(difference**2, axis=-1, keepdims=True)
-        denominator = (_REPULSION_EPSILON + squared) * (1 + self.a * squared**self.b)
+        denominator = (REPULSION_EPSILON + squared) * (1 + self.a * squared**self.b)
         factor = 2 * self.repulsion * self.b / denominator
         return jnp.clip(factor * difference, -_MAX_GRADIENT, _MAX_GRADIENT)
 
@@ -79,6 +80,11 @@ def steps_in_epoch(n_neighbors: int) -> int:
     A row's outgoing weights add up to log2(n_neighbors), and its incoming edges add the rest.
     """
     return round(1.75 * math.log2(n_neighbors))
+
+
+def repulsion_scale(count: Array) -> Array:
+    """With more rows, a negative sample is less often a close point, so detail needs more force."""
+    return jnp.clip(jnp.sqrt(count.astype(jnp.float32) / _SMALL_DATA), 1, _MAX_REPULSION_SCALE)
 
 
 class Tuning(NamedTuple):
@@ -92,8 +98,10 @@ class Tuning(NamedTuple):
     """The share of the epochs in which repulsion rises from nothing to its full strength."""
     repulsion: float = 1.0
     """A factor on each repulsion. Unlike ``LayoutSettings.repulsion``, it comes after clipping."""
-    moves_isolated: bool = False
-    """Whether repulsion moves a vertex that has no edges."""
+    min_rate_scale: float = 1.0
+    """The least factor on the steps of data that is not tiny. More rows may raise it."""
+    is_coarse: bool = False
+    """A row without edges stays where it is. Such an aggregate is a whole component, and moves."""
 
 
 def optimize_layout(
@@ -110,21 +118,20 @@ def optimize_layout(
     if settings.epochs == 0:
         return initial
     positives = sample_edges(graph, seed, tuning.steps, implementation)
-    # With more rows, a negative sample is less often a close point, so detail needs more repulsion.
-    # Regions also take longer to shift, since they have more points, so steps must be longer.
-    size = jnp.sqrt(jnp.maximum(count.astype(initial.dtype) / _SMALL_DATA, 1))
-    repulsion_scale = tuning.repulsion * jnp.minimum(size, _MAX_REPULSION_SCALE)
-    rate_scale = jnp.minimum(jnp.sqrt(size), _MAX_RATE_SCALE)
+    repulsion = tuning.repulsion * repulsion_scale(count).astype(initial.dtype)
+    # With more rows, a region takes longer to shift, so steps must be longer.
+    size = count.astype(initial.dtype) / _SMALL_DATA
+    min_rate_scale = jnp.maximum(tuning.min_rate_scale * jnp.minimum(size, 1), 1)
+    rate_scale = jnp.clip(jnp.sqrt(jnp.sqrt(size)), min_rate_scale, _MAX_RATE_SCALE)
     step_size = _STEP_SIZE * settings.learning_rate * settings.length
-    return _layout(
-        *(positives, initial, count, repulsion_scale, rate_scale, seed, anchors),
+    return (_coarse_layout if tuning.is_coarse else _layout)(
+        *(positives, initial, count, repulsion, rate_scale, seed, anchors),
         **settings._replace(learning_rate=step_size)._asdict(),
         # Momentum must die down well within the epochs that there are.
         momentum=min(_MOMENTUM, max(1 - 5 / settings.epochs, 0.0)),
         min_gradient=_MIN_GRADIENT / settings.length,
         tether=tuning.tether / settings.length**2,
         warmup=tuning.warmup,
-        moves_isolated=tuning.moves_isolated,
         implementation=implementation,
     )[0]
 
@@ -171,7 +178,7 @@ def _layout_reference(
     positives: Array,
     initial: Array,
     count: Array,
-    repulsion_scale: Array,
+    full_strength: Array,
     rate_scale: Array,
     seed: Array,
     anchors: Array | None,
@@ -195,7 +202,7 @@ def _layout_reference(
         earlier, points, mean_square = state
         done = number.astype(initial.dtype)
         time = done / settings.epochs
-        strength = repulsion_scale * (jnp.minimum(time / warmup, 1) if warmup else 1)
+        strength = full_strength * (jnp.minimum(time / warmup, 1) if warmup else 1)
         bits = scramble(seed + number.astype(jnp.uint32))
         start, streams = below(population - window + 1, bits), scramble(group_hashes + bits)
 
@@ -227,9 +234,12 @@ _sample_edges = Op(
     results=_sample_edges_results,
     reference=_sample_edges_reference,
 )
-_layout = Op(
-    "layout",
-    trace_name="umap_layout",
-    results=lambda *operands, **_: operands[1:2],
-    reference=_layout_reference,
+_layout, _coarse_layout = (
+    Op(
+        name,
+        trace_name=f"umap_{name}",
+        results=lambda *operands, **_: operands[1:2],
+        reference=functools.partial(_layout_reference, moves_isolated=name == "coarse_layout"),
+    )
+    for name in ("layout", "coarse_layout")
 )

@@ -98,6 +98,7 @@ def _reference(
     weights: Array,
     features: Array,
     rows: Array,
+    repulsion: Array,
     seed: Array,
     *,
     dims: int,
@@ -119,7 +120,11 @@ def _reference(
     points = _scale_classically(distances, used, seed, min(dims, _MAX_DIMS))
     points = lax.fori_loop(0, _STRESS_ITERATIONS, majorize_stress, points)
     squares = jnp.sum(points**2)
-    radius = _MIN_RADIUS * jnp.sqrt(count / COARSEST_VERTICES) * jnp.cbrt(components)
+    radius = (
+        _MIN_RADIUS
+        * jnp.sqrt(count / COARSEST_VERTICES)
+        * jnp.cbrt(jnp.maximum(components, repulsion))
+    )
     cut = dense.sum() / (rows.astype(jnp.float32) * mean_degree)
     curve = jnp.minimum(_CURVE_SCALE / jnp.cbrt(cut**2), _MAX_CURVE_SCALE * diameter)
     points = jnp.where(

@@ -16,6 +16,7 @@ from jaxops._ops.distances.row_sharding import RowSharding
 from jaxops._ops.umap.noise import noise
 from jaxops._ops.umap.shuffle import Shuffle
 
+_ORIGIN_ROWS: int = CONSTANTS["umap"]["origin_rows"]
 _MIN_RESIDUAL: float = CONSTANTS["umap"]["min_residual"]
 
 _FEATURES = 16
@@ -52,8 +53,7 @@ class Pca(NamedTuple):
 
     def features(self, x: Array) -> Array:
         """A few float32 columns in which rows are about as far apart as in ``x``."""
-        width = min(x.shape[1], _PIVOTS) if self.metric == Metric.PRECOMPUTED else x.shape[1]
-        if width == 0:
+        if (width := self._width(x)) == 0:
             return jnp.zeros((len(self.shuffle.rows), 0), jnp.float32)
         return self._project(x, min(width, _FEATURES), _ROUGH)
 
@@ -63,9 +63,12 @@ class Pca(NamedTuple):
         plain = self._replace(metric=Metric.EUCLIDEAN, sharding=None)
         return plain._project(subspace, count, _AXES)
 
+    def _width(self, x: Array) -> int:
+        return min(x.shape[1], _PIVOTS) if self.metric == Metric.PRECOMPUTED else x.shape[1]
+
     def _project(self, x: Array, columns: int, effort: _Effort) -> Array:
         sharding, rows = self.sharding, len(self.shuffle.rows)
-        sampled = self.shuffle.rows[: effort.samples_of(rows, x.shape[1])]
+        sampled = self.shuffle.rows[: effort.samples_of(rows, self._width(x))]
 
         def project(x: Array, sampled: Array, count: Array, seed: Array) -> Array:
             if self.metric == Metric.PRECOMPUTED:
@@ -129,8 +132,10 @@ def _reference(
 ) -> list[Array]:
     if normalizes:
         x, sample = unit_vectors(x), unit_vectors(sample)
-    origin, count = sample[:1], jnp.minimum(count, len(sample))
+    count = jnp.minimum(count, len(sample))
     is_used = jnp.arange(len(sample))[:, None] < count
+    leading = jnp.sort(jnp.where(is_used, sample, jnp.inf)[:_ORIGIN_ROWS], axis=0)
+    origin = leading[(jnp.clip(count, 1, _ORIGIN_ROWS) - 1) // 2][None]
     means = jnp.sum(jnp.abs(sample - origin) / sample.shape[1], axis=1, keepdims=True)
     counts = is_used & (means > 0) & jnp.isfinite(means)
     info = jnp.finfo(x.dtype)

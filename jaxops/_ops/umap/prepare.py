@@ -18,6 +18,7 @@ from jaxops._ops.knn.local import Search
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.ring import search_padded
 from jaxops._ops.umap.graph import in_proportion
+from jaxops._ops.umap.noise import noise
 from jaxops._ops.umap.pca import Pca
 from jaxops._ops.umap.shuffle import Shuffle
 
@@ -107,6 +108,9 @@ def _prepare(
     if initial is not None:
         initial = rescale(initial.astype(compute_dtype(initial.dtype, dtype)), included)
         initial = initial.astype(dtype)
+        if init == "pca":
+            # No force ever moves a coordinate in which all points agree, as those of flat data do.
+            initial += noise(seed, (rows, dims)).astype(dtype) / 2**13
     return Prepared(neighbors, shuffle, seed, pca.features(x) if init == "auto" else None, initial)
 
 

@@ -73,6 +73,11 @@ def test_other_settings_keep_the_shape(device, options):
     assert torn(x, embedding) == 0
 
 
+def test_branches_do_not_mix_on_a_line(device):
+    x, paths = sample("tree")
+    assert np.mean(paths[nearest(embed(x, n_components=1), 10)] == paths[:, None]) > 0.85
+
+
 def test_the_graph_alone_gives_the_shape(device):
     for name, order in [("spring", 0.95), ("cycle", 0.9)]:
         x, _ = sample(name)

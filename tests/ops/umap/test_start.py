@@ -93,7 +93,14 @@ def test_the_hierarchy_matches_the_reference(device, width):
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def scale(graph, features, count, dims, implementation):
     return mds(
-        *graph, features, count, SEED, dims=dims, mean_degree=2.0, implementation=implementation
+        *graph,
+        features,
+        count,
+        np.float32(2),
+        SEED,
+        dims=dims,
+        mean_degree=2.0,
+        implementation=implementation,
     )
 
 
@@ -144,6 +151,18 @@ def test_pca_matches_scikit_learn(device, rows, components, tolerance):
     x = np.float32(rng.normal(size=(rows, 50)) * 0.85 ** np.arange(50) @ rotation + 100)
     initial = jo.umap(x, KEY, init="pca", n_components=components, n_epochs=0)
     assert_parallel(initial, PCA(components).fit_transform(np.float64(x)), tolerance)
+
+
+def test_a_far_row_in_the_sample_does_not_erase_the_features(device, implementation):
+    x, included = np.random.default_rng(0).normal(size=(90, 41)).astype("f"), np.ones(90, bool)
+    x[Shuffle.of(included, SEED).rows[0]] += 1e10
+    features = find_features(x, included, Metric.EUCLIDEAN, implementation)
+    assert len(np.unique(features, axis=0)) == 90
+
+
+def test_pca_of_data_with_one_huge_column_is_not_flat(device):
+    x = np.random.default_rng(0).normal(size=(300, 5)).astype("f") * np.float32([1e7, 1, 1, 1, 1])
+    assert np.std(jo.umap(x, KEY, init="pca"), axis=0).min() > 0.5
 
 
 def test_the_eigenvectors_of_long_chains_converge(device):

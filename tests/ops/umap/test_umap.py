@@ -69,7 +69,7 @@ def test_float32_points_move_as_in_the_reference(device, dims, negatives, count)
     # A small learning rate, because the layout is chaotic, and more epochs than one sampling cycle.
     settings = LayoutSettings(18, negatives, *fit_curve(0.1, 1), learning_rate=1e-3, repulsion=1.0)
     initial = np.random.default_rng(0).uniform(-3, 3, (300, dims)).astype(np.float32)
-    graph, tuning = jo.fuzzy_graph(jo.knn(FEW, 14)), Tuning(9, 0.5, 0.3, repulsion=2.0)
+    graph, tuning = jo.fuzzy_graph(jo.knn(FEW, 14)), Tuning(9, 0.5, 0.3, 2.0, is_coarse=dims == 3)
     operands = graph, initial, initial[::-1], np.int32(count), np.uint32(0), settings, tuning
     run = jax.jit(optimize_layout, static_argnums=(5, 6, 7))
     native, xla = (np.asarray(run(*operands, name)) - initial for name in ("native", "xla"))

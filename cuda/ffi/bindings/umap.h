@@ -205,7 +205,8 @@ inline nanobind::dict Constants() {
   constants["weight_unit"] = kWeightUnit;
   constants["coarsest_vertices"] = kCoarsestVertices;
   constants["min_radius"] = kMinRadius;
-  constants["curve_scale"] = kCurveScale;
+  constants["thick_curve_scale"] = kThickCurveScale;
+  constants["thin_curve_scale"] = kThinCurveScale;
   constants["max_curve_scale"] = kMaxCurveScale;
   constants["max_edge_length"] = kMaxEdgeLength;
   constants["path_slack"] = kPathSlack;

@@ -54,10 +54,10 @@ inline constexpr int kMaxMdsDims = 16;
 inline constexpr int kPowerIterations = 16, kStressIterations = 32;
 // The radius at which the layout's forces hold a typical connected data set, in the layout's unit.
 inline constexpr double kMinRadius = 7.4;
-// The length of an edge along a curve is this, over the 2/3 power of the share of the data's edges
-// that join two aggregates. It is at most kMaxCurveScale times the graph's diameter, so that it
-// applies only to long shapes.
-inline constexpr double kCurveScale = 0.3, kMaxCurveScale = 1.0 / 6;
+// The length of an edge along a curve is kThickCurveScale plus kThinCurveScale over the 2/3 power
+// of the share of the data's edges that join two aggregates. It is at most kMaxCurveScale times the
+// graph's diameter, so that it applies only to long shapes.
+inline constexpr double kThickCurveScale = 0.55, kThinCurveScale = 0.17, kMaxCurveScale = 1.0 / 6;
 
 // The origin of PCA is the median of this many sampled rows, so one outlier cannot spoil it.
 inline constexpr int kOriginRows = 7;

@@ -237,7 +237,9 @@ class Solver : Problem, Mds::Scratch {
     const float wanted = kMinRadius * std::sqrt(n_ / double{kCoarsestVertices}) *
                          std::cbrt(Max(components_, *repulsion));
     const float cut = total_weight_ / (*rows * mean_degree);
-    const float curve = Min(kCurveScale / std::cbrt(cut * cut), kMaxCurveScale * diameter_);
+    const float balanced =
+        (kThickCurveScale + kThinCurveScale / std::cbrt(cut * cut)) * std::cbrt(*repulsion);
+    const float curve = Min<float>(balanced, kMaxCurveScale * diameter_);
     return Max(wanted / unscaled_radius, curve);
   }
 

@@ -30,17 +30,24 @@ from jaxops._ops.umap.arguments import (
     fitting_neighbors,
 )
 from jaxops._ops.umap.graph import build_graph, check_edges, check_neighbors
-from jaxops._ops.umap.layout import LayoutSettings, Tuning, optimize_layout, steps_in_epoch
+from jaxops._ops.umap.layout import (
+    SMALL_DATA,
+    LayoutSettings,
+    Tuning,
+    optimize_layout,
+    steps_in_epoch,
+)
 from jaxops._ops.umap.multilevel import multilevel_init
 from jaxops._ops.umap.noise import noise
 from jaxops._ops.umap.prepare import Prepared, Request, prepare, rescale
 from jaxops._ops.umap.spectral import spectral_init
 from jaxops._ops.umap.weights import Classes, check_classes
 
-# A thousandth of the stiffness with which its neighbours hold a point.
-_TETHER = 0.015
+# About a thousandth of the stiffness with which its neighbours hold a point.
+_TETHER = 0.03
 _WARMUP = 0.3
 _ENOUGH_EPOCHS = 100
+# The factor on the steps of an embedding with one dimension.
 _LINE_RATE = 5.0
 
 
@@ -193,7 +200,9 @@ def _embed(
     patience = min(settings.epochs / _ENOUGH_EPOCHS, 1)
     if anchors is not None:
         settings = settings._replace(learning_rate=settings.learning_rate * math.sqrt(patience))
-    tuning = Tuning(steps_in_epoch(n_neighbors), _TETHER, _WARMUP * patience**2)
+    # A region with more points bends more easily, so a weaker tether holds it as well.
+    tether = _TETHER * min(SMALL_DATA / rows, 1) ** (1 / 8)
+    tuning = Tuning(steps_in_epoch(n_neighbors), tether, _WARMUP * patience**2)
     if dims == 1:
         # On a line, parts that overlap cannot move around each other, and have to jump apart.
         tuning = tuning._replace(tether=0.0, warmup=0.0, min_rate_scale=_LINE_RATE * patience)

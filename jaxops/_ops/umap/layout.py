@@ -35,7 +35,7 @@ _MOMENTUM = 0.8
 _MIN_GRADIENT = 0.1
 # Up to this many rows, the repulsion is umap-learn's. Beyond the limit on its growth, it would
 # scatter data that has little structure.
-_SMALL_DATA = 1800
+SMALL_DATA = 1800
 _MAX_REPULSION_SCALE = 3.5
 # With this, a first step is about as long as the picture's radius. A longer one gains nothing.
 _MAX_RATE_SCALE = 6.0
@@ -84,7 +84,7 @@ def steps_in_epoch(n_neighbors: int) -> int:
 
 def repulsion_scale(count: Array) -> Array:
     """With more rows, a negative sample is less often a close point, so detail needs more force."""
-    return jnp.clip(jnp.sqrt(count.astype(jnp.float32) / _SMALL_DATA), 1, _MAX_REPULSION_SCALE)
+    return jnp.clip(jnp.sqrt(count.astype(jnp.float32) / SMALL_DATA), 1, _MAX_REPULSION_SCALE)
 
 
 class Tuning(NamedTuple):
@@ -120,7 +120,7 @@ def optimize_layout(
     positives = sample_edges(graph, seed, tuning.steps, implementation)
     repulsion = tuning.repulsion * repulsion_scale(count).astype(initial.dtype)
     # With more rows, a region takes longer to shift, so steps must be longer.
-    size = count.astype(initial.dtype) / _SMALL_DATA
+    size = count.astype(initial.dtype) / SMALL_DATA
     min_rate_scale = jnp.maximum(tuning.min_rate_scale * jnp.minimum(size, 1), 1)
     rate_scale = jnp.clip(jnp.sqrt(jnp.sqrt(size)), min_rate_scale, _MAX_RATE_SCALE)
     step_size = _STEP_SIZE * settings.learning_rate * settings.length

@@ -21,7 +21,8 @@ _MAX_DIMS: int = CONSTANTS["umap"]["max_mds_dims"]
 _POWER_ITERATIONS: int = CONSTANTS["umap"]["power_iterations"]
 _STRESS_ITERATIONS: int = CONSTANTS["umap"]["stress_iterations"]
 _MIN_RADIUS: float = CONSTANTS["umap"]["min_radius"]
-_CURVE_SCALE: float = CONSTANTS["umap"]["curve_scale"]
+_THICK_CURVE_SCALE: float = CONSTANTS["umap"]["thick_curve_scale"]
+_THIN_CURVE_SCALE: float = CONSTANTS["umap"]["thin_curve_scale"]
 _MAX_CURVE_SCALE: float = CONSTANTS["umap"]["max_curve_scale"]
 _JITTER: float = CONSTANTS["umap"]["jitter"]
 _UNKNOWN_GAP: float = CONSTANTS["umap"]["unknown_gap"]
@@ -126,7 +127,8 @@ def _reference(
         * jnp.cbrt(jnp.maximum(components, repulsion))
     )
     cut = dense.sum() / (rows.astype(jnp.float32) * mean_degree)
-    curve = jnp.minimum(_CURVE_SCALE / jnp.cbrt(cut**2), _MAX_CURVE_SCALE * diameter)
+    balanced = (_THICK_CURVE_SCALE + _THIN_CURVE_SCALE / jnp.cbrt(cut**2)) * jnp.cbrt(repulsion)
+    curve = jnp.minimum(balanced, _MAX_CURVE_SCALE * diameter)
     points = jnp.where(
         squares > 0, points * jnp.maximum(radius / jnp.sqrt(squares / count), curve), 0
     )

@@ -108,9 +108,10 @@ struct Epoch {
     phase = (phase + kPhaseStride) % phases;
     const T time = T(++number) / epochs;
     rate = learning_rate * (1 - time) * (1 - time);
-    momentum = first_momentum * (1 - time * time);
+    // Explicit FMAs give the host, which advances between time slices, the same bits as the GPU.
+    momentum = first_momentum * std::fma(-time, time, T(1));
     warmth = WarmthAt(time);
-    weight = 1 + T(kMeanSquareDecay) * weight;
+    weight = std::fma(T(kMeanSquareDecay), weight, T(1));
     share = 1 / weight;
   }
 };

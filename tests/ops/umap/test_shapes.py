@@ -102,6 +102,7 @@ def test_hundreds_of_components_are_placed_by_their_rows(device):
     assert quality.order(x, embed(x, n_neighbors=3)) > 0.9
 
 
+@pytest.mark.each_instruction_set
 def test_far_outliers_do_not_squeeze_the_rest(device):
     x, _ = sample("cycle")
     spoiled = x.copy()

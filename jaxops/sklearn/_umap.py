@@ -200,13 +200,15 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 "leave it out"
             )
         n_neighbors = check.integer("n_neighbors", self.n_neighbors, 2)
-        layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
-        return layout | {"metric": metric, "n_neighbors": n_neighbors}
+        return self._layout_parameters() | {"metric": metric, "n_neighbors": n_neighbors}
+
+    def _layout_parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
 
     def _layout(self) -> LayoutSettings:
-        layout = {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}
         epochs = DEFAULT_EPOCHS if self.n_epochs is None else self.n_epochs
-        return check_layout(self._check, np.float32, **layout | {"n_epochs": epochs})
+        parameters = self._layout_parameters() | {"n_epochs": epochs}
+        return check_layout(self._check, np.float32, **parameters)
 
     def _seed(self, name: str) -> np.uint32:
         source = getattr(self, name)

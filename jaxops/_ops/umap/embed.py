@@ -196,9 +196,22 @@ def _embed(
             else noise(seed, (rows, dims))
         )
         initial = rescale(initial.astype(dtype), jnp.arange(rows) < count)
+    settings, tuning = _tune(settings, n_neighbors, request.shape, anchors is not None)
+    embedding = optimize_layout(
+        graph, initial, anchors, count, seed, settings, tuning, implementation
+    )
+    is_included = (shuffle.vertices < count)[:, None]
+    return jnp.where(is_included, look_up(embedding, shuffle.vertices), jnp.nan)
+
+
+def _tune(
+    settings: LayoutSettings, n_neighbors: int, shape: tuple[int, int], is_anchored: bool
+) -> tuple[LayoutSettings, Tuning]:
+    """Adapts the layout of the rows to the number of epochs and to the embedding's shape."""
+    rows, dims = shape
     # A short run has no time to recover from a warmup, or from long steps away from a good start.
     patience = min(settings.epochs / _ENOUGH_EPOCHS, 1)
-    if anchors is not None:
+    if is_anchored:
         settings = settings._replace(learning_rate=settings.learning_rate * math.sqrt(patience))
     # A region with more points bends more easily, so a weaker tether holds it as well.
     tether = _TETHER * min(SMALL_DATA / rows, 1) ** (1 / 8)
@@ -206,8 +219,4 @@ def _embed(
     if dims == 1:
         # On a line, parts that overlap cannot move around each other, and have to jump apart.
         tuning = tuning._replace(tether=0.0, warmup=0.0, min_rate_scale=_LINE_RATE * patience)
-    embedding = optimize_layout(
-        graph, initial, anchors, count, seed, settings, tuning, implementation
-    )
-    is_included = (shuffle.vertices < count)[:, None]
-    return jnp.where(is_included, look_up(embedding, shuffle.vertices), jnp.nan)
+    return settings, tuning

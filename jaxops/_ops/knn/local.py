@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops._core import native
 from jaxops._core.batches import map_rows
+from jaxops._core.checks import Checks
 from jaxops._core.integers import index_dtype
 from jaxops._core.primitive import Implementation, Op
 from jaxops._core.sharding_barrier import sharding_barrier
@@ -41,9 +42,22 @@ class Search(NamedTuple):
     metric: Metric
     self_rule: Self
     implementation: Implementation
+    recall_target: float = 1.0
 
     def locally(self, data: Array, queries: Array | None, where: Array | None) -> Neighbors:
-        return Neighbors(*search_locally(data, queries, where, **self._asdict())[:2])
+        options = self._asdict()
+        if self.recall_target == 1:
+            del options["recall_target"]
+        return Neighbors(*search_locally(data, queries, where, **options)[:2])
+
+
+def check_recall_target(check: Checks, value: Any) -> float:
+    target = check.real("recall_target", value, positive=True)
+    if target > 1:
+        raise check.value_error(
+            f"recall_target must be at most 1, got {value}; pass a share, such as 0.99"
+        )
+    return target
 
 
 def row_count(data: Any, metric: Metric) -> int:

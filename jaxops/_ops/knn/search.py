@@ -19,7 +19,7 @@ from jaxops._ops.distances.points import (
     x64_for_points,
 )
 from jaxops._ops.distances.row_sharding import AxisName, find_row_sharding
-from jaxops._ops.knn.local import Search, Self, row_count
+from jaxops._ops.knn.local import Search, Self, check_recall_target, row_count
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.ring import search_blocks, search_global
 
@@ -32,17 +32,19 @@ def knn(
     metric: str = "euclidean",
     include_self: bool = False,
     where: ArrayLike | None = None,
+    recall_target: float = 1.0,
     mesh: Mesh | AbstractMesh | None = None,
     axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> Neighbors:
-    """Finds the ``k`` rows of ``data`` nearest to each query, exactly.
+    """Finds the ``k`` rows of ``data`` nearest to each query.
 
-    The result equals that of a brute-force search which computes each distance in float64, rounds
-    it to the precision of the rows, and sorts by distance and then by index. Rows that hold NaN or
-    inf are excluded, and a distance of NaN or +inf is never returned. Distances are differentiable,
-    with the indices held fixed. The ``"xla"`` implementation sums in the precision of the rows, so
-    it may order near ties differently.
+    By default the search is exact. The result equals that of a brute-force search which computes
+    each distance in float64, rounds it to the precision of the rows, and sorts by distance and then
+    by index. Rows that hold NaN or inf are excluded, and a distance of NaN or +inf is never
+    returned. Distances are differentiable, with the indices held fixed. The ``"xla"``
+    implementation is never approximate, but it sums in the precision of the rows, so it may order
+    near ties differently.
 
     Args:
         data: shape ``(n, d)``, floats or integers. No value is rounded before the search.
@@ -55,6 +57,10 @@ def knn(
             out. Under ``"precomputed"``, an included diagonal is ranked like any other distance.
         where: ``(n,)`` bool. Only these rows can be returned. Without ``queries``, the other rows
             also get no neighbours.
+        recall_target: below 1, the search may be approximate, which is much faster on large data.
+            It measures its recall on a sample of the queries, and works on until it finds at least
+            this share of the true neighbours. The distances are still the true ones, and the lists
+            are still sorted and free of repeats.
         mesh: the rows are sharded across its devices, and passed around them in a ring. The result
             is sharded in the same way. Rows with an ``Explicit`` sharding use the ring without
             ``mesh`` or ``axis_name``, and the result is then replicated.
@@ -87,7 +93,7 @@ def knn(
         self_rule = Self.COMPETES
     rows = row_count(points, parsed)
     check.indexable("data", rows if sharding is None else sharding.global_rows(rows))
-    search = Search(k, parsed, self_rule, implementation)
+    search = Search(k, parsed, self_rule, implementation, check_recall_target(check, recall_target))
     mask = check.where(where, rows, gather=sharding is None)
     check_range(check, parsed, data=points, queries=query_rows)
     dtype = result_dtype(points, query_rows)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.row_sharding import RowSharding, find_row_sharding
+from jaxops._ops.knn.local import check_recall_target
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.umap.layout import REPULSION_EPSILON, LayoutSettings
 
@@ -22,6 +23,12 @@ METRICS = tuple(x for x in Metric if x.traits.sums_differences or x == Metric.PR
 
 INITS = ("auto", "spectral", "pca", "random")
 DEFAULT_EPOCHS = 400
+DEFAULT_RECALL = 0.97
+"""The recall of a search that is too large to be exact. A higher one gives no better embedding."""
+
+
+def check_recall(check: Checks, recall_target: Any) -> float:
+    return DEFAULT_RECALL if recall_target is None else check_recall_target(check, recall_target)
 
 
 def fitting_neighbors(n_neighbors: int, rows: int) -> int:

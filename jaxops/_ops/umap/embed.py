@@ -25,6 +25,7 @@ from jaxops._ops.umap.arguments import (
     check_key,
     check_layout,
     check_pca,
+    check_recall,
     check_rows,
     check_sharding,
     fitting_neighbors,
@@ -63,6 +64,7 @@ def umap(
     n_epochs: int | None = None,
     init: str | ArrayLike = "auto",
     neighbors: Neighbors | None = None,
+    recall_target: float | None = None,
     where: ArrayLike | None = None,
     learning_rate: float = 1.0,
     negative_sample_rate: int = 5,
@@ -75,7 +77,7 @@ def umap(
     axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> Array:
-    """Embeds the rows of ``x`` with UMAP, using exact nearest neighbours.
+    """Embeds the rows of ``x`` with UMAP.
 
     The parameters have the same meaning as in umap-learn. The same key gives bitwise identical
     results. Rows that ``where`` excludes, or that hold NaN or inf, come out as NaN and affect no
@@ -93,6 +95,8 @@ def umap(
             The others are ``"spectral"``, ``"pca"``, ``"random"`` and an ``(n, n_components)``
             array. Each of their columns is rescaled to span 0 to 10.
         neighbors: precomputed neighbours of the rows of ``x``, which replace the search.
+        recall_target: as in ``knn``. By default, small data is searched exactly, and large data
+            with a recall at which the embedding is just as good. Pass 1 for an exact search.
         where: ``(n,)`` bool, the rows to embed.
         a: with ``b``, sets the similarity curve directly instead of fitting it to ``min_dist`` and
             ``spread``.
@@ -138,14 +142,14 @@ def umap(
     init_name = init if isinstance(init, str) else None
     check_pca(check, init_name, parsed, data.shape, shape[1])
     classes = check_classes(check, labels, target_weight, rows)
-    mask = check.where(where, rows)
+    mask, recall = check.where(where, rows), check_recall(check, recall_target)
     if rows == 0:
         return jnp.zeros(shape, dtype)
     if sharding:
         key, given_init, neighbors, mask, classes = sharding.move_to_mesh(
             (key, given_init, neighbors, mask, classes)
         )
-    search = Search(n_neighbors - 1, parsed, Self.LEFT_OUT, implementation)
+    search = Search(n_neighbors - 1, parsed, Self.LEFT_OUT, implementation, recall)
     request = Request(search, init_name, shape, dtype, sharding)
     prepared = prepare(check, data, given_init, neighbors, mask, key, request)
     return lay_out(prepared, classes, request, settings)

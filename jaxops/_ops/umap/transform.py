@@ -25,7 +25,14 @@ from jaxops._ops.distances.row_sharding import AxisName
 from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
-from jaxops._ops.umap.arguments import METRICS, check_key, check_layout, check_rows, check_sharding
+from jaxops._ops.umap.arguments import (
+    METRICS,
+    check_key,
+    check_layout,
+    check_recall,
+    check_rows,
+    check_sharding,
+)
 from jaxops._ops.umap.graph import check_neighbors, in_proportion
 from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.placement import place
@@ -46,6 +53,7 @@ def umap_transform(
     spread: float = 1.0,
     n_epochs: int | None = None,
     neighbors: Neighbors | None = None,
+    recall_target: float | None = None,
     learning_rate: float = 1.0,
     negative_sample_rate: int = 5,
     repulsion_strength: float = 1.0,
@@ -57,9 +65,10 @@ def umap_transform(
 ) -> Array:
     """Embeds the rows of ``new`` in ``embedding``, the result of ``umap`` on ``x``.
 
-    Pass the same settings as to that call. A row's position does not depend on the other new rows.
-    A row at distance 0 from a row of ``x`` gets that row's position. A row that holds NaN or inf,
-    or has no neighbour, comes out as NaN. Rows of ``x`` whose embedding is not finite are ignored.
+    Pass the same settings as to that call. A row's position depends only on its neighbours, so with
+    an exact search it does not depend on the other new rows. A row at distance 0 from a row of
+    ``x`` gets that row's position. A row that holds NaN or inf, or has no neighbour, comes out as
+    NaN. Rows of ``x`` whose embedding is not finite are ignored.
 
     Args:
         new: shape ``(m, d)``, or ``(m, n)`` distances to the rows of ``x`` with
@@ -70,6 +79,7 @@ def umap_transform(
             default 100, at a quarter of ``learning_rate``.
         neighbors: precomputed neighbours of the new rows among the rows of ``x``, which replace the
             search.
+        recall_target: as in ``umap``. Only a search for many new rows is approximate.
 
     Returns:
         Shape ``(m, n_components)``: float64 if ``embedding`` is float64, and otherwise float32.
@@ -109,7 +119,7 @@ def umap_transform(
     settings = settings._replace(
         epochs=settings.epochs // 3, learning_rate=settings.learning_rate / 4
     )
-    key = check_key(check, key)
+    key, recall = check_key(check, key), check_recall(check, recall_target)
     if sharding:
         points, key = sharding.move_to_mesh((points, key))
     included = jnp.isfinite(points).all(axis=1)
@@ -120,7 +130,9 @@ def umap_transform(
         dtype = result_dtype(*matrices)
         with x64_for_points(*matrices):
             queries, data = as_floats(check, parsed, sharding, *matrices)
-            found = _search(queries, data, included, others, metric, options)
+            found = _search(
+                queries, data, included, others, metric, options | {"recall_target": recall}
+            )
             neighbors = in_proportion(found, dtype)
     else:
         neighbors = check_neighbors(check, neighbors, others + 1)

@@ -1,4 +1,4 @@
-"""Exact neighbours, UMAP, transformer ops, masks and slices, as CUDA and CPU kernels in ``jit``."""
+"""Neighbours, UMAP, transformer ops, masks and slices, as CUDA and CPU kernels in ``jit``."""
 
 import importlib as _importlib
 from types import ModuleType as _ModuleType
@@ -16,6 +16,7 @@ from jaxops._ops.attention.cache import KVCache, cached_attention
 from jaxops._ops.attention.dot_product import dot_product_attention
 from jaxops._ops.distances.pairwise import pairwise_distances
 from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.knn.recall import estimate_recall
 from jaxops._ops.knn.search import knn
 from jaxops._ops.masks.count import masked_count, masked_prefix_sum
 from jaxops._ops.masks.fill import masked_fill
@@ -50,6 +51,7 @@ __all__ = [
     "add_rms_norm",
     "cached_attention",
     "dot_product_attention",
+    "estimate_recall",
     "explain",
     "flatnonzero",
     "fuse",

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "common/cancellation.h"
+#include "common/condition.h"
 #include "common/portable.h"
 
 struct CUstream_st;

@@ -13,8 +13,10 @@ namespace jaxops {
 
 #ifdef __CUDACC__
 using Device = Gpu;
+using ThreadGroup = GpuThreadGroup;
 #else
 using Device = Cpu;
+using ThreadGroup = CpuThreadGroup;
 #endif
 
 }  // namespace jaxops

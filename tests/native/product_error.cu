@@ -11,8 +11,8 @@
 #include "common/gpu/architecture.cuh"
 #include "ops/knn/filter/bounds.h"
 #include "ops/knn/filter/hopper_gemm.cuh"
-#include "ops/knn/filter/tile_gemm.cuh"
 #include "ops/knn/filter/tile_list.cuh"
+#include "ops/knn/tile_gemm.cuh"
 
 using namespace jaxops;
 using namespace jaxops::knn;
@@ -20,15 +20,17 @@ using namespace jaxops::knn;
 namespace {
 
 using Rows = RoundedRows<Platform::kGpu>;
+using PortableGemm = TileGemm<RowsAre::kData>;
 using Pattern = std::function<double(int dim)>;
 
 // Only the last has biases.
 enum class Method { kMmaSync, kWgmma, kWgmmaWithBiases };
 
 __global__ void StoreProducts(Rows tile, float* out) {
-  TileGemm::Run(
-      AlignedShared(), tile.elements, [&](int) { return tile.elements; }, 1, tile.depth,
-      [&](int, Accumulators& products) {
+  const auto* own_row = tile.at(threadIdx.x, 0);
+  PortableGemm::Run(
+      AlignedShared(), own_row, [&](int) { return own_row; }, 1, tile.depth,
+      [&](int, PortableGemm::Products& products) {
         products.ForEach(
             [&](float product, int row, int column) { out[row * kTileRows + column] = product; });
       });
@@ -75,7 +77,7 @@ double WorstFraction(int dims, const Pattern& pattern, Method method, Arena memo
     tile.states[a].bias = has_biases ? exact(a, a) / 2 : 0;
   }
   if (method == Method::kMmaSync) {
-    Launch(Gpu{}, {1, TileGemm::kThreads, TileGemm::kSharedBytes}, StoreProducts, tile, scores);
+    Launch(Gpu{}, {1, PortableGemm::kThreads, PortableGemm::kSharedBytes}, StoreProducts, tile, scores);
   } else {
     Launch(Gpu{}, {1, kWarpgroupThreads + kWarp, sizeof(HopperGemm<1>)}, StoreHopperScores, tile,
            scores);

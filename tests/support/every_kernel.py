@@ -14,6 +14,7 @@ from tests.support import attention_checks as checks
 from tests.support import awkward_buffers, llama_models, oracles, own_kernels, rewriting
 from tests.support import random_arrays as random
 from tests.support import transformer_checks as rows
+from tests.support.approximate import check_approximate, manifold
 from tests.support.compare import assert_as_numpy, assert_close, assert_exact
 from tests.support.fuse_graphs import RandomGraph, assert_as_unfused
 from tests.support.gpu_isa import gpu_isa
@@ -56,6 +57,24 @@ def knn(rng):
     long = rng.normal(size=(9001, 20)).astype("float32")
     for k, queries in [(80, long[:50]), (3, long[:1]), (3, long[:7]), (3, long[:40])]:
         assert_exact(jo.knn(long, k, queries=queries), oracles.knn(long, k, queries))
+
+
+def approximate(rng):
+    for dtype, dims, options in [
+        ("float32", 37, {"include_self": True, "where": rng.random(5001) < 0.95}),
+        ("float64", 72, {"metric": "cosine"}),
+        ("float32", 64, {"metric": "dot"}),
+    ]:
+        data = manifold(rng, 5001, dims).astype(dtype)
+        data[:900], data[1000] = data[0], np.nan
+        check_approximate(data, 5, 0.97, leaf_rows=30, **options)
+    check_approximate(data[900:], 30, 0.9, leaf_rows=150, queries=data[2000:2701] + 0.01)
+    # These give up, and run the exact filter with short lists.
+    for dims, isa in [(37, ""), (200, ""), (200, "sm_80")]:
+        data = rng.normal(size=(3001, dims)).astype("float32")
+        with gpu_isa(isa):
+            found = search(data, 3, recall_target=0.999, leaf_rows=40)[0]
+        assert_exact(found, oracles.knn(data, 3))
 
 
 def pruning(rng):
@@ -245,7 +264,7 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (fuse, transformer, short_decoding, own),
-        (umap, pruning, tree, knn, top_k, masks, slices),
+        (approximate, umap, pruning, tree, knn, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

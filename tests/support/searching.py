@@ -9,8 +9,10 @@ from jaxops._ops.distances.points import as_floats
 from jaxops._ops.knn.local import Self, search_locally
 
 
-def search_in_detail(data, k, queries=None, metric="euclidean", include_self=False, where=None):
-    """The neighbours, each query's candidate count, and the fraction of tile pairs pruned."""
+def search_in_detail(
+    data, k, queries=None, metric="euclidean", include_self=False, where=None, **static
+):
+    """The neighbours, each query's candidate count, and the fraction of the pairs skipped."""
     check = Checks("knn")
     data, self_rule = check.matrix("data", data), Self.FIRST if include_self else Self.LEFT_OUT
     if queries is not None:
@@ -25,6 +27,7 @@ def search_in_detail(data, k, queries=None, metric="euclidean", include_self=Fal
         self_rule=self_rule,
         prefers_filter=True,
         implementation="native",
+        **static,
     )
     return jo.Neighbors(*neighbors), candidates, pruned
 

@@ -25,6 +25,11 @@ void ForEach(const Cpu& cpu, int64_t count, Body body, int64_t max_grain = INT64
   });
 }
 
+template <class Body>
+void ForEachIf(const Cpu& cpu, Condition condition, int64_t count, Body body) {
+  if (condition.holds()) ForEach(cpu, count, body);
+}
+
 // CPU loops are synchronous, so there is nothing to wait for.
 inline void Await(const Cpu&) {}
 

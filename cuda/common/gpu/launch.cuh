@@ -153,6 +153,27 @@ void ForEach(const Gpu& gpu, int64_t count, Body body) {
   Launch(gpu, {StridingBlocks(count, kThreads), kThreads}, ForEachKernel<Body>, count, body);
 }
 
+// Shrinks the grid of a grid-stride loop that may be idle, since even an idle block takes time.
+inline Grid GridIf(Condition condition, Grid grid) {
+  constexpr int kWarpsPerMultiprocessor = 128;
+  const int64_t blocks = Multiprocessors() * kWarpsPerMultiprocessor * kWarp / grid.threads;
+  if (condition.flag) grid.blocks = Min(grid.blocks, blocks);
+  return grid;
+}
+
+template <class Body>
+__global__ void ForEachIfKernel(Condition condition, int64_t count, Body body) {
+  if (!condition.holds()) return;
+  for (int64_t i = GlobalThread(); i < count; i += GlobalThreads()) body(i);
+}
+
+template <class Body>
+void ForEachIf(const Gpu& gpu, Condition condition, int64_t count, Body body) {
+  constexpr int kThreads = 128;
+  Launch(gpu, GridIf(condition, {StridingBlocks(count, kThreads), kThreads}), ForEachIfKernel<Body>,
+         condition, count, body);
+}
+
 // Only cancellable ops may call this. Their programs are compiled without CUDA graphs.
 inline void Await(const Gpu& gpu) { Check(cudaStreamSynchronize(gpu.stream)); }
 

@@ -30,6 +30,8 @@ struct KnnBinding {
             .metric = distances::MetricOf(call),
             .self = SelfRuleOf(call),
             .prefers_filter = call.has("prefers_filter"),
+            .request = {call.has("recall_target") ? call.real("recall_target") : 1,
+                        static_cast<int>(call.has("leaf_rows") ? call.integer("leaf_rows") : 0)},
             .distances = call.result(0),
             .indices = call.result(1),
             .candidates = call.result(2),
@@ -45,6 +47,7 @@ inline nanobind::dict Constants() {
   constants["self_first"] = static_cast<int>(Self::kFirst);
   constants["scanned"] = kScanned;
   constants["tree_searched"] = kTreeSearched;
+  constants["approximated"] = kApproximated;
   return constants;
 }
 

@@ -1,8 +1,10 @@
 #include "ops/knn/knn.h"
 
 #include "common/slicer.h"
+#include "ops/knn/approximate/search.h"
 #include "ops/knn/filter/filtered.h"
 #include "ops/knn/scan/scan.h"
+#include "ops/knn/tree/choice.h"
 #include "ops/knn/tree/search.h"
 
 namespace jaxops::knn {
@@ -39,7 +41,16 @@ struct PersistentScratch {
   }
 };
 
-enum class Method { kTree, kFilter, kScan };
+enum class Method { kApproximate, kTree, kFilter, kScan };
+
+// In few dimensions, the tree is exact and about as fast.
+bool Approximates(const Knn& op, const SearchShape& shape) {
+  constexpr double kQueryTime = Device::kPlatform == Platform::kGpu ? 40 : 8e3;
+  if (!approximate::Plan::IsWorthTrying(Device::kPlatform, shape, op.request)) return false;
+  return op.request.leaf_rows || !TreeSupports(shape) ||
+         TreeTime(Device::kPlatform, shape) >
+             kQueryTime * shape.batch * Max(shape.queries, shape.rows);
+}
 
 // The fastest method that fits in `free_bytes`. The scan always fits.
 Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t free_bytes) {
@@ -80,7 +91,8 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   }
 
   const PersistentScratch persistent(scratch, op, shape);
-  const Method method = ChooseMethod(device, shape, scratch.left());
+  const Method method =
+      Approximates(op, shape) ? Method::kApproximate : ChooseMethod(device, shape, scratch.left());
   // A scan for a few queries computes the rows' norms as it reads them, which saves a pass.
   constexpr int64_t kFewQueries = 32;
   const bool prefilters = Device::kPlatform == Platform::kCpu && PrefilterIsFaster(shape);
@@ -104,10 +116,11 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
     const Search<T> one = search.slice(element, 1);
     // Usually few queries fall back to the scan, but they can take most of the time.
     constexpr double kFilterFraction = 0.9;
-    FilterAndRerank<T>(
-        PartOf(device, 0, kFilterFraction),
-        {shape, one, unit_queries.from(element), fallback, op.pruned.as<float>() + element},
-        scratch);
+    const FilteredSearch<T> job{shape, one, unit_queries.from(element), fallback,
+                                op.pruned.as<float>() + element};
+    const Device part = PartOf(device, 0, kFilterFraction);
+    method == Method::kFilter ? FilterAndRerank(part, job, scratch)
+                              : approximate::Run(part, job, op.request, scratch);
     Scan(PartOf(device, kFilterFraction, 1), one,
          {0, shape.queries, fallback.queries, fallback.count}, prefilters, scratch);
   }
@@ -121,6 +134,9 @@ int64_t BytesFor(const Device& device, const Knn& op, const SearchShape& shape) 
   Arena counter;
   PersistentScratch(counter, op, shape);
   const ScanPlan scan{Device::kPlatform, shape.rows, k, shape.real_bytes};
+  if (Approximates(op, shape)) {
+    return counter.used() + Max(approximate::SearchBytes(device, shape, op.request), scan.Bytes(1));
+  }
   const int64_t tree_bytes =
       TreeSearchBytes(device, shape, shape.batch * shape.ScratchBudget() - counter.used());
   if (tree_bytes > 0) return counter.used() + Max(tree_bytes, scan.Bytes(1));

@@ -1,6 +1,7 @@
-// Exact nearest neighbours: arguments, the choice among tree, filter and scan, and scratch.
+// Nearest neighbours: arguments, the choice of a method, and scratch.
 #pragma once
 
+#include "ops/knn/approximate/plan.h"
 #include "ops/knn/search.h"
 
 namespace jaxops::knn {
@@ -11,10 +12,11 @@ struct Knn {
   Array where;    // (rows), or absent
   Metric metric;
   Self self;
-  bool prefers_filter;       // Lets tests reach the filter with few rows.
+  bool prefers_filter;  // Lets tests reach the filter with few rows.
+  approximate::Request request;
   Array distances, indices;  // (queries, k)
   Array candidates;          // (queries)
-  Array pruned;              // (): the fraction of the tile pairs that the filter pruned
+  Array pruned;  // (): the fraction of the pairs that the filter pruned or no probe reached
 
   int64_t ScratchBytes(const Cpu&) const;
   int64_t ScratchBytes(const Gpu&) const;

@@ -1,4 +1,4 @@
-// The arguments of one exact search, which the tree, the filter and the scan all take.
+// The arguments of one search, which every method takes.
 #pragma once
 
 #include "ops/distances/distances.h"
@@ -19,6 +19,9 @@ enum class Self {
 inline constexpr int32_t kScanned = -1;
 // For a query that searched a tree, `candidates` is this minus the number of leaves that it opened.
 inline constexpr int32_t kTreeSearched = kScanned - 1;
+
+// The value of `candidates` for a query whose answer is approximate.
+inline constexpr int32_t kApproximated = -kLargest<int32_t>;
 
 // Which rows are active. A byte of a mask may hold any nonzero value for true.
 struct Mask {

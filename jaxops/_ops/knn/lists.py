@@ -1,10 +1,25 @@
-"""Masks and sorts lists of neighbours, in the same order as the kernels."""
+"""Checks, masks and sorts lists of neighbours, in the same order as the kernels."""
+
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.batches import replicated
+from jaxops._core.checks import Checks
 from jaxops._ops.knn.neighbors import Neighbors
+
+
+def check_indices(check: Checks, neighbors: Any) -> Array:
+    """The indices of lists that the caller passed."""
+    if not isinstance(neighbors, tuple) or len(neighbors) != 2:
+        raise check.type_error(
+            f"neighbors must be a Neighbors, got {type(neighbors).__name__}; "
+            "pass the result of knn, or Neighbors(distances, indices)"
+        )
+    remedy = "the order is Neighbors(distances, indices)"
+    return replicated(check.indices("neighbors.indices", neighbors[1], remedy))
 
 
 def mask_slots(found: Neighbors, kept: Array) -> Neighbors:

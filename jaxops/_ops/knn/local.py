@@ -25,6 +25,8 @@ SCANNED: int = _CONSTANTS["scanned"]
 """The candidate count that marks a query which was compared with every row."""
 TREE_SEARCHED: int = _CONSTANTS["tree_searched"]
 """After a tree search, the candidate count is this minus the number of leaves opened."""
+APPROXIMATED: int = _CONSTANTS["approximated"]
+"""The candidate count that marks a query whose answer is approximate."""
 
 
 class Self(enum.IntEnum):
@@ -156,8 +158,10 @@ search_locally = Op("knn", results=_results, reference=_reference, recompute=_re
 """Returns distances, indices and two diagnostics, which are undefined if ``k`` is 0.
 
 The first diagnostic is each query's *candidate count*: the number of candidates that the filter
-left, or ``SCANNED``, or ``TREE_SEARCHED`` minus the leaves opened. The second is the fraction of
-tile pairs that were pruned. docs/internals/exact-knn.md describes the filter, tree and scan.
+left, or ``SCANNED``, or ``APPROXIMATED``, or ``TREE_SEARCHED`` minus the leaves opened. The second
+is the fraction of the pairs that were pruned or never probed. docs/internals/exact-knn.md and
+approximate-knn.md describe the methods.
 
-Tests pass ``prefers_filter`` to use the filter where the scan would be faster.
+Tests pass ``prefers_filter`` to use the filter where the scan would be faster, and ``leaf_rows`` to
+approximate a small search with leaves of that size.
 """

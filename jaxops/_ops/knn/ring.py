@@ -1,8 +1,8 @@
 """Ring search of rows that are sharded across devices.
 
 Each device keeps the neighbour lists of its own queries. The shards of the data are passed around a
-ring, and each device searches each shard exactly. A distance does not depend on the shard that it
-was found in, so merging the lists by distance and global index gives the single-device result.
+ring, and each device searches each shard. A distance does not depend on the shard that it was found
+in, so merging exact lists by distance and global index gives the single-device result.
 
 The names of the jitted functions appear in jaxprs, so renaming one changes the keys of stored
 choices.
@@ -129,6 +129,9 @@ def search_blocks(
     search: Search, sharding: RowSharding, data: Array, queries: Array | None, where: Array | None
 ) -> Neighbors:
     """Inside ``shard_map``: searches every device's shard for this device's queries."""
+    if search.recall_target < 1:
+        # At worst, every row that a shard's search misses is one of the nearest of all.
+        search = search._replace(recall_target=1 - (1 - search.recall_target) / sharding.size)
     leaves, tree = jax.tree.flatten((_Shard(data, where, sharding.first_row(len(data))), queries))
     local, queries = jax.tree.unflatten(tree, match_varying_axes(leaves))
     query_rows = local.rows if queries is None else queries

@@ -77,7 +77,9 @@ struct Rounding {
 
   JAXOPS_HD bool dot_queries() const { return SumsProducts(metric) && roles == kQueries; }
 
-  JAXOPS_HD bool is_idle() const { return grouped && !filter.pruning.is_on(); }
+  JAXOPS_HD bool is_idle() const {
+    return !filter.condition.holds() || (grouped && !filter.pruning.is_on());
+  }
 
   JAXOPS_HD Source source(int64_t position) const {
     const bool is_shuffled = !grouped && position < RoundUp(points.count, kTileRows);

@@ -6,6 +6,7 @@
 // Nothing here depends on the metric. docs/internals/exact-knn.md derives the bounds.
 #pragma once
 
+#include "common/condition.h"
 #include "ops/knn/filter/pruning.h"
 #include "ops/knn/plan.h"
 
@@ -59,6 +60,13 @@ struct RoundedRows {
             scratch.take<int32_t>(positions)};
   }
 
+  RoundedRows from(int64_t tile, int64_t tiles) const {
+    const int64_t first = tile * kTileRows;
+    return {tiles * kTileRows,  depth,          at(first, 0),
+            states + first,     widths + first, half_norms + first,
+            row_indices + first};
+  }
+
   JAXOPS_HD typename F::Element* at(int64_t position, int64_t dim) const {
     const int64_t row = position % F::kPanelRows, within = dim % F::kGroupDims;
     return elements + (position - row) * depth + (dim - within) * F::kPanelRows +
@@ -83,7 +91,7 @@ struct Filter {
   int32_t* counts;            // Above `capacity`, the query falls back to the scan.
   int32_t* tightened_counts;  // The count after the last tightening.
   Candidate* lists;
-  FallbackQueries fallback;
+  Condition condition;
 
   JAXOPS_HD Candidate* list(int64_t query) const { return lists + query * capacity; }
 
@@ -115,7 +123,7 @@ struct Filter {
   }
 
   JAXOPS_HD void MarkForScan(int64_t query) const {
-    counts[query] = capacity + 1;
+    counts[query] = kLargest<int32_t>;
     queries.states[query].threshold = -kInfinity<float>;
   }
 };

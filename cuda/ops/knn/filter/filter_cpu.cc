@@ -130,6 +130,7 @@ void MultiplyTile(const CentreProducts<Platform::kCpu>& job, int64_t tile) {
 
 void FilterRound(const Cpu& cpu, const CpuFilter& filter, Round round) {
   constexpr int kSegmentLength = 16;
+  if (!filter.condition.holds()) return;
   const int64_t segments = CeilDiv(round.end - round.begin, kSegmentLength);
   ParallelFor(cpu, filter.schedule.query_tiles * segments, 1, [&](int64_t task, int64_t) {
     const TileSchedule tile_schedule(filter.schedule, filter.pruning, round, task / segments);

@@ -6,7 +6,8 @@
 #include "ops/knn/costs.h"
 #include "ops/knn/filter/centring.h"
 #include "ops/knn/filter/groups.h"
-#include "ops/knn/filter/rerank.h"
+#include "ops/knn/filter/lists.h"
+#include "ops/knn/rerank.h"
 
 namespace jaxops::knn {
 namespace {
@@ -34,8 +35,17 @@ int64_t Budget(const SearchShape& shape) {
 // The options that trade more scratch for speed.
 struct FilterOptions {
   int groups = 0;  // With none, the rows stay shuffled.
-  int growth = 2;
+  double growth = 2;
+  bool has_short_lists = false;
 };
+
+// A round adds k / 2 candidates to these lists. The first needs thresholds from SeedThresholds.
+constexpr FilterOptions kShortLists{.growth = 1.5, .has_short_lists = true};
+
+// Near ties are more common in very many dimensions, where the error bound is wide.
+int ShortCapacity(const SearchShape& shape) {
+  return 2 * shape.k + 22 + Max<int64_t>(shape.dims - 1024, 0) * shape.k / 512;
+}
 
 FilterOptions FastestOptions(const SearchShape& shape) {
   if (const int groups = GroupPolicy::Groups(kPlatform, shape)) return {.groups = groups};
@@ -67,7 +77,8 @@ struct FilterScratch {
     filter.queries =
         schedule.symmetric ? filter.data : Rows::Take(scratch, schedule.query_tiles, shape.dims);
     filter.k = Max<int64_t>(shape.k - (shape.self == Self::kFirst), 1);
-    filter.capacity = ListCapacity((schedule.growth - 1) * shape.k);
+    filter.capacity = options.has_short_lists ? ShortCapacity(shape)
+                                              : ListCapacity((schedule.growth - 1) * shape.k);
     filter.skips_own_position = shape.self != Self::kCompetes;
     const int64_t positions = filter.queries.positions;
     filter.margins = scratch.take<float>(positions);
@@ -82,7 +93,8 @@ struct FilterScratch {
                                        filter.capacity * 7 / 8, filter.capacity);
       schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(filter.capacity).end;
     }
-    filter.lists = scratch.take<Candidate>(positions * filter.capacity);
+    filter.lists = scratch.take<Candidate>(
+        Max(positions * filter.capacity, kTileRows * ListCapacity(filter.k + 1)));
   }
 };
 
@@ -97,7 +109,8 @@ FilterOptions OptionsThatFit(const SearchShape& shape, int64_t free_bytes) {
   return Bytes(shape, fastest) <= Min(free_bytes, Budget(shape)) ? fastest : FilterOptions{};
 }
 
-void RunRounds(const Device& device, const Filter<kPlatform>& filter) {
+// Without thresholds every pair passes, and `first_rows` must then fit a list.
+void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_rows) {
   const Schedule& schedule = filter.schedule;
   // Tensor cores do some twenty operations in the time of an ordinary one.
   constexpr double kTileOperations =
@@ -105,7 +118,7 @@ void RunRounds(const Device& device, const Filter<kPlatform>& filter) {
   constexpr int kMinOffsets = 8;  // With fewer, each query tile would be read too often.
   Slicer slicer(kTileOperations * schedule.query_tiles * filter.data.depth, kMinOffsets);
   const double offsets = schedule.near + schedule.offsets();
-  for (Round round = schedule.first(filter.capacity); round.begin < schedule.offsets();
+  for (Round round = schedule.first(first_rows); round.begin < schedule.offsets();
        round = schedule.after(round)) {
     if (round.far) UpdateQueryBounds(device, filter);
     const int before = round.far ? schedule.near : 0;
@@ -118,7 +131,36 @@ void RunRounds(const Device& device, const Filter<kPlatform>& filter) {
   }
 }
 
+// Gives each query the threshold of the first data tiles, and leaves its list empty. A part of the
+// queries at a time borrows all the lists' memory. Returns how many rows set the thresholds.
+int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
+  constexpr int kSeedRounds = 3;
+  Filter<kPlatform> part = filter;
+  part.k += 1, part.skips_own_position = false;  // A part's positions are not those of the data.
+  part.capacity = ListCapacity(part.k);
+  const int tiles = Min(part.capacity / kTileRows << kSeedRounds, filter.schedule.data_tiles);
+  const int at_once =
+      Max<int64_t>(int64_t{filter.schedule.query_tiles} * filter.capacity / part.capacity, 1);
+  for (int first = 0; first < filter.schedule.query_tiles; first += at_once) {
+    part.schedule = {Min(at_once, filter.schedule.query_tiles - first), tiles, false};
+    part.queries = filter.queries.from(first, part.schedule.query_tiles);
+    part.margins = filter.margins + first * kTileRows;
+    part.counts = filter.counts + first * kTileRows;
+    part.tightened_counts = filter.tightened_counts + first * kTileRows;
+    RunRounds(PartOf(device, 0, 0), part, part.capacity);
+  }
+  ForEachIf(device, filter.condition, filter.queries.positions, [=] JAXOPS_HD(int64_t query) {
+    if (filter.counts[query] <= part.capacity) filter.counts[query] = 0;
+    filter.tightened_counts[query] = 0;
+  });
+  return tiles * kTileRows;
+}
+
 }  // namespace
+
+int64_t ConditionalFilterBytes(const Device&, const SearchShape& shape) {
+  return Bytes(shape, kShortLists);
+}
 
 int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_bytes) {
   if (!IsFaster(shape)) return 0;
@@ -133,11 +175,12 @@ int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_byte
 template <class T>
 void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena arena) {
   const Search<T>& search = job.search;
-  const FilterOptions options = OptionsThatFit(job.shape, arena.left());
+  const FilterOptions options =
+      job.condition.flag ? kShortLists : OptionsThatFit(job.shape, arena.left());
   FilterScratch scratch(arena, job.shape, options);
   Filter<kPlatform>& filter = scratch.filter;
   const Schedule schedule = filter.schedule;
-  filter.fallback = job.fallback;
+  filter.condition = job.condition;
   const auto model = ErrorModel::Of<T, kPlatform>(search.metric, search.data.dims);
   filter.slack_factor = model.slack_factor(search.metric);
   const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
@@ -160,15 +203,17 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
     round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
     SummarizeGroups(device, filter, scratch.groups, model.gamma);
   }
-  RunRounds(device, filter);
+  RunRounds(device, filter,
+            options.has_short_lists ? SeedThresholds(device, filter) * 3 / 4 : filter.capacity);
   const Pruning pruning = filter.pruning;
   int32_t* const fallback_count = job.fallback.count;
   float* const pruned = job.pruned;
-  ForEach(device, 1, [=] JAXOPS_HD(int64_t) {
+  ForEachIf(device, job.condition, 1, [=] JAXOPS_HD(int64_t) {
     *fallback_count = 0;
     if (pruning.grouping) *pruned = pruning.PrunedFraction();
   });
-  Rerank(device, Reranking<T, kPlatform>{filter, search});
+  Rerank(device,
+         Reranking<T, FilteredLists<kPlatform>>{{filter}, search, job.fallback, job.condition});
 }
 
 template void FilterAndRerank(const Device&, const FilteredSearch<float>&, Arena);

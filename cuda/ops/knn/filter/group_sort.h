@@ -60,9 +60,14 @@ struct GroupSort {
 
   JAXOPS_HD int32_t tiles(int group) const { return (sizes[group] + kTileRows - 1) / kTileRows; }
 
+  // Among the items of its group.
+  JAXOPS_HD int32_t rank(int64_t item) const {
+    return counts[item / chunk * groups + labels[item]] + ranks[item];
+  }
+
   JAXOPS_HD int64_t position(int64_t item) const {
-    const int32_t group = labels[item], rank = counts[item / chunk * groups + group] + ranks[item];
-    return int64_t{first_tiles[group] + rank % tiles(group)} * kTileRows + rank / tiles(group);
+    const int32_t group = labels[item], place = rank(item);
+    return int64_t{first_tiles[group] + place % tiles(group)} * kTileRows + place / tiles(group);
   }
 };
 

@@ -41,20 +41,29 @@ struct Block {
     gemm.Multiply(last + 1, filter.data.depth, test);
   }
 
-  __device__ void Work(const GpuFilter& filter, const RoundPlan& plan) {
-    tile_list.Build<kThreads>(filter, plan, blockIdx.x / kBlocks);
-    if (tile_list.count == 0) return;
-    if (const int i = threadIdx.x; i < kTileRows) {
-      gemm.Init(i, QueryBias(filter, filter.queries.states[tile_list.query_tile * kTileRows + i]));
+  __device__ void Init(const GpuFilter& filter, int query) {
+    gemm.Init(query,
+              QueryBias(filter, filter.queries.states[tile_list.query_tile * kTileRows + query]));
+  }
+
+  __device__ void Fetch(const GpuFilter& filter) {
+    if (threadIdx.x < kWarp && ElectOne()) {
+      gemm.Fetch(filter.queries, tile_list.query_tile, filter.data, steps(),
+                 [&](int step) { return tile_pair(step).data_tile; });
     }
-    kBlocks > 1 ? SyncCluster() : __syncthreads();
+  }
+
+  __device__ static void Sync() { kBlocks > 1 ? SyncCluster() : SyncThreads<0, kThreads>(); }
+
+  __device__ void Work(const GpuFilter& filter, const RoundPlan& plan) {
+    tile_list.Build<kThreads>(filter, plan, blockIdx.x / kBlocks, [] { __syncthreads(); });
+    if (tile_list.count == 0) return;
+    if (threadIdx.x < kTileRows) Init(filter, threadIdx.x);
+    Sync();
     if (Uniform(threadIdx.x < kWarpgroupThreads)) {
       GiveUpRegisters<24>();
       if (threadIdx.x == kWarp && Tile(0) == 0) filter.pruning.CountVisited(tile_list.count);
-      if (threadIdx.x < kWarp && ElectOne()) {
-        gemm.Fetch(filter.queries, tile_list.query_tile, filter.data, steps(),
-                   [&](int step) { return tile_pair(step).data_tile; });
-      }
+      Fetch(filter);
     } else {
       TakeRegisters<232>();
       MultiplyAndTest(filter);
@@ -62,32 +71,60 @@ struct Block {
       if (kBlocks > 1) SyncCluster();
     }
   }
+
+  // The producer has too few registers to list tiles, so here the consumer does.
+  __device__ void WorkInTurns(const GpuFilter& filter, const RoundPlan& plan) {
+    if (!filter.condition.holds()) return;
+    if (Uniform(threadIdx.x < kWarpgroupThreads)) {
+      GiveUpRegisters<24>();
+      for (int turn = 0; turn < plan.turns; ++turn) {
+        Sync();
+        if (tile_list.count > 0) Fetch(filter);
+        __syncwarp();
+        Sync();
+      }
+    } else {
+      TakeRegisters<232>();
+      for (int turn = 0; turn < plan.turns; ++turn) {
+        tile_list.Build<kWarpgroupThreads>(filter, plan, plan.segment(blockIdx.x / kBlocks, turn),
+                                           [] { SyncThreads<1, kWarpgroupThreads>(); });
+        const bool has_work = Uniform(tile_list.count > 0);
+        if (has_work) Init(filter, threadIdx.x % kTileRows);
+        Sync();
+        if (has_work) MultiplyAndTest(filter);
+        Sync();
+        if (has_work && threadIdx.x % kTileRows == 0) gemm.Invalidate();
+      }
+    }
+  }
 };
 
 // Four blocks to a cluster are no faster.
 constexpr int kClusterBlocks = 2;
 
+template <int kBlocks, bool kInTurns>
 __global__ void __launch_bounds__(kThreads, 2)
     HopperFilterKernel(const __grid_constant__ GpuFilter filter,
                        const __grid_constant__ RoundPlan plan) {
-  AlignedShared<Block<1>>()->Work(filter, plan);
+  Block<kBlocks>& block = *AlignedShared<Block<kBlocks>>();
+  kInTurns ? block.WorkInTurns(filter, plan) : block.Work(filter, plan);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) __cluster_dims__(kClusterBlocks)
-    ClusterFilterKernel(const __grid_constant__ GpuFilter filter,
-                        const __grid_constant__ RoundPlan plan) {
-  AlignedShared<Block<kClusterBlocks>>()->Work(filter, plan);
+template <int kBlocks>
+void LaunchInClusters(const Gpu& gpu, const GpuFilter& filter, Round round) {
+  constexpr int kBytes = sizeof(Block<kBlocks>);
+  static_assert(kBytes <= 113 << 10, "two blocks must fit a multiprocessor");
+  LaunchRound(gpu, filter, round, {kBlocks, kThreads, kBytes, false, kBlocks > 1 ? kBlocks : 0},
+              filter.condition.flag ? HopperFilterKernel<kBlocks, true>
+                                    : HopperFilterKernel<kBlocks, false>);
 }
 
 }  // namespace
 
 void HopperFilterRound(const Gpu& gpu, const GpuFilter& filter, Round round) {
-  constexpr int kBytes = sizeof(Block<1>);
-  static_assert(kBytes <= 113 << 10, "two blocks must fit a multiprocessor");
   const bool multicasts = !HopperGemm<1>::KeepsQueries(filter.data.depth) &&
                           round.end - round.begin >= 2 * kClusterBlocks;
-  LaunchRound(gpu, filter, round, {multicasts ? kClusterBlocks : 1, kThreads, kBytes},
-              multicasts ? ClusterFilterKernel : HopperFilterKernel);
+  (multicasts ? LaunchInClusters<kClusterBlocks> : LaunchInClusters<1>)(gpu, filter, round);
 }
 
 }  // namespace jaxops::knn

@@ -42,6 +42,9 @@ class HopperGemm {
     FenceProxyAsync();
   }
 
+  // One thread calls this before Init, if the cluster has used the GEMM before.
+  __device__ void Invalidate() { ring_.Invalidate(); }
+
   // One thread calls this. data_tile(t) gives the number of each of the `tiles`.
   template <class DataTile>
   __device__ void Fetch(const Rows& queries, int query_tile, const Rows& data, int tiles,

@@ -1,13 +1,10 @@
-// The filter's steps that go row by row, on the CPU: rounding, tightening and re-ranking.
+// The filter's steps that go row by row, on the CPU: rounding and tightening.
 #include <algorithm>
-#include <tuple>
 #include <vector>
 
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
-#include "ops/distances/pair_cpu.h"
 #include "ops/knn/filter/bounds.h"
-#include "ops/knn/filter/rerank.h"
 
 namespace jaxops::knn {
 
@@ -60,6 +57,7 @@ void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
 }
 
 void Tighten(const Cpu& cpu, const CpuFilter& filter) {
+  if (!filter.condition.holds()) return;
   ParallelFor(cpu, filter.queries.positions, kTileRows, [&](int64_t begin, int64_t end) {
     std::vector<float> highs(filter.capacity);
     for (int64_t query = begin; query < end; ++query) {
@@ -76,43 +74,7 @@ void Tighten(const Cpu& cpu, const CpuFilter& filter) {
   });
 }
 
-template <class T>
-void Rerank(const Cpu& cpu, const Reranking<T, Platform::kCpu>& reranking) {
-  const auto& [filter, search] = reranking;
-  ParallelFor(cpu, filter.queries.positions, kTileRows / 4, [&](int64_t begin, int64_t end) {
-    std::vector<std::tuple<bool, T, int32_t>> ranked;
-    for (int64_t position = begin; position < end; ++position) {
-      const int32_t query = filter.queries.row_indices[position];
-      if (query < 0) continue;
-      bool is_valid = filter.counts[position] <= filter.capacity;
-      const int count = reranking.count(position);
-      ranked.resize(count);
-      WithSimd([&](auto) {
-        for (int i = 0; is_valid && i < count; ++i) {
-          const int32_t row = reranking.row(position, i);
-          const T distance = distances::PairDistance(search.metric, search.queries[query],
-                                                     search.data[row], search.data.dims);
-          is_valid = !reranking.breaks_bounds(distance);
-          ranked[i] = {!reranking.comes_first(query, row), distance, row};
-        }
-      });
-      if (!is_valid) {
-        reranking.AppendToFallback(query);
-        continue;
-      }
-      std::sort(ranked.begin(), ranked.end());
-      ranked.resize(search.k, {true, kInfinity<T>, -1});
-      for (int64_t slot = 0; slot < search.k; ++slot) {
-        search.write(query, slot, std::get<T>(ranked[slot]), std::get<int32_t>(ranked[slot]));
-      }
-      reranking.Record(query, count);
-    }
-  });
-}
-
 template void RoundRows(const Cpu&, const Rounding<float, Platform::kCpu>&);
 template void RoundRows(const Cpu&, const Rounding<double, Platform::kCpu>&);
-template void Rerank(const Cpu&, const Reranking<float, Platform::kCpu>&);
-template void Rerank(const Cpu&, const Reranking<double, Platform::kCpu>&);
 
 }  // namespace jaxops::knn

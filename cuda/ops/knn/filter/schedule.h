@@ -47,9 +47,9 @@ struct Schedule {
   int query_tiles, data_tiles;
   // Whether the queries are the data. One dot product then serves a pair in both directions.
   bool symmetric;
-  int growth = 2;  // From round to round.
-  int near = 0;    // The offsets before the far rounds, which start again from 0. None if 0.
-  int stride = 1;  // Of the far rounds. It has no factor in common with data_tiles.
+  double growth = 2;  // From round to round.
+  int near = 0;       // The offsets before the far rounds, which start again from 0. None if 0.
+  int stride = 1;     // Of the far rounds. It has no factor in common with data_tiles.
 
   JAXOPS_HD int offsets() const { return symmetric ? data_tiles / 2 + 1 : data_tiles; }
 
@@ -72,15 +72,16 @@ struct Schedule {
     return symmetric && offset > 0 && 2 * offset < data_tiles;
   }
 
-  // Every pair of the first round passes, so the capacity of a list sets its length.
-  Round first(int capacity) const {
-    const int tiles = capacity / kTileRows;
+  // The first round, in which a query meets at most this many rows.
+  Round first(int rows) const {
+    const int tiles = rows / kTileRows;
     return {0, Min(symmetric ? (tiles + 1) / 2 : tiles, offsets())};
   }
 
   // The next round, or an empty one after the last. The last round absorbs a short remainder.
   Round after(Round round) const {
-    const int end = 4 * offsets() <= 5 * growth * round.end ? offsets() : growth * round.end;
+    const int grown = std::ceil(growth * round.end);
+    const int end = 4 * offsets() <= 5 * grown ? offsets() : grown;
     return round.end == near && !round.far ? Round{0, end, true} : Round{round.end, end, round.far};
   }
 

@@ -11,10 +11,14 @@ struct RoundPlan {
   static constexpr int kMaxSegment = 512;
   // Blocks that run together share this many query tiles, which keeps their tiles in the L2 cache.
   static constexpr int kMaxTogether = 16;
+  static constexpr int kWave = 256;  // About as many blocks as run together.
 
   Round round;
   int segment_length, segments, together;
   int first_group;  // In units of `together` query tiles. One launch may not cover them all.
+  // The segments that a block takes in turn, kWave apart. A search that may be idle would otherwise
+  // spend much time on starting its blocks.
+  int turns = 1;
 
   // Each segment is shared by `blocks` blocks, two of which fit a multiprocessor.
   static RoundPlan Of(const GpuFilter& filter, Round round, int blocks) {
@@ -34,10 +38,13 @@ struct RoundPlan {
             Min(query_tiles, kMaxTogether), 0};
   }
 
-  __device__ int tile_order(unsigned segment) const {
+  __device__ uint64_t segment(unsigned block, int turn) const {
+    return (uint64_t{block} / kWave * turns + turn) * kWave + block % kWave;
+  }
+  __device__ int tile_order(auto segment) const {
     return (first_group + segment / together / segments) * together + segment % together;
   }
-  __device__ int first_offset(unsigned segment) const {
+  __device__ int first_offset(auto segment) const {
     return round.begin + segment / together % segments * segment_length;
   }
 };
@@ -47,10 +54,17 @@ inline void LaunchRound(const Gpu& gpu, const GpuFilter& filter, Round round, Gr
                         void (*kernel)(GpuFilter, RoundPlan)) {
   RoundPlan plan = RoundPlan::Of(filter, round, grid.blocks);
   const int64_t groups = CeilDiv(filter.schedule.query_tiles, plan.together);
-  const int64_t group_blocks = grid.blocks * plan.together * plan.segments;
-  const int64_t at_once = Min(kLargest<int32_t> / group_blocks, groups);
+  const int64_t cluster = grid.blocks, group_segments = plan.together * plan.segments;
+  if (filter.condition.flag) {
+    constexpr int kMaxWaves = 32;  // The last wave leaves the GPU partly idle.
+    plan.turns = CeilDiv(groups * group_segments * cluster, kMaxWaves * RoundPlan::kWave);
+    grid.blocks = cluster * RoundPlan::kWave *
+                  CeilDiv(groups * group_segments, RoundPlan::kWave * plan.turns);
+    return Launch(gpu, grid, kernel, filter, plan);
+  }
+  const int64_t at_once = Min(kLargest<int32_t> / (cluster * group_segments), groups);
   for (; plan.first_group < groups; plan.first_group += at_once) {
-    grid.blocks = Min(at_once, groups - plan.first_group) * group_blocks;
+    grid.blocks = Min(at_once, groups - plan.first_group) * cluster * group_segments;
     Launch(gpu, grid, kernel, filter, plan);
   }
 }
@@ -61,9 +75,11 @@ struct TileList {
   uint32_t ballots[RoundPlan::kMaxSegment / kWarp];
   TilePair tile_pairs[RoundPlan::kMaxSegment];
 
-  // The whole block calls this. It ends with a barrier.
-  template <int kThreads>
-  __device__ void Build(const GpuFilter& filter, const RoundPlan& plan, unsigned segment) {
+  // kThreads threads call this, and sync() is their barrier. It ends with one.
+  template <int kThreads, class Segment, class Sync>
+  __device__ void Build(const GpuFilter& filter, const RoundPlan& plan, Segment segment,
+                        Sync sync) {
+    const int thread = threadIdx.x % kThreads;
     constexpr int kPasses = RoundPlan::kMaxSegment / kThreads;
     const TileSchedule tile_schedule(filter.schedule, filter.pruning, plan.round,
                                      plan.tile_order(segment));
@@ -72,24 +88,24 @@ struct TileList {
     TilePair pairs[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int i = pass * kThreads + threadIdx.x;
+      const int i = pass * kThreads + thread;
       pairs[pass] = i < length ? tile_schedule[first + i] : TilePair{-1, false};
       const uint32_t ballot = __ballot_sync(kAllLanes, pairs[pass].data_tile >= 0);
       if (Lane() == 0) ballots[i / kWarp] = ballot;
     }
-    __syncthreads();
+    sync();
     const auto before = [&](int word) {
       return __reduce_add_sync(kAllLanes, Lane() < word ? __popc(ballots[Lane()]) : 0);
     };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int word = (pass * kThreads + threadIdx.x) / kWarp;
+      const int word = (pass * kThreads + thread) / kWarp;
       const int slot = before(word) + RankInBallot(ballots[word]);
       if (pairs[pass].data_tile >= 0) tile_pairs[slot] = pairs[pass];
     }
     const int all = before(RoundPlan::kMaxSegment / kWarp);
-    if (threadIdx.x == 0) query_tile = tile_schedule.query_tile(), count = all;
-    __syncthreads();
+    if (thread == 0) query_tile = tile_schedule.query_tile(), count = all;
+    sync();
   }
 };
 

@@ -1,7 +1,7 @@
 // A float16 GEMM of tiles with mma.sync: (128, depth) x (128, depth)^T.
 //
 // A block of four warps multiplies one query tile by a series of data tiles. Each warp accumulates
-// a 64 x 64 quarter in registers. The tiles stream through a ring buffer in shared memory, one slab
+// a quarter in registers. The tiles stream through a ring buffer in shared memory, one slab
 // of 32 dimensions to a stage, and the pipeline keeps running from one data tile into the next. The
 // caller supplies the epilogue.
 #pragma once
@@ -12,16 +12,23 @@
 
 namespace jaxops::knn {
 
-// A warp's dot products, with a row for each data row and a column for each query.
-struct Accumulators {
-  static constexpr int kSide = 64, kFragments = kSide / kFragmentRows;
+// What the rows of the accumulators stand for. With kData a warp has 64 x 64 of them, which reads
+// the least shared memory. With kQueries it has 32 x 128, so a quad holds all of a query's
+// products.
+enum class RowsAre { kData, kQueries };
 
-  Fragment<kSide> fragments[kFragments];
+// A warp's dot products.
+template <RowsAre kRows>
+struct Accumulators {
+  static constexpr int kWarpsAcross = kRows == RowsAre::kData ? 2 : 1;
+  static constexpr int kColumns = kTileRows / kWarpsAcross, kFragments = 2 * kWarpsAcross;
+
+  Fragment<kColumns> fragments[kFragments];
 
   __device__ static int first_row(int fragment) {
-    return threadIdx.x / kWarp / 2 * kSide + fragment * kFragmentRows;
+    return (threadIdx.x / kWarp / kWarpsAcross * kFragments + fragment) * kFragmentRows;
   }
-  __device__ static int first_column() { return threadIdx.x / kWarp % 2 * kSide; }
+  __device__ static int first_column() { return threadIdx.x / kWarp % kWarpsAcross * kColumns; }
 
   // Calls visit(product, row, column) for those of this thread.
   template <class Visit>
@@ -36,8 +43,10 @@ struct Accumulators {
   }
 };
 
+template <RowsAre kRows>
 class TileGemm {
  public:
+  using Products = Accumulators<kRows>;
   using Element = Format<Platform::kGpu>::Element;
 
   static constexpr int kThreads = 4 * kWarp;
@@ -47,23 +56,26 @@ class TileGemm {
   static constexpr int kStageBytes = 2 * kSlabBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes;
 
-  // Calls visit(t, products) for t in [0, tiles), with the data tile that data_tile(t) points to.
-  template <class DataTile, class Visit>
-  __device__ static void Run(void* shared, const Element* query_tile, DataTile data_tile, int tiles,
+  // Calls visit(t, products) for t in [0, tiles). Each thread copies one row of each operand.
+  // `query` points to its query, and data_row(t) to its row of data tile t.
+  template <class DataRow, class Visit>
+  __device__ static void Run(void* shared, const Element* query, DataRow data_row, int tiles,
                              int depth, Visit visit) {
     const uint32_t ring = SharedAddress(shared);
     const int steps = depth / kStageDims;
+    // If a stage always gets the same dimensions, it keeps its slab of the queries.
+    const int query_copies = kStages % steps == 0 ? kStages / steps : tiles;
 
     int fetch_tile = 0, fetch_step = 0, fetch_stage = 0;
-    const Element* fetch_data = data_tile(0);
+    const Element* fetch_data = data_row(0);
     const auto fetch = [&] {
       if (fetch_tile < tiles) {
         const uint32_t stage = ring + fetch_stage * kStageBytes;
-        CopySlab(stage, query_tile, fetch_step);
+        if (fetch_tile < query_copies) CopySlab(stage, query, fetch_step);
         CopySlab(stage + kSlabBytes, fetch_data, fetch_step);
         if (++fetch_step == steps) {
           fetch_step = 0;
-          if (++fetch_tile < tiles) fetch_data = data_tile(fetch_tile);
+          if (++fetch_tile < tiles) fetch_data = data_row(fetch_tile);
         }
       }
       CommitCopies();
@@ -76,7 +88,7 @@ class TileGemm {
     Operands first, second;
     first.Load(ring, 0);
     for (int tile = 0; tile < tiles; ++tile) {
-      Accumulators products = {};
+      Products products = {};
       for (int step = 0; step < steps; ++step) {
         // Each half of a stage is loaded while the half before it is multiplied.
         second.Load(ring + stage * kStageBytes, 1);
@@ -94,44 +106,45 @@ class TileGemm {
  private:
   static constexpr int kRowBytes = 16, kGroupBytes = kTileRows * kRowBytes;
 
-  // A warp's 64 queries and 64 rows, for 16 dimensions.
+  // A warp's rows and columns, for 16 dimensions.
   struct Operands {
-    uint32_t queries[4][4], rows[4][4];
+    static constexpr int kRowSlab = kRows == RowsAre::kData ? kSlabBytes : 0;
+
+    uint32_t rows[Products::kFragments][4], columns[Products::kColumns / 16][4];
 
     __device__ void Load(uint32_t stage, int half) {
-      // The four 8 x 8 matrices of an ldmatrix advance first by row for the data, and first by
-      // dimension for the queries.
+      // The four 8 x 8 matrices of an ldmatrix advance first by row for the rows, and first by
+      // dimension for the columns.
       const int lane = Lane();
       const uint32_t groups = stage + 2 * half * kGroupBytes;
-      const uint32_t x = kSlabBytes + lane / 16 * kGroupBytes +
-                         (Accumulators::first_row(0) + lane % 16) * kRowBytes;
-      const uint32_t q = lane / 8 % 2 * kGroupBytes +
-                         (Accumulators::first_column() + lane / 16 * 8 + lane % 8) * kRowBytes;
+      const uint32_t row =
+          kRowSlab + lane / 16 * kGroupBytes + (Products::first_row(0) + lane % 16) * kRowBytes;
+      const uint32_t column = kSlabBytes - kRowSlab + lane / 8 % 2 * kGroupBytes +
+                              (Products::first_column() + lane / 16 * 8 + lane % 8) * kRowBytes;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        LoadMatrices(queries[i], groups + q + i * 16 * kRowBytes);
-        LoadMatrices(rows[i], groups + x + i * 16 * kRowBytes);
+      for (int i = 0; i < Products::kColumns / 16; ++i) {
+        LoadMatrices(columns[i], groups + column + i * 16 * kRowBytes);
+        if (i < Products::kFragments) LoadMatrices(rows[i], groups + row + i * 16 * kRowBytes);
       }
     }
 
-    __device__ void MultiplyInto(Accumulators& products) const {
+    __device__ void MultiplyInto(Products& products) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < Products::kFragments; ++i) {
 #pragma unroll
-        for (int r = 0; r < 8; ++r) {
-          MultiplyAdd<Fp16>(products.fragments[i].at + 4 * r, rows[i], &queries[r / 2][r % 2 * 2]);
+        for (int c = 0; c < Products::kColumns / 8; ++c) {
+          MultiplyAdd<Fp16>(products.fragments[i].at + 4 * c, rows[i], &columns[c / 2][c % 2 * 2]);
         }
       }
     }
   };
 
   // A slab has the same layout in global and in shared memory.
-  __device__ static void CopySlab(uint32_t to, const Element* tile, int step) {
-    const char* from = reinterpret_cast<const char*>(tile) + int64_t{step} * kSlabBytes;
+  __device__ static void CopySlab(uint32_t to, const Element* row, int step) {
+    const char* from = reinterpret_cast<const char*>(row) + int64_t{step} * kSlabBytes;
 #pragma unroll
-    for (int i = 0; i < kSlabBytes / (kThreads * 16); ++i) {
-      const int offset = threadIdx.x * 16 + i * kThreads * 16;
-      CopyAsync(to + offset, from + offset);
+    for (int offset = 0; offset < kSlabBytes; offset += kGroupBytes) {
+      CopyAsync(to + threadIdx.x * kRowBytes + offset, from + offset);
     }
   }
 

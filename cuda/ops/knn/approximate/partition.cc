@@ -1,0 +1,269 @@
+// A few rounds of k-means on a sample give the centres. Every search for a row's nearest centres is
+// a probe of the root.
+#include "ops/knn/approximate/partition.h"
+
+#include "common/slicer.h"
+#include "ops/knn/approximate/copies.h"
+#include "ops/knn/approximate/sampling.h"
+#include "ops/knn/filter/group_sort.h"
+
+namespace jaxops::knn::approximate {
+namespace {
+
+// The shortest lists that a probe can fill.
+constexpr int kMinLength = 4;
+
+struct Scratch {
+  Entry* rankings;
+  int32_t* training_rows;
+  GroupSort sort;
+  Copies copies;
+
+  Scratch(Arena& scratch, int64_t queries, int64_t rows, const Plan& plan)
+      : rankings(scratch.take<Entry>(Max(queries * plan.batch, rows * kMinLength))),
+        training_rows(scratch.take<int32_t>(plan.training_rows)),
+        sort(GroupSort::Take(scratch, rows, plan.leaves + 1)),
+        copies(Copies::Take(scratch, rows, plan.leaves)) {}
+};
+
+template <class T>
+struct Job {
+  const Device& device;
+  const Partition& partition;
+  const Sides<T>& sides;
+  Scratch scratch;
+
+  Job(const Device& device, const Partition& partition, const Sides<T>& sides, Arena arena)
+      : device(device),
+        partition(partition),
+        sides(sides),
+        scratch(arena, partition.query_count, partition.leaves.capacity, partition.plan) {}
+};
+
+void PackRoot(const Device& device, const Partition& partition, bool is_dot) {
+  const Leaves& leaves = partition.leaves;
+  PackLeaves(
+      device,
+      Packing<float>{partition.root, {{leaves.centres, leaves.count, leaves.depth, 0}}, is_dot});
+}
+
+// Lists the nearest leaves beyond their floors for `count` rows, or for that many of `subset`.
+template <class T>
+void RankLeaves(const Job<T>& job, Condition condition, FloatRows<T> rows, const int32_t* subset,
+                int64_t count, Lists rankings, bool is_dot) {
+  const Partition& partition = job.partition;
+  Task* const tasks = partition.root_tasks;
+  TaskQueue* const queue = partition.root_queue;
+  ForEachIf(job.device, condition, count * rankings.length, [=] JAXOPS_HD(int64_t i) {
+    rankings.entries[i] = {};
+    if (i == 0) *queue = {static_cast<int32_t>(CeilDiv(count, kTileRows)), 0};
+    if (const int64_t first = i * kTileRows; first < count) {
+      tasks[i] = {0, static_cast<int32_t>(first),
+                  static_cast<int32_t>(Min<int64_t>(count - first, kTileRows))};
+    }
+  });
+  RunProbe(job.device,
+           Probe<T>{.leaves = partition.root,
+                    .queries = rows,
+                    .subset = subset,
+                    .visits = {nullptr, tasks, queue},
+                    .lists = rankings,
+                    .floors = subset ? nullptr : partition.floors,
+                    .is_dot = is_dot,
+                    .skips_own_row = false,
+                    .may_repeat = false,
+                    .pairs = nullptr,
+                    .workspace = partition.workspace,
+                    .condition = condition},
+           count);
+}
+
+// An infinite floor keeps a row from choosing any leaf.
+void ResetFloors(const Device& device, float* floors, Mask mask, int64_t count) {
+  ForEach(device, count, [=] JAXOPS_HD(int64_t row) {
+    floors[row] = mask[row] ? -kInfinity<float> : kInfinity<float>;
+  });
+}
+
+// Fills in the members from sort.labels, in the order of the items.
+template <class RowOfItem>
+void SortMembers(const Device& device, Leaves leaves, GroupSort sort, int64_t items,
+                 RowOfItem row_of_item) {
+  ForEach(device, CeilDiv(items, sort.chunk),
+          [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
+  ForEach(device, sort.groups, [=] JAXOPS_HD(int64_t leaf) { sort.AddUpChunks(leaf, items); });
+  ForEach(device, sort.groups, [=] JAXOPS_HD(int64_t leaf) {
+    int32_t before = 0;
+    for (int other = 0; other < leaf; ++other) before += sort.sizes[other];
+    leaves.starts[leaf] = before;
+  });
+  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
+    const int32_t leaf = sort.labels[item];
+    leaves.members[leaves.starts[leaf] + sort.rank(item)] =
+        leaf < leaves.count ? static_cast<int32_t>(row_of_item(item)) : -1;
+  });
+}
+
+// A centre that attracts no row is dropped. That removes the copies of a repeated row's centre.
+template <class T>
+void TrainCentres(const Job<T>& job) {
+  const Device& device = job.device;
+  const Plan& plan = job.partition.plan;
+  const Leaves leaves = job.partition.leaves, root = job.partition.root;
+  const FloatRows<T> data = job.sides.data;
+  const int64_t dims = data.points.dims, elements = int64_t{leaves.count} * leaves.depth;
+  int32_t* const sample = job.scratch.training_rows;
+  SampleRows(device, job.sides.data_mask, data.points.count, 0, plan.leaves, sample);
+  ForEach(device, elements, [=] JAXOPS_HD(int64_t i) {
+    const int64_t leaf = i / leaves.depth, j = i % leaves.depth;
+    leaves.centres[i] = sample[leaf] < 0 ? kNaN<float>
+                        : j < dims       ? data.at(data[sample[leaf]], j)
+                                         : 0;
+    if (leaf == 0) root.centres[j] = j < dims ? data.origin(j) : 0;
+    if (j == 0) root.members[leaf] = leaf;
+    if (i < 2) root.starts[i] = i * leaves.count;
+  });
+  SampleRows(device, job.sides.data_mask, data.points.count, 0, plan.training_rows, sample);
+  const Lists nearest{job.scratch.rankings, kMinLength};
+  const GroupSort sort = job.scratch.sort;
+  for (int round = 0; round < plan.training_rounds; ++round) {
+    PackRoot(device, job.partition, false);
+    RankLeaves(job, {}, data, sample, plan.training_rows, nearest, false);
+    ForEach(device, plan.training_rows, [=] JAXOPS_HD(int64_t item) {
+      sort.labels[item] = nearest[item]->row < 0 ? leaves.count : nearest[item]->row;
+    });
+    SortMembers(device, leaves, sort, plan.training_rows,
+                [=] JAXOPS_HD(int64_t item) { return sample[item]; });
+    constexpr int kPart = Device::kPlatform == Platform::kGpu ? 1 : 32, kMaxRows = 256;
+    ForEach(device, elements / kPart, [=] JAXOPS_HD(int64_t i) {
+      const int64_t leaf = i * kPart / leaves.depth, first = i * kPart % leaves.depth;
+      const int size = Min(leaves.size(leaf), kMaxRows), width = Min<int64_t>(dims - first, kPart);
+      float* centre = leaves.centres + i * kPart;
+      float sums[kPart] = {};
+      for (int member = 0; member < size; ++member) {
+        const auto row = data[leaves.members[leaves.starts[leaf] + member]];
+        for (int j = 0; j < width; ++j) sums[j] += data.at(row, first + j) - centre[j];
+      }
+      for (int j = 0; j < width; ++j)
+        centre[j] = size > 0 ? centre[j] + sums[j] / size : kNaN<float>;
+    });
+  }
+}
+
+// Sorts the queries by the leaves of their rankings, and divides each leaf's visitors into tasks.
+void ListVisits(const Device& device, Condition condition, const Partition partition,
+                Lists rankings) {
+  const int leaves = partition.plan.leaves, batch = partition.plan.batch;
+  const auto cursors = [=]
+      JAXOPS_HD(int64_t probe) { return partition.cursors + probe * (leaves + 1); };
+  ForEachIf(device, condition, batch * (leaves + 1),
+            [=] JAXOPS_HD(int64_t i) { partition.cursors[i] = 0; });
+  const int64_t queries = partition.query_count;
+  ForEachIf(device, condition, queries * batch, [=] JAXOPS_HD(int64_t i) {
+    const Entry entry = rankings.entries[i];
+    if (entry.row >= 0) AtomicAdd(cursors(i % batch)[entry.row + 1], 1);
+    if (i % batch == batch - 1) partition.floors[i / batch] = entry.distance;
+  });
+  // Afterwards, cursor leaf + 1 is where the visitors of the leaf start.
+  ForEachIf(device, condition, batch, [=] JAXOPS_HD(int64_t probe) {
+    constexpr int kAtOnce = 16;  // Loads that overlap.
+    int32_t visitors = 0, tasks = 0;
+    for (int first = 0; first < leaves; first += kAtOnce) {
+      int32_t counts[kAtOnce];
+      JAXOPS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        counts[i] = first + i < leaves ? cursors(probe)[first + i + 1] : 0;
+      JAXOPS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i >= leaves) continue;
+        cursors(probe)[first + i + 1] = visitors,
+                                   partition.first_tasks[probe * leaves + first + i] = tasks;
+        visitors += counts[i], tasks += (counts[i] + kTileRows - 1) / kTileRows;
+      }
+    }
+    partition.queues[probe] = {tasks, 0};
+  });
+  ForEachIf(device, condition, queries * batch, [=] JAXOPS_HD(int64_t i) {
+    const int32_t leaf = rankings.entries[i].row, probe = i % batch;
+    if (leaf >= 0)
+      partition.visitors[probe * queries + AtomicAdd(cursors(probe)[leaf + 1], 1)] = i / batch;
+  });
+  ForEachIf(device, condition, batch * leaves, [=] JAXOPS_HD(int64_t i) {
+    const int32_t probe = i / leaves, leaf = i % leaves, end = cursors(probe)[leaf + 1];
+    Task* task = partition.tasks + probe * partition.max_tasks + partition.first_tasks[i];
+    for (int32_t first = cursors(probe)[leaf]; first < end; first += kTileRows) {
+      *task++ = {leaf, first, Min(end - first, kTileRows)};
+    }
+  });
+}
+
+}  // namespace
+
+int64_t PartitionBytes(const Device&, const SearchShape& shape, const Plan& plan) {
+  Arena counter;
+  Scratch(counter, shape.queries, shape.rows, plan);
+  return counter.used();
+}
+
+template <class T>
+void BuildPartition(const Device& device, const Partition& partition, const Sides<T>& sides,
+                    Arena arena) {
+  const Job<T> job(device, partition, sides, arena);
+  const Leaves leaves = partition.leaves;
+  const int64_t rows = leaves.capacity;
+  TrainCentres(job);
+  Checkpoint(device, 0.3);
+
+  const Lists rankings{job.scratch.rankings,
+                       sides.is_symmetric ? partition.plan.batch : kMinLength};
+  PackRoot(device, partition, false);
+  ResetFloors(device, partition.floors, sides.data_mask, rows);
+  RankLeaves(job, {}, sides.data, nullptr, rows, rankings, false);
+  Checkpoint(device, 0.8);
+  // The members of a leaf are in random order, so that sorted input is no slower.
+  const Shuffle shuffle(rows);
+  const GroupSort sort = job.scratch.sort;
+  ForEach(device, rows, [=] JAXOPS_HD(int64_t item) {
+    const int32_t leaf = rankings[shuffle(item)]->row;
+    sort.labels[item] = leaf < 0 ? leaves.count : leaf;
+  });
+  ThinCopies(device, job.scratch.copies, sides.data, shuffle, sort.labels, leaves.count,
+             4 * partition.plan.list_length + 32);
+  SortMembers(device, leaves, sort, rows, shuffle);
+  PackLeaves(device, Packing<T>{leaves, sides.data, sides.is_dot});
+
+  if (sides.is_symmetric) {
+    ListVisits(device, {}, partition, rankings);
+  } else {
+    PackRoot(device, partition, sides.is_dot);
+    ResetFloors(device, partition.floors, sides.query_mask, partition.query_count);
+    PlanNextVisits(device, {}, partition, sides, arena);
+  }
+  const Lists first_batch{job.scratch.rankings, partition.plan.batch};
+  Clear(device, partition.leafless_count, sizeof(int32_t));
+  ForEach(device, partition.query_count, [=] JAXOPS_HD(int64_t i) {
+    const int32_t count = partition.cursors[leaves.count];
+    if (i == 0) *partition.visitor_count = count;
+    if (i < count) partition.ordered_queries[i] = partition.visitors[i];
+    if (first_batch[i]->row < 0)
+      partition.ordered_queries[count + AtomicAdd(*partition.leafless_count, 1)] = i;
+  });
+}
+
+template <class T>
+void PlanNextVisits(const Device& device, Condition condition, const Partition& partition,
+                    const Sides<T>& sides, Arena arena) {
+  const Job<T> job(device, partition, sides, arena);
+  const Lists rankings{job.scratch.rankings, partition.plan.batch};
+  RankLeaves(job, condition, sides.queries, nullptr, partition.query_count, rankings, sides.is_dot);
+  ListVisits(device, condition, partition, rankings);
+}
+
+template void BuildPartition(const Device&, const Partition&, const Sides<float>&, Arena);
+template void BuildPartition(const Device&, const Partition&, const Sides<double>&, Arena);
+template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<float>&,
+                             Arena);
+template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<double>&,
+                             Arena);
+
+}  // namespace jaxops::knn::approximate

@@ -1,0 +1,80 @@
+// Divides the rows into leaves, and lists the queries that visit each leaf in each probe.
+#pragma once
+
+#include "ops/knn/approximate/plan.h"
+#include "ops/knn/approximate/probe.h"
+
+namespace jaxops::knn::approximate {
+
+// The scratch that lasts for the whole search.
+struct Partition {
+  Plan plan;
+  Leaves leaves;
+  // One leaf whose rows are the centres of `leaves`. Probing it ranks the leaves for a query.
+  Leaves root;
+  uint16_t* workspace;
+  float* floors;  // The distance of each query's last ranked leaf.
+  Task* root_tasks;
+  TaskQueue* root_queue;
+
+  // For each probe of a batch.
+  int64_t query_count, max_tasks;
+  int32_t *visitors, *cursors, *first_tasks;
+  Task* tasks;
+  TaskQueue* queues;
+  // The visitors of the first probe, and then the queries that have no leaf to visit.
+  int32_t* ordered_queries;
+  int32_t *visitor_count, *leafless_count;
+
+  static Partition Take(Arena& scratch, Platform platform, const SearchShape& shape, Plan plan) {
+    const int64_t queries = shape.queries, ranked = Max(queries, shape.rows);
+    const int64_t max_tasks = queries / kTileRows + plan.leaves;
+    return {plan,
+            Leaves::Take(scratch, platform, plan.leaves, shape.rows, shape.dims),
+            Leaves::Take(scratch, platform, 1, plan.leaves, shape.dims),
+            TakeWorkspace(scratch, platform, ranked, shape.dims),
+            scratch.take<float>(ranked),
+            scratch.take<Task>(CeilDiv(ranked, kTileRows)),
+            scratch.take<TaskQueue>(1),
+            queries,
+            max_tasks,
+            scratch.take<int32_t>(plan.batch * queries),
+            scratch.take<int32_t>(plan.batch * (plan.leaves + 1)),
+            scratch.take<int32_t>(plan.batch * plan.leaves),
+            scratch.take<Task>(plan.batch * max_tasks),
+            scratch.take<TaskQueue>(plan.batch),
+            scratch.take<int32_t>(queries),
+            scratch.take<int32_t>(1),
+            scratch.take<int32_t>(1)};
+  }
+
+  Visits visits(int probe) const {
+    const int slot = probe % plan.batch;
+    return {visitors + slot * query_count, tasks + slot * max_tasks, queues + slot};
+  }
+};
+
+template <class T>
+struct Sides {
+  FloatRows<T> data, queries;
+  Mask data_mask, query_mask;
+  bool is_dot;
+  bool is_symmetric;  // Whether a row's own leaf is also the first that it probes.
+};
+
+// The scratch that the next two functions need while they run.
+int64_t PartitionBytes(const Cpu&, const SearchShape& shape, const Plan& plan);
+int64_t PartitionBytes(const Gpu&, const SearchShape& shape, const Plan& plan);
+
+// Fills in the leaves, and the visits of the first batch of probes.
+template <class T>
+void BuildPartition(const Cpu&, const Partition& partition, const Sides<T>& sides, Arena scratch);
+template <class T>
+void BuildPartition(const Gpu&, const Partition& partition, const Sides<T>& sides, Arena scratch);
+
+template <class T>
+void PlanNextVisits(const Cpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+template <class T>
+void PlanNextVisits(const Gpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+
+}  // namespace jaxops::knn::approximate

@@ -1,0 +1,96 @@
+// The sizes of an approximate search, and when it is worth trying.
+//
+// The rows are divided into leaves by k-means. In each probe, every query searches the next nearest
+// leaf. In a join, each row introduces its neighbours to each other. The recall of a sample of the
+// queries decides how many of each run. docs/internals/approximate-knn.md has the method.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/device.h"
+#include "ops/knn/plan.h"
+
+namespace jaxops::knn::approximate {
+
+inline double Knob(const char* name, double otherwise) {
+  const char* given = std::getenv(name);
+  return given ? std::atof(given) : otherwise;
+}
+
+struct Request {
+  double recall_target = 1;
+  int leaf_rows = 0;  // Lets tests reach the approximate search with few rows.
+};
+
+struct Plan {
+  static constexpr int kMaxNeighbors = 256, kMaxSamples = 16384;
+
+  float recall_target;
+  int others;       // The neighbours to find, apart from the query itself.
+  int list_length;  // A few more, because the lists are ordered by rounded distances.
+  int leaves, samples;
+  int batch;  // Leaves are ranked for this many probes at a time.
+  int max_probes;
+  int training_rows, training_rounds;
+  bool can_join;
+  // The share of all pairs whose probing takes as long as the exact search.
+  float break_even;
+  // For each query, in the time that a probe takes for one pair.
+  float visit_cost, join_cost;
+
+  static Plan Of(Platform platform, const SearchShape& shape, Request request) {
+    const bool gpu = platform == Platform::kGpu;
+    const bool symmetric = shape.is_self_search && !SumsProducts(shape.metric);
+    Plan plan;
+    plan.recall_target = request.recall_target;
+    plan.others = shape.k - (shape.self == Self::kFirst);
+    // Joins need lists of some length.
+    plan.list_length =
+        RoundUp(Max<int>(plan.others * 17 / 16 + Knob("SPARE", 2), symmetric ? 12 : 0), 4);
+    plan.leaves = request.leaf_rows ? CeilDiv(shape.rows, request.leaf_rows) : Leaves(gpu, shape);
+    // The sample must be large enough to show a small share of queries that fail completely.
+    const double wanted =
+        Max<double>(Clamp<int64_t>(shape.queries / 256, Knob("SAMPLES", gpu ? 1024 : 256), 1024),
+                    4 / (1 - request.recall_target));
+    plan.samples = Min<double>(wanted, Min<int64_t>(shape.queries, kMaxSamples + 1));
+    plan.batch = Knob("BATCH", gpu ? 16 : 8);
+    plan.break_even = (gpu ? 0.25 : 0.8) / (symmetric ? 2 : 1);
+    plan.max_probes = Min<int>(Max(1.25 * plan.break_even * plan.leaves, 16), plan.leaves);
+    plan.training_rows = Min<int64_t>(plan.leaves * Knob("TRAIN", gpu ? 48 : 16), shape.rows);
+    plan.training_rounds = Knob("ROUNDS", gpu ? 5 : 3);
+    plan.can_join = symmetric;
+    plan.visit_cost = gpu ? 500 : 100;
+    plan.join_cost = Knob("JOIN", gpu ? 6000 : 1200);
+    return plan;
+  }
+
+  // Whether the search is large enough that, on data without structure, finding that out adds
+  // little to the exact search that must follow.
+  static bool IsWorthTrying(Platform platform, const SearchShape& shape, Request request) {
+    if (request.recall_target >= 1 || !TraitsOf(shape.metric).filter || shape.dims == 0 ||
+        shape.k > kMaxNeighbors || shape.k <= (shape.self == Self::kFirst) ||
+        shape.rows <= shape.k + 1 || Max(shape.rows, shape.queries) > 1 << 30) {
+      return false;
+    }
+    const Plan plan = Of(platform, shape, request);
+    if (plan.samples > kMaxSamples) return false;
+    if (request.leaf_rows) return true;
+    const double rows = shape.rows, queries = shape.queries;
+    const double pairs_per_row = rows * queries / (rows + queries);
+    const double enough = platform == Platform::kCpu ? 8e3 : shape.dims <= 64 ? 2e5 : 1.25e5;
+    return pairs_per_row >= Knob("ENOUGH", enough) * Max(shape.k / 32.0, 1) &&
+           32 * plan.samples <= queries;
+  }
+
+ private:
+  // Ranking the leaves costs as much as a few probes at about sqrt(rows) rows to a leaf. Smaller
+  // leaves, or leaves with few visitors, leave the tiles of the GEMM partly empty.
+  static int Leaves(bool gpu, const SearchShape& shape) {
+    const double min_rows = Max<double>(Knob("LEAF", gpu ? 768 : 128), 8 * shape.k),
+                 min_visitors = gpu ? 256 : 32;
+    const double balanced = Knob("ROOT", gpu ? 3 : 2) * std::sqrt(shape.rows);
+    return Max(Min(Min(shape.rows / min_rows, shape.queries / min_visitors), balanced), 1);
+  }
+};
+
+}  // namespace jaxops::knn::approximate

@@ -1,0 +1,133 @@
+// Probes on the CPU. A thread takes a task, and sweeps the leaf with one panel of queries at a
+// time.
+#include "common/atomics.h"
+#include "common/cpu/threads.h"
+#include "ops/knn/approximate/int16_cpu.h"
+#include "ops/knn/approximate/probe.h"
+
+namespace jaxops::knn::approximate {
+namespace {
+
+template <class T, int kBytes>
+class Prober {
+ public:
+  explicit Prober(const Probe<T>& probe)
+      : probe_(probe),
+        depth_(probe.leaves.depth),
+        panel_(probe.queries.points.dims, depth_),
+        zeros_(depth_),
+        row_(depth_),
+        quantized_(kWidth * depth_) {}
+
+  void Run(Task task) {
+    const Leaves& leaves = probe_.leaves;
+    const int64_t start = leaves.starts[task.leaf];
+    const int size = leaves.size(task.leaf);
+    if (probe_.pairs) AtomicAdd(*probe_.pairs, int64_t{size} * task.count);
+    const QuantizedRows members{leaves.elements + start * depth_, leaves.units + start,
+                                leaves.half_norms + start};
+    for (int first = 0; first < task.count && size > 0; first += kWidth) {
+      bool is_live = false;
+      for (int lane = 0; lane < kWidth; ++lane) is_live |= LoadQuery(task, first + lane, lane);
+      if (!is_live) continue;
+      panel_.Load(quantized_.data());
+      panel_.Sweep(
+          members, size, nullptr, [&](int lane, int member, float distance) {
+            Offer(lane, {distance, leaves.members[start + member]});
+          });
+    }
+  }
+
+ private:
+  static constexpr int kWidth = Panel<kBytes>::kWidth;
+
+  int32_t Visitor(Task task, int i) const {
+    return probe_.visits.queries ? probe_.visits.queries[task.first + i] : task.first + i;
+  }
+
+  int32_t Query(int32_t visitor) const { return probe_.subset ? probe_.subset[visitor] : visitor; }
+
+  bool LoadQuery(Task task, int i, int lane) {
+    constexpr int kAhead = 4;
+    if (i + kAhead < task.count) {
+      Prefetch(probe_.queries, Max(Query(Visitor(task, i + kAhead)), 0));
+      const Entry* list = probe_.lists[Visitor(task, i + kAhead)];
+      for (int slot = probe_.lists.length - 1; slot >= 0; slot -= kLineBytes / sizeof(Entry))
+        __builtin_prefetch(list + slot);
+    }
+    panel_.limits[lane] = -kInfinity<float>;
+    if (i >= task.count) return false;
+    const int32_t visitor = visitors_[lane] = Visitor(task, i);
+    floors_[lane] = probe_.floors ? probe_.floors[visitor] : -kInfinity<float>;
+    if (Query(visitor) < 0 || floors_[lane] == kInfinity<float>) return false;
+    const float* centre = probe_.leaves.centre(task.leaf);
+    ReadRow(probe_.queries, Query(visitor), probe_.is_dot ? zeros_.data() : centre, row_.data());
+    const Quantized quantized = Quantize(row_.data(), depth_, &quantized_[lane * depth_]);
+    panel_.units[lane] = quantized.unit;
+    panel_.offsets[lane] = probe_.is_dot
+                               ? -SumOver(depth_, [&](int j) { return row_[j] * centre[j]; })
+                               : quantized.half_norm;
+    panel_.limits[lane] = probe_.lists.limit(visitor);
+    return true;
+  }
+
+  void Offer(int lane, Entry entry) {
+    const int32_t visitor = visitors_[lane];
+    if (entry.distance >= panel_.limits[lane] || entry.distance <= floors_[lane] ||
+        (probe_.skips_own_row && entry.row == visitor) ||
+        (probe_.may_repeat && probe_.lists.Contains(visitor, entry.row))) {
+      return;
+    }
+    probe_.lists.Insert(visitor, entry);
+    panel_.limits[lane] = probe_.lists.limit(visitor);
+  }
+
+  const Probe<T> probe_;
+  const int depth_;
+  Panel<kBytes> panel_;
+  LineVector<float> zeros_, row_;
+  LineVector<uint16_t> quantized_;
+  int32_t visitors_[kWidth];
+  float floors_[kWidth];
+};
+
+}  // namespace
+
+template <class T>
+void PackLeaves(const Cpu& cpu, const Packing<T>& packing) {
+  const Leaves& leaves = packing.leaves;
+  ParallelFor(
+      cpu, leaves.starts[leaves.count], GrainFor(leaves.depth), [&](int64_t begin, int64_t end) {
+        LineVector<float> row(leaves.depth);
+        WithSimd([&](auto) {
+          int leaf = leaves.LeafAt(begin);
+          for (int64_t position = begin; position < end; ++position) {
+            while (leaves.starts[leaf + 1] <= position) ++leaf;
+            Prefetch(packing.rows, leaves.members[Min(position + 4, end - 1)]);
+            ReadRow(packing.rows, leaves.members[position], leaves.centre(leaf), row.data());
+            const Quantized quantized =
+                Quantize(row.data(), leaves.depth, leaves.elements + position * leaves.depth);
+            leaves.units[position] = quantized.unit;
+            leaves.half_norms[position] = packing.is_dot ? 0 : quantized.half_norm;
+          }
+        });
+      });
+}
+
+template <class T>
+void RunProbe(const Cpu& cpu, const Probe<T>& probe, int64_t) {
+  if (!probe.condition.holds()) return;
+  ParallelFor(cpu, probe.visits.queue->count, 2, [&](int64_t begin, int64_t end) {
+    WithPairProducts([&](auto bytes) {
+      Prober<T, bytes()> prober(probe);
+      for (int64_t task = begin; task < end; ++task) prober.Run(probe.visits.tasks[task]);
+    });
+  });
+}
+
+template void PackLeaves(const Cpu&, const Packing<float>&);
+template void PackLeaves(const Cpu&, const Packing<double>&);
+template void RunProbe(const Cpu&, const Probe<float>&, int64_t);
+template void RunProbe(const Cpu&, const Probe<double>&, int64_t);
+
+}  // namespace jaxops::knn::approximate

@@ -1,0 +1,195 @@
+// Lays out the scratch of the approximate search, and runs its steps. The host never learns how
+// many are needed. It launches all that might be, and the controller's flags leave the others idle.
+#include "ops/knn/approximate/search.h"
+
+#include "common/slicer.h"
+#include "ops/knn/approximate/join.h"
+#include "ops/knn/approximate/partition.h"
+#include "ops/knn/approximate/truth.h"
+#include "ops/knn/filter/centring.h"
+
+namespace jaxops::knn::approximate {
+namespace {
+
+constexpr Platform kPlatform = Device::kPlatform;
+
+// The search of the sample comes before all that `rest` holds, and the exact search after it.
+struct Scratch {
+  Controller* controller;
+  Truth truth;
+  Arena rest;
+  CentringScratch centring;
+  Partition partition;
+  Lists lists;
+  Arena temporary;  // Joins and the partition take turns with it.
+
+  Scratch(Arena scratch, const SearchShape& shape, const Plan& plan)
+      : controller(scratch.take<Controller>(1)),
+        truth(Truth::Take(scratch, plan.samples)),
+        rest(scratch),
+        centring(CentringScratch::Take(scratch, shape.dims)),
+        partition(Partition::Take(scratch, kPlatform, shape, plan)),
+        lists{scratch.take<Entry>(shape.queries * plan.list_length), plan.list_length},
+        temporary(scratch) {}
+};
+
+Offers TakeOffers(Arena& scratch, Lists lists, int64_t rows, uint32_t salt) {
+  Offers offers{lists, scratch.take<float>(rows), scratch.take<uint64_t>(rows * lists.length),
+                nullptr, salt};
+  offers.reverse = scratch.take<uint32_t>(rows * offers.reverse_slots());
+  return offers;
+}
+
+template <class T>
+void RunJoin(const Device& device, const Join<T>& join) {
+  const Offers offers = join.offers;
+  const int32_t* joiners = join.joiners;
+  const int64_t rows = join.rows.points.count;
+  const auto for_each = [&](int64_t count, auto body) {
+    ForEachIf(device, join.condition, count, body);
+  };
+  for_each(rows * Max(offers.lists.length, offers.reverse_slots()), [=] JAXOPS_HD(int64_t i) {
+    if (i < rows) offers.limits[i] = offers.lists.limit(i);
+    if (i < rows * offers.lists.length) offers.inboxes[i] = 0;
+    if (i < rows * offers.reverse_slots()) offers.reverse[i] = 0;
+  });
+  // A reverse edge joins the neighbourhood unless it is mutual. A short one is offered as well.
+  for_each(rows * offers.forward_slots(), [=] JAXOPS_HD(int64_t i) {
+    const int32_t row = joiners[i / offers.forward_slots()];
+    const Entry entry = row < 0 ? Entry{} : offers.forward(row, i % offers.forward_slots());
+    if (entry.row < 0) return;
+    const bool is_short = entry.distance < offers.limits[entry.row];
+    if (!is_short || offers.Offer(entry.row, {entry.distance, row})) offers.AddReverse(entry.row, row);
+  });
+  OfferPairs(device, join);
+  for_each(rows, [=] JAXOPS_HD(int64_t row) { offers.Accept(row); });
+}
+
+void Decide(const Device& device, Condition condition, Controller* controller,
+            const Partition partition, int done) {
+  ForEachIf(device, condition, 1, [=] JAXOPS_HD(int64_t) {
+    controller->Decide(partition.plan, done, *partition.visitor_count,
+                       partition.leaves.starts[partition.leaves.count]);
+  });
+}
+
+// Probes and joins until the controller stops them.
+template <class T>
+void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides,
+             const Search<T>& search) {
+  const Partition partition = scratch.partition;
+  const Plan plan = partition.plan;
+  Controller* const controller = scratch.controller;
+  const Condition probes{&controller->probes}, joins{&controller->joins};
+  const auto decide = [&](Condition condition, int done) {
+    Measure(device, condition, scratch.truth, scratch.lists, plan.others, search,
+            &controller->tally);
+    Decide(device, condition, controller, partition, done);
+  };
+  for (int done = 0, next_decision = 1; done < plan.max_probes;) {
+    if (done > 0 && done % plan.batch == 0)
+      PlanNextVisits(device, probes, partition, sides, scratch.temporary);
+    RunProbe(device,
+             Probe<T>{.leaves = partition.leaves,
+                      .queries = sides.queries,
+                      .subset = nullptr,
+                      .visits = partition.visits(done),
+                      .lists = scratch.lists,
+                      .floors = nullptr,
+                      .is_dot = sides.is_dot,
+                      .skips_own_row = search.self != Self::kCompetes,
+                      .may_repeat = plan.can_join && done > 1,
+                      .pairs = &controller->pairs,
+                      .workspace = partition.workspace,
+                      .condition = probes},
+             partition.query_count);
+    if (++done < Min(next_decision, plan.max_probes)) continue;
+    next_decision = done + Max(done / 4, 1);
+    decide(probes, done);
+    if (plan.can_join && done > 1) {
+      Arena temporary = scratch.temporary;
+      const Offers offers =
+          TakeOffers(temporary, scratch.lists, partition.query_count, Scramble(done));
+      RunJoin(device, Join<T>{sides.data, offers, partition.leaves.members, joins});
+      decide(joins, done);
+    }
+    Checkpoint(device, done / (done + 8.0));
+  }
+}
+
+// A query without a leaf has no neighbours if it is masked or not finite. Otherwise it is so far
+// from the other rows that its squares overflow, and its empty list sends it to the scan.
+template <class T>
+void Finish(const Device& device, const Scratch& scratch, const FilteredSearch<T>& job) {
+  const Controller* controller = scratch.controller;
+  const Condition succeeded{&controller->has_succeeded};
+  const Partition partition = scratch.partition;
+  const Search<T> search = job.search;
+  const FallbackQueries fallback = job.fallback;
+  float* const pruned = job.pruned;
+  ForEachIf(device, succeeded, 1,
+            [=] JAXOPS_HD(int64_t) { *fallback.count = 0, *pruned = 1 - controller->share(); });
+  ForEachIf(device, succeeded, partition.query_count, [=] JAXOPS_HD(int64_t i) {
+    if (i < *partition.visitor_count) return;
+    const int32_t query = partition.ordered_queries[i];
+    bool is_active = search.query_mask[query];
+    for (int64_t j = 0; is_active && j < search.queries.dims; ++j)
+      is_active = IsFinite(search.queries[query].values[j]);
+    if (is_active) return;
+    for (int slot = 0; slot < search.k; ++slot) search.write_empty(query, slot);
+    search.candidates[search.first_output + query] = kApproximated;
+    partition.ordered_queries[i] = -1;
+  });
+  const ChosenLists lists{scratch.lists, partition.query_count, partition.ordered_queries,
+                          partition.plan.others, true};
+  Rerank(device, Reranking<T, ChosenLists>{lists, search, fallback, succeeded});
+}
+
+}  // namespace
+
+int64_t SearchBytes(const Device& device, const SearchShape& shape, Request request) {
+  const Plan plan = Plan::Of(kPlatform, shape, request);
+  const Scratch scratch({}, shape, plan);
+  Arena joining = scratch.temporary;
+  TakeOffers(joining, scratch.lists, plan.can_join ? shape.queries : 0, 0);
+  const int64_t exact_bytes =
+      Max(TruthBytes(device, shape, plan), ConditionalFilterBytes(device, shape));
+  return Max(Max(joining.used(), scratch.temporary.used() + PartitionBytes(device, shape, plan)),
+             scratch.rest.used() + exact_bytes);
+}
+
+template <class T>
+void Run(const Device& device, const FilteredSearch<T>& job, Request request, Arena arena) {
+  const Search<T>& search = job.search;
+  const Plan plan = Plan::Of(kPlatform, job.shape, request);
+  const Scratch scratch(arena, job.shape, plan);
+  FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, scratch.rest);
+
+  const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
+  const bool is_dot = SumsProducts(search.metric);
+  const Sides<T> sides{{search.data, centring},
+                       {job.unit_queries, is_dot ? Centring{} : centring},
+                       search.data_mask,
+                       search.query_mask,
+                       is_dot,
+                       plan.can_join};
+  BuildPartition(PartOf(device, 0.05, 0.2), scratch.partition, sides, scratch.temporary);
+  Controller* const controller = scratch.controller;
+  const Lists lists = scratch.lists;
+  const bool debug = Knob("DEBUG_KNN", 0);
+  ForEach(device, job.shape.queries * lists.length, [=] JAXOPS_HD(int64_t i) {
+    lists.entries[i] = {};
+    if (i == 0) *controller = {}, controller->debug = debug;
+  });
+  Improve(PartOf(device, 0.2, 0.7), scratch, sides, search);
+  Finish(device, scratch, job);
+
+  FilteredSearch<T> exact = job;
+  exact.condition = {&controller->has_given_up};
+  FilterAndRerank(PartOf(device, 0.7, 1), exact, scratch.rest);
+}
+
+template void Run(const Device&, const FilteredSearch<float>&, Request, Arena);
+template void Run(const Device&, const FilteredSearch<double>&, Request, Arena);
+
+}  // namespace jaxops::knn::approximate

@@ -1,0 +1,54 @@
+"""Data with structure, and the checks that every approximate result must pass."""
+
+import numpy as np
+
+from jaxops._ops.knn.local import APPROXIMATED
+from tests.support import oracles
+from tests.support.searching import search_in_detail
+
+CHECKED = 600
+
+
+def manifold(rng, rows, dims, intrinsic=6):
+    """A curved surface of a few dimensions."""
+    return np.sin(rng.normal(size=(rows, intrinsic)) @ rng.normal(size=(intrinsic, dims)) / 3)
+
+
+def recall_of(found, data, k, queries=None, metric="euclidean", include_self=False, where=None):
+    """Checks the lists, and returns their recall on a sample, against NumPy in float64."""
+    distances, indices = map(np.asarray, found)
+    rows = data if queries is None else queries
+    is_usable = np.isfinite(data).all(axis=1) & (True if where is None else where)
+    is_active = is_usable if queries is None else np.isfinite(queries).all(axis=1)
+    assert (indices[~is_active] == -1).all()
+    assert (distances[~is_active] == np.inf).all()
+    assert (indices[is_active] >= 0).all()
+    assert is_usable[indices[is_active]].all()
+    assert (np.diff(np.sort(indices[is_active]), axis=1) > 0).all()
+    assert (np.diff(distances[is_active, include_self:], axis=1) >= 0).all()
+    if queries is None:
+        is_own = (indices == np.arange(len(data))[:, None])[is_active]
+        assert (is_own == (np.arange(k) < include_self)).all()
+
+    sample = np.random.default_rng(7).permutation(np.flatnonzero(is_active))[:CHECKED]
+    hits = []
+    for part in np.array_split(sample, 1 + len(data) // 20_000):
+        exact = oracles.distances(rows[part], data, metric).astype(distances.dtype)
+        listed = np.take_along_axis(exact, indices[part], axis=1)
+        tolerance = 1e-9 if distances.dtype == np.float64 else 2e-7
+        np.testing.assert_allclose(distances[part], listed, rtol=tolerance, atol=0)
+        exact[:, ~is_usable] = np.inf
+        if queries is None:
+            exact[np.arange(len(part)), part] = -np.inf if include_self else np.inf
+        hits.append(listed[:, include_self:] <= np.partition(exact, k - 1, axis=1)[:, k - 1 : k])
+    return np.concatenate(hits).mean()
+
+
+def check_approximate(data, k, target=0.95, leaf_rows=48, max_share=0.35, **options):
+    """Checks that the search meets the target on few of the pairs, and returns its result."""
+    static = {"recall_target": target, "leaf_rows": leaf_rows}
+    found, methods, unvisited = search_in_detail(data, k, **options, **static)
+    assert np.mean(methods == APPROXIMATED) > 0.99
+    assert 1 - unvisited < max_share
+    assert recall_of(found, data, k, **options) >= target
+    return found

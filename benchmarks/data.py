@@ -30,6 +30,15 @@ def clusters(rows: int, dims: int) -> tuple[Array, Array]:
     return 3 * normal(100, dims)[labels] + normal(rows, dims), labels
 
 
+def warp(image: Array, amounts: Array) -> Array:
+    """Turns, scales and shifts a 28 x 28 image by four amounts from -1 to 1, and flattens it."""
+    turn, scale, down, right = amounts
+    offsets = jnp.mgrid[:28, :28].reshape(2, -1) - 13.5
+    grid = offsets[0] + 1j * offsets[1]
+    at = grid * jnp.exp(0.26j * turn) * (1 + scale / 10) + 2 * (down + 1j * right)
+    return map_coordinates(image, [at.real + 13.5, at.imag + 13.5], order=1)
+
+
 def warped_components(source: str, rows: int) -> tuple[Array, Array]:
     """Returns points and labels for Fashion-MNIST's images, each turned, scaled and shifted.
 
@@ -39,18 +48,13 @@ def warped_components(source: str, rows: int) -> tuple[Array, Array]:
     assert names is not None
     images = jnp.asarray(pixels, jnp.float32).reshape(-1, 28, 28)
     axes = jnp.linalg.eigh(jnp.cov(images.reshape(len(images), -1).T))[1][:, -50:]
-    offsets = jnp.mgrid[:28, :28].reshape(2, -1) - 13.5
-    grid = offsets[0] + 1j * offsets[1]
 
-    def warp(images: Array, drawn: tuple[Array, Array]) -> Array:
-        turn, scale, down, right = drawn[1]
-        at = grid * jnp.exp(0.26j * turn) * (1 + scale / 10) + 2 * (down + 1j * right)
-        warped = map_coordinates(images[drawn[0]], [at.real + 13.5, at.imag + 13.5], order=1)
-        return jnp.dot(warped, axes, precision="highest")
+    def project(drawn: tuple[Array, Array]) -> Array:
+        return jnp.dot(warp(images[drawn[0]], drawn[1]), axes, precision="highest")
 
     chosen = jax.random.randint(jax.random.key(1), (rows,), 0, len(images))
     drawn = chosen, jax.random.uniform(jax.random.key(2), (rows, 4), minval=-1)
-    points = jax.lax.map(functools.partial(warp, images), drawn, batch_size=50_000)
+    points = jax.lax.map(project, drawn, batch_size=50_000)
     return points, jnp.asarray(np.unique(names, return_inverse=True)[1])[chosen]
 
 

@@ -5,6 +5,7 @@ A contender is one implementation: jaxops, or a baseline (a "peer") to compare i
 
 import functools
 import importlib.util
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -70,6 +71,11 @@ def relative_errors(
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def installed(module: str) -> bool:

@@ -25,12 +25,12 @@ BUILD_TOOLS := $(VENV)/build-tools-$(call checksum,$(BUILD_REQUIRES))
 BUILD_ID := $(call checksum,$(BUILD_REQUIRES) $(BUILD_SETTINGS) $(JAXOPS_WERROR) \
   $(CXX) $(CUDACXX) $(CUDAFLAGS))
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake cuda)
-EXTRAS := $(addprefix $(VENV)/has-,cells examples llama test test-quick)
+EXTRAS := $(addprefix $(VENV)/has-,cells examples graphs llama test test-quick)
 NATIVE_SOURCES := $(shell find cuda tests/native -type f) benchmarks/cub_select.cu
 GENCODE := -gencode arch=compute_80,code=[sm_80,compute_80] -gencode arch=compute_90a,code=sm_90a
 
 .PHONY: demo cells llama test test-quick test-gpu test-installs sanitize sanitize-address \
-  sanitize-threads benchmark cliffs lint format clean
+  sanitize-threads benchmark cliffs graphs lint format clean
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/embed.py $(ARGS)
@@ -70,6 +70,9 @@ benchmark: $(VENV)/has-examples $(if $(CUDA_MAJOR),build/cub_select.so)
 
 cliffs: $(VENV)/has-examples
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)
+
+graphs: $(VENV)/has-graphs
+	$(BIN)/python -m benchmarks.graphs $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

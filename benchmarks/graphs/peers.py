@@ -12,6 +12,8 @@ from benchmarks.graphs.scores import K
 # Each is above the size at which a library turns from brute force to the search that is timed.
 CPU_WARM_UP_ROWS = 5000
 GPU_WARM_UP_ROWS = 51_000
+# umap-learn compiles further kernels at 32,768 rows, and again at this many.
+UMAP_LEARN_WARM_UP_ROWS = 500_000
 
 
 def _warmed(function: Callable[[Any], Any], x: Any, rows: int = CPU_WARM_UP_ROWS) -> Call:
@@ -42,7 +44,9 @@ def _pipnn(x: Any, **setting: Any) -> Call:
 def _umap_learn(x: Any, **setting: Any) -> Call:
     from umap.umap_ import UMAP
 
-    return _warmed(lambda x: UMAP(n_neighbors=K, **setting).fit_transform(x), x)
+    return _warmed(
+        lambda x: UMAP(n_neighbors=K, **setting).fit_transform(x), x, UMAP_LEARN_WARM_UP_ROWS
+    )
 
 
 def _cuvs(x: Any, **setting: Any) -> Call:
@@ -115,7 +119,7 @@ PEERS = {
         False,
         "graph",
         _pipnn,
-        [{"fanout": 1, "beam_L": 16}, {"beam_L": 24}, {}, {"runs": 2, "beam_L": 128}],
+        [{"c_min": 64, "c_max": 512, "beam_L": 16}, {"beam_L": 24}, {}, {"runs": 2, "beam_L": 128}],
     ),
     "umap-learn": Peer("umap", False, "umap", _umap_learn, [{"compatibility_layout": False}]),
 }

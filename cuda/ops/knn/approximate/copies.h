@@ -45,16 +45,15 @@ void ThinCopies(const Device& device, Copies copies, FloatRows<T> rows, Shuffle 
   const auto is_suspect = [=] JAXOPS_HD(int64_t item) {
     return labels[item] < leaves && copies.leaf_sizes[labels[item]] > large;
   };
-  ForEachWithGroup(device, items, [=] JAXOPS_HD(int64_t item, ThreadGroup group) {
+  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
     if (!is_suspect(item)) return;
     const auto row = rows[row_of_item(item)];
     uint32_t low = 0, high = 0;
-    for (uint32_t j = group.rank(); j < rows.points.dims; j += ThreadGroup::kSize) {
+    for (uint32_t j = 0; j < rows.points.dims; ++j) {
       const uint32_t mixed = Scramble(BitCast<uint32_t>(rows.at(row, j)) + j * 0x9e3779b9u);
       low += mixed, high += Scramble(mixed + j);
     }
-    const uint64_t fingerprint = uint64_t{group.Sum(high)} << 32 | group.Sum(low) | 1;
-    if (group.rank() == 0) copies.slot_of_item[item] = copies.Add(fingerprint);
+    copies.slot_of_item[item] = copies.Add(uint64_t{high} << 32 | low | 1);
   });
   ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
     if (!is_suspect(item)) return;

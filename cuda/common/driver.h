@@ -13,10 +13,8 @@ namespace jaxops {
 
 #ifdef __CUDACC__
 using Device = Gpu;
-using ThreadGroup = GpuThreadGroup;
 #else
 using Device = Cpu;
-using ThreadGroup = CpuThreadGroup;
 #endif
 
 }  // namespace jaxops

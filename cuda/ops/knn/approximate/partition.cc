@@ -4,7 +4,6 @@
 
 #include "common/slicer.h"
 #include "ops/knn/approximate/copies.h"
-#include "ops/knn/approximate/sampling.h"
 #include "ops/knn/filter/group_sort.h"
 
 namespace jaxops::knn::approximate {
@@ -198,6 +197,17 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
 }
 
 }  // namespace
+
+void SampleRows(const Device& device, Mask mask, int64_t rows, int64_t offset, int64_t slots,
+                       int32_t* sample) {
+  const Shuffle shuffle(rows);
+  ForEach(device, slots, [=] JAXOPS_HD(int64_t slot) {
+    sample[slot] = -1;
+    for (int64_t i = slot; i < rows && sample[slot] < 0; i += slots) {
+      if (const uint32_t row = shuffle((i + offset) % rows); mask[row]) sample[slot] = row;
+    }
+  });
+}
 
 int64_t PartitionBytes(const Device&, const SearchShape& shape, const Plan& plan) {
   Arena counter;

@@ -62,6 +62,11 @@ struct Sides {
   bool is_symmetric;  // Whether a row's own leaf is also the first that it probes.
 };
 
+// A fixed pseudo-random sample of the active rows. Each slot looks through its own share of the
+// rows, and gets -1 if none of them is active. Samples at distant offsets are unrelated.
+void SampleRows(const Cpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots, int32_t* sample);
+void SampleRows(const Gpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots, int32_t* sample);
+
 // The scratch that the next two functions need while they run.
 int64_t PartitionBytes(const Cpu&, const SearchShape& shape, const Plan& plan);
 int64_t PartitionBytes(const Gpu&, const SearchShape& shape, const Plan& plan);

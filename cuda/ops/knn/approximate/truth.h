@@ -1,9 +1,10 @@
 // The exact neighbours of a sample of the queries, against which the search measures its recall.
 #pragma once
 
+#include "common/driver.h"
 #include "ops/knn/approximate/controller.h"
 #include "ops/knn/approximate/lists.h"
-#include "ops/knn/approximate/sampling.h"
+#include "ops/knn/approximate/partition.h"
 #include "ops/knn/knn.h"
 #include "ops/knn/rerank.h"
 

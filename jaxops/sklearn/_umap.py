@@ -21,7 +21,6 @@ from jaxops._ops.umap.arguments import (
     check_pca,
     fitting_neighbors,
 )
-from jaxops._ops.umap.graph import check_edges
 from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.prepare import Request
 from jaxops._ops.umap.weights import check_classes
@@ -140,7 +139,6 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         where = None if originals is None else originals == np.arange(rows)
         distinct = rows if where is None else int(where.sum())
         n_neighbors = settings["n_neighbors"] = fitting_neighbors(settings["n_neighbors"], distinct)
-        check_edges(check, rows, n_neighbors - 1)
         labels = None if y is None else read_labels(check, y, rows)
         init = self.init if isinstance(self.init, str) else None
         given_init = self._given_initialization(rows)

@@ -130,7 +130,7 @@ ERRORS = [
     (transform(n_epochs=-1), ValueError, "umap_transform: n_epochs.*got -1"),
     (transform(neighbors=NEIGHBORS), ValueError, "umap_transform: n_neighbors.*3 columns"),
     (transform(X[:2], n_neighbors=3, neighbors=NEIGHBORS), ValueError, "6 rows and new has 2"),
-    (shaped(lambda x: jo.umap(x, KEY), 10**8, 2), ValueError, "umap.*edges.*fewer rows"),
+    (shaped(lambda x: jo.umap(x, KEY), 2**31, 2), ValueError, "umap.*at most.*fewer rows"),
     (lambda: jo.masked_fill(X, MASK.T, 0), ValueError, r"masked_fill: mask.*\(3, 6\).*\(6, 3\)"),
     (lambda: jo.masked_fill(X[0], MASK, 0), ValueError, r"masked_fill: mask.*\(6, 3\).*to \(3,\)"),
     (lambda: jo.masked_fill(X, MASK[:, 0], 0), ValueError, r"masked_fill.*rows.*mask\[:, None\]"),

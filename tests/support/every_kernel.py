@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxops as jo
 from benchmarks import plain_llama
+from jaxops._ops.umap.shuffle import Shuffle
 from tests.support import attention_checks as checks
 from tests.support import awkward_buffers, llama_models, oracles, own_kernels, rewriting
 from tests.support import random_arrays as random
@@ -111,6 +112,10 @@ def umap(rng):
     for n_components in (12, 257):
         options = {"n_components": n_components, "n_epochs": 3, "init": "random"}
         assert np.isfinite(jo.umap(x, jax.random.key(0), **options)).all()
+    # Equal rows make hubs.
+    graph = jo.fuzzy_graph(jo.knn(np.ones((150, 2), "float32"), 3), labels=np.arange(150) % 3 - 1)
+    assert np.isfinite(graph.weights).all()
+    assert Shuffle.of(np.arange(150) % 3 > 0, np.uint32(0), "native").included == 100
 
 
 def run(name, *operands, mapped=None, **options):

@@ -11,6 +11,7 @@
 #include "ops/umap/components.h"
 #include "ops/umap/constants.h"
 #include "ops/umap/edge_sampling.h"
+#include "ops/umap/edges_by_row.h"
 #include "ops/umap/eigenvectors.h"
 #include "ops/umap/interpolation.h"
 #include "ops/umap/layout.h"
@@ -18,8 +19,20 @@
 #include "ops/umap/memberships.h"
 #include "ops/umap/placement.h"
 #include "ops/umap/principal_components.h"
+#include "ops/umap/shuffle.h"
 
 namespace jaxops::umap {
+
+struct ShuffleBinding {
+  static constexpr auto kName = "jaxops_shuffle";
+  static Shuffle Bind(const Call& call) {
+    return {.included = call.operand(0),
+            .seed = call.operand(1),
+            .rows = call.result(0),
+            .vertices = call.result(1),
+            .count = call.result(2)};
+  }
+};
 
 struct MembershipsBinding {
   static constexpr auto kName = "jaxops_memberships";
@@ -27,10 +40,24 @@ struct MembershipsBinding {
     return {.distances = call.operand(0),
             .indices = call.operand(1),
             .row_count = call.operand(2),
+            .rows = call.operand(3),
+            .vertices = call.operand(4),
             .n_neighbors = call.integer("n_neighbors"),
             .neighbors = call.result(0),
             .weights = call.result(1),
             .mutual = call.result(2)};
+  }
+};
+
+struct EdgesByRowBinding {
+  static constexpr auto kName = "jaxops_edges_by_row";
+  static EdgesByRow Bind(const Call& call) {
+    return {.neighbors = call.operand(0),
+            .weights = call.operand(1),
+            .mutual = call.operand(2),
+            .labels = call.operand(3),
+            .cross_class_factor = call.operand(4),
+            .graph = {call.result(0), call.result(1), call.result(2)}};
   }
 };
 
@@ -59,11 +86,13 @@ struct CoarseningBinding {
             .masses = call.operand(3),
             .features = call.operand(4),
             .is_symmetric = call.integer("is_symmetric") != 0,
+            .passes = call.integer("passes"),
             .parents = call.result(0),
-            .neighbors = call.result(1),
-            .weights = call.result(2),
-            .coarse_masses = call.result(3),
-            .coarse_features = call.result(4)};
+            .offsets = call.result(1),
+            .neighbors = call.result(2),
+            .weights = call.result(3),
+            .coarse_masses = call.result(4),
+            .coarse_features = call.result(5)};
   }
 };
 
@@ -122,8 +151,7 @@ struct EigenvectorsBinding {
     return {.graph = LeadingGraph(call),
             .labels = call.operand(3),
             .order = call.operand(4),
-            .ordered_offsets = call.operand(5),
-            .block = call.operand(6),
+            .block = call.operand(5),
             .vectors = call.result(0)};
   }
 };
@@ -194,6 +222,9 @@ inline nanobind::dict Constants() {
   nanobind::dict constants;
   constants["min_sigma"] = kMinSigma;
   constants["max_sigma"] = kMaxSigma;
+  constants["unknown_class"] = kUnknownClass;
+  constants["unknown_class_factor"] = kUnknownClassFactor;
+  constants["min_edge_weight"] = kMinEdgeWeight;
   nanobind::list filters;
   for (const auto [gap, degree] : kFilters) filters.append(nanobind::make_tuple(gap, degree));
   constants["filters"] = nanobind::tuple(filters);
@@ -220,7 +251,6 @@ inline nanobind::dict Constants() {
   constants["jitter"] = kJitter;
   constants["group_size"] = kGroupSize;
   constants["window"] = kWindow;
-  constants["phase_stride"] = kPhaseStride;
   constants["draw_stride"] = kDrawStride;
   constants["attraction_scale"] = kAttractionScale;
   constants["min_squared_distance"] = kMinSquaredDistance;
@@ -231,8 +261,9 @@ inline nanobind::dict Constants() {
 }
 
 using Bindings =
-    std::tuple<MembershipsBinding, PrincipalComponentsBinding, CoarseningBinding, MdsBinding,
-               InterpolationBinding, AnchorsBinding, ComponentsBinding, EigenvectorsBinding,
-               EdgeSamplingBinding, LayoutBinding, CoarseLayoutBinding, PlacementBinding>;
+    std::tuple<ShuffleBinding, MembershipsBinding, EdgesByRowBinding, PrincipalComponentsBinding,
+               CoarseningBinding, MdsBinding, InterpolationBinding, AnchorsBinding,
+               ComponentsBinding, EigenvectorsBinding, EdgeSamplingBinding, LayoutBinding,
+               CoarseLayoutBinding, PlacementBinding>;
 
 }  // namespace jaxops::umap

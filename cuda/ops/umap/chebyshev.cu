@@ -35,17 +35,19 @@ struct WarpStep : ChebyshevStep<T> {
 
   struct Fetched {
     int32_t vertex, plane;
-    uint32_t begin, end;            // The vertex's edges.
-    uint32_t tile_begin, tile_end;  // The warp's edges.
-    Transitions transitions;        // The first kStaged of those.
+    const Transition<T>* edges;  // The warp's edges.
+    uint32_t count;              // How many they are.
+    uint32_t begin, end;         // The vertex's edges among them.
+    Transitions transitions;     // The first kStaged of the warp's.
   };
 
-  __device__ Transitions FetchTransitions(uint32_t first, uint32_t end) const {
+  __device__ Transitions FetchTransitions(const Transition<T>* edges, uint32_t first,
+                                          uint32_t end) const {
     Transitions fetched;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const uint32_t edge = first + i * kWarp + Lane();
-      fetched.at[i] = edge < end ? LoadOnce(this->matrix.transitions + edge) : Transition<T>{};
+      fetched.at[i] = edge < end ? LoadOnce(edges + edge) : Transition<T>{};
     }
     return fetched;
   }
@@ -54,11 +56,18 @@ struct WarpStep : ChebyshevStep<T> {
     const int32_t vertices = this->matrix.vertices, tiles = (vertices + kRows - 1) / kRows;
     const int32_t plane = item < tiles ? 0 : item / tiles;
     const int32_t vertex = (item - plane * tiles) * kRows + Lane() / kLanesPerRow;
-    const uint32_t begin = this->matrix.offsets[Min(vertex, vertices)];
-    const uint32_t end = this->matrix.offsets[Min(vertex + 1, vertices)];
-    const uint32_t first = __shfl_sync(kAllLanes, begin, 0);
-    const uint32_t last = __shfl_sync(kAllLanes, end, kWarp - 1);
-    return {vertex, plane, begin, end, first, last, FetchTransitions(first, last)};
+    const int64_t begin = this->matrix.offsets[Min(vertex, vertices)];
+    const int64_t first = __shfl_sync(kAllLanes, begin, 0);
+    const uint32_t end = this->matrix.offsets[Min(vertex + 1, vertices)] - first;
+    const uint32_t count = __shfl_sync(kAllLanes, end, kWarp - 1);
+    const Transition<T>* edges = this->matrix.transitions + first;
+    return {vertex,
+            plane,
+            edges,
+            count,
+            static_cast<uint32_t>(begin - first),
+            end,
+            FetchTransitions(edges, 0, count)};
   }
 
   __device__ void Gather(const T* plane, const Transitions& transitions, Values* terms) const {
@@ -82,10 +91,10 @@ struct WarpStep : ChebyshevStep<T> {
     Values* const terms = WarpShared<Values>(kStaged);
     Values neighbor_mean = {};
     uint32_t edge = tile.begin + Lane() % kLanesPerRow;
-    for (uint32_t first = tile.tile_begin; first < tile.tile_end; first += kStaged) {
+    for (uint32_t first = 0; first < tile.count; first += kStaged) {
       Gather(this->current + plane_start * kWidth, tile.transitions, terms);
       const uint32_t next = first + kStaged;
-      if (next < tile.tile_end) tile.transitions = FetchTransitions(next, tile.tile_end);
+      if (next < tile.count) tile.transitions = FetchTransitions(tile.edges, next, tile.count);
       __syncwarp();
 #pragma unroll 4
       for (; edge < Min(tile.end, next); edge += kLanesPerRow) {

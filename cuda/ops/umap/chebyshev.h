@@ -22,7 +22,7 @@ struct alignas(2 * sizeof(T)) Transition {
 template <class T>
 struct RandomWalk {
   int32_t vertices;
-  const int32_t* offsets;
+  const int64_t* offsets;
   const Transition<T>* transitions;
 };
 

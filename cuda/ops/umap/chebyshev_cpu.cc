@@ -14,7 +14,7 @@ void TakeStep(const Cpu& cpu, const ChebyshevStep<T>& step) {
     const T* current = step.current + plane * matrix.vertices * kWidth;
     ForEach(cpu, matrix.vertices, [&](int64_t v) {
       Values neighbor_mean = {};
-      for (int32_t edge = matrix.offsets[v]; edge < matrix.offsets[v + 1]; ++edge) {
+      for (int64_t edge = matrix.offsets[v]; edge < matrix.offsets[v + 1]; ++edge) {
         const auto [neighbor, probability] = matrix.transitions[edge];
         const Values other = Values::Load(current, neighbor);
         for (int j = 0; j < kWidth; ++j) neighbor_mean.at[j] += probability * other.at[j];

@@ -33,7 +33,9 @@ struct Level {
   int32_t aggregates;
   int width, degree;
   bool is_symmetric;
-  int32_t *parents, *coarse_neighbors;
+  int32_t* parents;
+  Offsets coarse_offsets;
+  int32_t* coarse_neighbors;
   float* coarse_weights;
   int32_t* coarse_masses;
   float* coarse_features;
@@ -43,8 +45,7 @@ struct Level {
   template <class Group, class Visit>
   JAXOPS_HD void ForEdges(int64_t v, Group group, Visit visit) const {
     const int64_t end = graph.offsets[v + 1];
-    for (int64_t edge = int64_t{graph.offsets[v]} + group.rank(); edge < end;
-         edge += Group::kSize) {
+    for (int64_t edge = graph.offsets[v] + group.rank(); edge < end; edge += Group::kSize) {
       if (graph.weights[edge] > 0) visit(graph.neighbors[edge], graph.weights[edge]);
     }
   }
@@ -154,13 +155,19 @@ struct FindHost : Level {
 };
 
 struct AddLinks : Level {
-  JAXOPS_HD Link& Find(uint64_t ends) const {
-    int64_t slot = Below(scratch.link_count, Scramble(Scramble(ends >> 32) + ends));
-    for (;; slot = slot + 1 < scratch.link_count ? slot + 1 : 0) {
+  uint32_t pass;
+
+  JAXOPS_HD void Add(uint64_t ends, int64_t units) const {
+    // The upper half of the product chooses the pass, and the lower half the slot.
+    const uint64_t product = uint64_t{Scramble(Scramble(ends >> 32) + ends)} * scratch.passes;
+    if (product >> 32 != pass) return;
+    int64_t slot = Below(scratch.link_count, product);
+    for (int64_t left = scratch.link_count; left > 0; --left) {
       Link& link = scratch.links[slot];
       uint64_t held = AtomicLoad(link.ends);
       if (held == 0) held = AtomicReplace(link.ends, held, ends) ? ends : AtomicLoad(link.ends);
-      if (held == ends) return link;
+      if (held == ends) return void(AtomicAdd(link.weight, units));
+      if (++slot == scratch.link_count) slot = 0;
     }
   }
 
@@ -173,7 +180,7 @@ struct AddLinks : Level {
       const int32_t other = parents[u];
       const int64_t units = weight * float(1 / kWeightUnit) * (is_symmetric ? 1 : 0.5f);
       if (other == own || units == 0) return;
-      AtomicAdd(Find(uint64_t(Min(own, other)) << 32 | Max(own, other)).weight, units);
+      Add(uint64_t(Min(own, other)) << 32 | Max(own, other), units);
     });
   }
 };
@@ -225,10 +232,15 @@ void FindAggregates(const Device& device, Level level) {
 
 void FindEdges(const Device& device, Level level) {
   const int64_t slots = int64_t{level.aggregates} * level.degree;
-  Clear(device, level.scratch.links, level.scratch.link_count * sizeof(Link));
   Clear(device, level.scratch.heaviest, slots * sizeof(uint64_t));
-  ForEachWithGroup(device, level.graph.vertices, AddLinks{level});
-  ForEach(device, level.scratch.link_count, RankLink{level});
+  for (uint32_t pass = 0; pass < level.scratch.passes; ++pass) {
+    Clear(device, level.scratch.links, level.scratch.link_count * sizeof(Link));
+    ForEachWithGroup(device, level.graph.vertices, AddLinks{level, pass});
+    ForEach(device, level.scratch.link_count, RankLink{level});
+    Checkpoint(device, (pass + 1.0) / level.scratch.passes);
+  }
+  ForEach(device, level.aggregates + 1,
+          [=] JAXOPS_HD(int64_t i) { level.coarse_offsets.set(i, i * level.degree); });
   ForEach(device, slots, [=] JAXOPS_HD(int64_t slot) {
     const Bid bid{level.scratch.heaviest[slot]};
     level.coarse_neighbors[slot] = bid.bits ? bid.vertex() : slot / level.degree;
@@ -249,6 +261,7 @@ void Coarsening::Run(const Device& device, Arena arena) const {
                       .degree = static_cast<int>(neighbors.dim(1)),
                       .is_symmetric = is_symmetric,
                       .parents = parents.batched<int32_t>()[element],
+                      .coarse_offsets = Offsets(offsets, element),
                       .coarse_neighbors = neighbors.batched<int32_t>()[element],
                       .coarse_weights = weights.batched<float>()[element],
                       .coarse_masses = coarse_masses.batched<int32_t>()[element],
@@ -256,7 +269,7 @@ void Coarsening::Run(const Device& device, Arena arena) const {
                       .scratch = scratch};
     FindAggregates(device, level);
     Checkpoint(device, 0.5);
-    FindEdges(device, level);
+    FindEdges(PartOf(device, 0.5, 1), level);
   }
 }
 

@@ -25,8 +25,12 @@ struct Coarsening {
   Array masses;       // (vertices): the rows that each stands for. Those with none come last.
   Array features;     // (vertices, width), float32
   bool is_symmetric;
+  // The edges between aggregates are added up in this many passes, each with a part of them, so
+  // that their hash table can be smaller.
+  int64_t passes;
 
   Array parents;          // (vertices): the aggregate of each
+  Array offsets;          // (aggregates + 1): the multiples of the degree
   Array neighbors;        // (aggregates, degree). An unused slot holds the aggregate itself.
   Array weights;          // (aggregates, degree)
   Array coarse_masses;    // (aggregates)
@@ -44,7 +48,7 @@ struct Coarsening {
     int32_t* sets;
     int64_t* feature_sums;
     uint64_t* heaviest;
-    int64_t link_count;
+    int64_t passes, link_count;
     Link* links;
   };
 
@@ -52,14 +56,23 @@ struct Coarsening {
     const int64_t vertices = graph.vertices(), aggregates = neighbors.dim(0);
     const int64_t pairs =
         Min(graph.neighbors.size() / (is_symmetric ? 2 : 1), aggregates * aggregates / 2);
-    const int64_t link_count = pairs + pairs / 4 + 1;
-    return {arena.take<float>(vertices),
-            {arena.take<uint64_t>(vertices), arena.take<uint64_t>(vertices)},
-            arena.take<int32_t>(vertices),
-            arena.take<int64_t>(coarse_features.size()),
-            arena.take<uint64_t>(neighbors.size()),
-            link_count,
-            arena.take<Link>(link_count)};
+    // A slot's number must fit in a hash.
+    const int64_t parts = Max(passes, CeilDiv(pairs, int64_t{1} << 31)), share = pairs / parts;
+    // A hash assigns the links to the passes. With this margin, the chance that one gets more than
+    // the table holds is below 10^-100.
+    const int64_t link_count = share + share / 4 + (parts > 1 ? 1024 : 1);
+    // The edges are found after the aggregates, and reuse their memory.
+    Arena later = arena;
+    const Scratch scratch{arena.take<float>(vertices),
+                          {arena.take<uint64_t>(vertices), arena.take<uint64_t>(vertices)},
+                          arena.take<int32_t>(vertices),
+                          arena.take<int64_t>(coarse_features.size()),
+                          later.take<uint64_t>(neighbors.size()),
+                          parts,
+                          link_count,
+                          later.take<Link>(link_count)};
+    if (later.used() > arena.used()) arena = later;
+    return scratch;
   }
 
   int64_t ScratchBytes(const auto&) const {

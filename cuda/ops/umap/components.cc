@@ -3,6 +3,7 @@
 #include "ops/umap/components.h"
 
 #include "common/driver.h"
+#include "ops/umap/constants.h"
 #include "ops/umap/union_find.h"
 
 namespace jaxops::umap {
@@ -18,10 +19,9 @@ struct UnionRemainingEdges {
   template <class Group>
   JAXOPS_HD void operator()(int64_t v, Group group) const {
     const int64_t end = graph.offsets[v + 1];
-    for (int64_t edge = int64_t{graph.offsets[v]} + group.rank(); edge < end;
-         edge += Group::kSize) {
+    for (int64_t edge = graph.offsets[v] + group.rank(); edge < end; edge += Group::kSize) {
       const int32_t neighbor = graph.neighbors[edge];
-      if (neighbor < v && graph.weights[edge] > 0 && labels[neighbor] != labels[v])
+      if (neighbor < v && graph.weights[edge] >= T(kMinEdgeWeight) && labels[neighbor] != labels[v])
         Union(parents, v, neighbor);
     }
   }
@@ -33,10 +33,10 @@ void Label(const Device& device, Graph<T> graph, int32_t* parents, int32_t* labe
   const auto find_roots = [=] JAXOPS_HD(int64_t v) { labels[v] = FindRoot(parents, v); };
   ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) { parents[v] = v; });
   ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) {
-    const int32_t begin = graph.offsets[v];
-    const int32_t end = begin + Min(graph.offsets[v + 1] - begin, int{kFirstEdges});
-    for (int32_t edge = begin; edge < end; ++edge) {
-      if (graph.weights[edge] > 0) Union(parents, v, graph.neighbors[edge]);
+    const int64_t begin = graph.offsets[v];
+    const int64_t end = begin + Min(graph.offsets[v + 1] - begin, int{kFirstEdges});
+    for (int64_t edge = begin; edge < end; ++edge) {
+      if (graph.weights[edge] >= T(kMinEdgeWeight)) Union(parents, v, graph.neighbors[edge]);
     }
   });
   ForEach(device, graph.vertices, find_roots);

@@ -1,5 +1,5 @@
 // Connected components: labels each vertex with the lowest vertex that it reaches by edges of
-// positive weight.
+// weight kMinEdgeWeight or more.
 #pragma once
 
 #include "common/arena.h"

@@ -10,7 +10,17 @@ namespace jaxops::umap {
 // The interval of the bisection, in units of a row's mean distance. The lower bound is UMAP's.
 inline constexpr double kMinSigma = 1e-3, kMaxSigma = 1e7;
 
-// The spectral initialization (eigenvectors.h and chebyshev.h).
+// Supervision (edges_by_row.h).
+
+inline constexpr int kUnknownClass = -1;
+// The factor on an edge that has a row of unknown class at either end, 1 / e.
+inline constexpr double kUnknownClassFactor = 0.36787944117144233;
+
+// The spectral initialization (components.h, eigenvectors.h and chebyshev.h).
+
+// Weaker edges are ignored. The layout rarely samples them, and each such bridge would use up an
+// eigenvector.
+inline constexpr double kMinEdgeWeight = 1.0 / 500;
 
 struct Filter {
   double gap;
@@ -34,7 +44,7 @@ inline constexpr int kClaimRounds = 2;
 inline constexpr int kMaxHosts = 1024;
 // Features are clipped to this, so that their sums fit in fixed point.
 inline constexpr int kMaxFeature = 1024;
-// The fixed-point unit of edge weights. There are fewer than 2^31 edges, of weight 1 at most.
+// The fixed-point unit of edge weights. The edges between two aggregates may weigh up to 2^33.
 inline constexpr double kWeightUnit = 0x1p-30;
 
 // The layout of the coarsest graph (mds.h). Distances there are counted in typical edges.
@@ -72,8 +82,6 @@ inline constexpr double kJitter = 0.01;
 inline constexpr int kGroupSize = 32;
 // An epoch's negative samples come from a window of this many vertices, which stays in the cache.
 inline constexpr int kWindow = 8192;
-// Near the golden section of the usual 16 phases, so that an edge's samples are evenly spaced.
-inline constexpr uint32_t kPhaseStride = 7;
 // 2^32 / the golden ratio. Its multiples spread a group's negative samples evenly over the window.
 inline constexpr uint32_t kDrawStride = 0x9e3779b9;
 // umap-learn attracts a point twice for each edge, once from each end.

@@ -10,10 +10,11 @@ template <class T>
 void SampleEdges(const Device& device, Graph<T> graph, const uint32_t* seed, int draws,
                  int32_t* positives) {
   ForEach(device, graph.vertices, [=] JAXOPS_HD(int64_t v) {
-    int32_t edge = graph.offsets[v], neighbor = v;
-    const int32_t end = graph.offsets[v + 1];
+    int32_t neighbor = v;
+    int64_t edge = graph.offsets[v];
+    const int64_t end = graph.offsets[v + 1];
     T total = 0, cumulative = 0;
-    for (int32_t e = edge; e < end; ++e) total += graph.weights[e];
+    for (int64_t e = edge; e < end; ++e) total += graph.weights[e];
     const T interval = total / draws, offset = (Scramble(v ^ *seed) >> 16) * T(0x1p-16);
     for (int draw = 0; draw < draws; ++draw) {
       const T threshold = (draw + offset) * interval;

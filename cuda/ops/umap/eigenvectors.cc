@@ -2,6 +2,7 @@
 // component use fixed-point arithmetic, in which atomic additions give the same bits in any order.
 #include "ops/umap/eigenvectors.h"
 
+#include <bit>
 #include <numeric>
 #include <utility>
 
@@ -14,7 +15,6 @@ namespace {
 constexpr int kSteps = std::accumulate(std::begin(kFilters), std::end(kFilters), 0,
                                        [](int sum, Filter f) { return sum + f.degree; });
 
-constexpr double kVolumeUnit = 0x1p-30;  // Volumes are below 2^31, the most edges there can be.
 constexpr double kMomentUnit = 0x1p-60;  // Moments are about 1 at most.
 
 template <class T>
@@ -87,15 +87,20 @@ void AddToSums(const Device& device, ComponentSums s, int first_slot, int slots,
 template <class T>
 struct RenumberRow {
   Graph<T> graph;
-  const int32_t *order, *ordered_offsets, *ranks;
+  const int32_t *order, *ranks;
+  const int64_t* ordered_offsets;
   Transition<T>* transitions;
   double* degrees;
 
   template <class Group>
   JAXOPS_HD void operator()(int64_t v, Group group) const {
     const int64_t begin = graph.offsets[order[v]], size = graph.offsets[order[v] + 1] - begin;
+    const auto weight = [&](int64_t i) {
+      const T given = graph.weights[begin + i];
+      return given < T(kMinEdgeWeight) ? 0 : given;
+    };
     double degree = 0;
-    for (int64_t i = group.rank(); i < size; i += Group::kSize) degree += graph.weights[begin + i];
+    for (int64_t i = group.rank(); i < size; i += Group::kSize) degree += weight(i);
     degree = group.Sum(degree);
     if (group.rank() == 0) degrees[v] = degree;
     const double scale = degree > 0 ? 1 / degree : 0;
@@ -103,17 +108,19 @@ struct RenumberRow {
       Transition<T>& to = transitions[ordered_offsets[v] + i];
       if (sizeof(T) == 8) memset(&to, 0, sizeof to);  // The steps load the padding too.
       to.neighbor = ranks[graph.neighbors[begin + i]];
-      to.probability = graph.weights[begin + i] * scale;
+      to.probability = weight(i) * scale;
     }
   }
 };
 
 // Divides each vertex's degree by the volume (the total degree) of its component.
-void NormalizeDegrees(const Device& device, ComponentSums s, double* degrees) {
+void NormalizeDegrees(const Device& device, ComponentSums s, int64_t edges, double* degrees) {
+  // No edge weighs more than 1, so a volume is below 2^62 of these.
+  const double unit = 0x1p-62 * std::bit_ceil(Max<uint64_t>(edges, uint64_t{1} << 32));
   ClearSums(device, s);
-  AddToSums(device, s, 0, 1, kVolumeUnit, [=] JAXOPS_HD(int64_t v, int) { return degrees[v]; });
+  AddToSums(device, s, 0, 1, unit, [=] JAXOPS_HD(int64_t v, int) { return degrees[v]; });
   ForEach(device, s.vertices, [=] JAXOPS_HD(int64_t v) {
-    if (degrees[v] > 0) degrees[v] /= s.at(v, 0) * kVolumeUnit;
+    if (degrees[v] > 0) degrees[v] /= s.at(v, 0) * unit;
   });
 }
 
@@ -152,8 +159,7 @@ void Iterate(const Device& device, const Eigenvectors& op, int64_t element,
   const int32_t* order = op.order.batched<const int32_t>()[element];
   const T* given = op.block.batched<const T>()[element];
   T* vectors = op.vectors.batched<T>()[element];
-  const RandomWalk<T> matrix{static_cast<int32_t>(graph.vertices),
-                             op.ordered_offsets.batched<const int32_t>()[element],
+  const RandomWalk<T> matrix{static_cast<int32_t>(graph.vertices), scratch.offsets,
                              scratch.transitions};
   const Block<T> block{scratch.block, graph.vertices, Planes::Of(columns)};
   const ComponentSums sums{graph.vertices, columns + 1, scratch.labels, scratch.sums};
@@ -162,14 +168,16 @@ void Iterate(const Device& device, const Eigenvectors& op, int64_t element,
     const int64_t old = order[v];
     scratch.ranks[old] = v;
     scratch.labels[v] = labels[old];
+    scratch.offsets[v] = graph.offsets[old + 1] - graph.offsets[old];
     for (int c = 0; c < block.planes.count * block.planes.width; ++c) {
       block.at(v, c) = c < columns ? given[old * columns + c] : 0;
     }
   });
+  SizesToOffsets(device, Offsets(scratch.offsets), graph.vertices, scratch.chunk_sums);
   ForEachWithGroup(device, graph.vertices,
-                   RenumberRow<T>{graph, order, matrix.offsets, scratch.ranks, scratch.transitions,
+                   RenumberRow<T>{graph, order, scratch.ranks, matrix.offsets, scratch.transitions,
                                   scratch.degree_fractions});
-  NormalizeDegrees(device, sums, scratch.degree_fractions);
+  NormalizeDegrees(device, sums, op.graph.neighbors.size(), scratch.degree_fractions);
   // A random gather takes as long as some tens of operations.
   Slicer slicer(50.0 * op.graph.neighbors.size() * block.planes.count);
   double done = 0;

@@ -1,5 +1,5 @@
 // Chebyshev-filtered subspace iteration for the leading nontrivial eigenvectors of the graph's
-// random-walk matrix, in all connected components at once.
+// random-walk matrix, in all connected components at once. Edges below kMinEdgeWeight are ignored.
 //
 // Each iteration applies a Chebyshev polynomial. It then makes the columns orthonormal with zero
 // mean, within each component and weighted by degree.
@@ -16,8 +16,7 @@ struct Eigenvectors {
   Array labels;  // (vertices)
   // The kernels renumber the vertices in this order, in which each component must be consecutive.
   // Its gathers then stay within a small part of memory.
-  Array order;            // (vertices)
-  Array ordered_offsets;  // (vertices + 1): where each row starts, with the rows in that order
+  Array order;    // (vertices)
   Array block;    // (vertices, columns), with a weighted mean square of at most 1 in each component
   Array vectors;  // (vertices, columns)
 
@@ -25,6 +24,7 @@ struct Eigenvectors {
   template <class T>
   struct Scratch {
     int32_t *ranks, *labels;
+    int64_t *offsets, *chunk_sums;
     Transition<T>* transitions;
     double* degree_fractions;
     int64_t* sums;
@@ -38,6 +38,8 @@ struct Eigenvectors {
     const int64_t padded = vertices * planes.count * planes.width;
     return {arena.take<int32_t>(vertices),
             arena.take<int32_t>(vertices),
+            arena.take<int64_t>(vertices + 1),
+            TakeChunkSums(arena, vertices),
             arena.take<Transition<T>>(graph.neighbors.size()),
             arena.take<double>(vertices),
             arena.take<int64_t>(vertices * (block.dim(1) + 1)),

@@ -105,7 +105,8 @@ struct Epoch {
     T* const read = from;
     from = to;
     to = read;
-    phase = (phase + kPhaseStride) % phases;
+    // Near the golden section of 8 or 16 phases, so that an edge's samples are evenly spaced.
+    phase = (phase + phases / 2 - 1) % phases;
     const T time = T(++number) / epochs;
     rate = learning_rate * (1 - time) * (1 - time);
     // Explicit FMAs give the host, which advances between time slices, the same bits as the GPU.

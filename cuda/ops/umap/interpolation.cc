@@ -26,8 +26,7 @@ struct Sweep {
     const int64_t v = chunks() == 1 ? item : item / chunks(), end = graph.offsets[v + 1];
     const int first = (item - v * chunks()) * kChunk;
     float total = 0, sums[kChunk] = {};
-    for (int64_t edge = int64_t{graph.offsets[v]} + group.rank(); edge < end;
-         edge += Group::kSize) {
+    for (int64_t edge = graph.offsets[v] + group.rank(); edge < end; edge += Group::kSize) {
       const float weight = graph.weights[edge];
       const float* other = from + int64_t{graph.neighbors[edge]} * dims + first;
       total += weight;

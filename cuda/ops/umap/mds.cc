@@ -88,7 +88,7 @@ class Solver : Problem, Mds::Scratch {
       separations[pair] = std::sqrt(squared);
     });
     team_.ForEach(n_, [&](int i) {
-      for (int32_t edge = graph.offsets[i]; edge < graph.offsets[i + 1]; ++edge) {
+      for (int64_t edge = graph.offsets[i]; edge < graph.offsets[i + 1]; ++edge) {
         const int32_t j = graph.neighbors[edge];
         if (j != i && j < n_) directed[i * n_ + j] = graph.weights[edge];
       }

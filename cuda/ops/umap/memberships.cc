@@ -20,6 +20,8 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
   const int64_t rows = op.indices.dim(0), columns = op.indices.dim(1), width = op.neighbors.dim(1);
   const int64_t requested = op.n_neighbors;
   const int32_t* row_count = op.row_count.batched<const int32_t>()[element];
+  const int32_t* order = op.rows.batched<const int32_t>()[element];
+  const int32_t* vertices = op.vertices.batched<const int32_t>()[element];
   const T* distances = op.distances.batched<const T>()[element];
   const int32_t* indices = op.indices.batched<const int32_t>()[element];
   int32_t* neighbors = op.neighbors.batched<int32_t>()[element];
@@ -28,8 +30,9 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
 
   // The bisection for sigma takes about thirty exponentials per neighbour.
   ForEachInSlices(
-      PartOf(device, 0, 0.5), rows, width * (600.0 + width), [=] JAXOPS_HD(int64_t row) {
-        int32_t* row_neighbors = neighbors + row * width;
+      PartOf(device, 0, 0.5), rows, width * (600.0 + width), [=] JAXOPS_HD(int64_t vertex) {
+        const int64_t row = order ? order[vertex] : vertex;
+        int32_t* row_neighbors = neighbors + vertex * width;
         const int64_t n_neighbors = row_count ? Min(requested, Max(*row_count - 1, 2)) : requested;
         const int64_t wanted = n_neighbors > 0 ? n_neighbors - 1 : width;
         int64_t count = 0;
@@ -38,13 +41,14 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
           const bool usable =
               neighbor >= 0 && neighbor < rows && neighbor != row && IsFinite(distances[at]);
           if (!usable || Find(row_neighbors, count, neighbor) < count) continue;
-          strengths[row * width + count] = distances[at];
+          strengths[vertex * width + count] = distances[at];
           row_neighbors[count++] = neighbor;
         }
+        for (int64_t i = 0; order && i < count; ++i) row_neighbors[i] = vertices[row_neighbors[i]];
         for (int64_t i = count; i < width; ++i) row_neighbors[i] = -1;
         const bool lacks_self = Find(indices + row * columns, columns, row) == columns;
         const T size = n_neighbors > 0 ? n_neighbors : columns + lacks_self;
-        ToMembershipStrengths(strengths + row * width, count, std::log2(size));
+        ToMembershipStrengths(strengths + vertex * width, count, std::log2(size));
       });
 
   ForEachInSlices(PartOf(device, 0.5, 1), rows * width, 50.0 + width, [=] JAXOPS_HD(int64_t edge) {
@@ -53,8 +57,7 @@ void ComputeMemberships(const Device& device, const Memberships& op, int64_t ele
         neighbor < 0 ? width : Find(neighbors + neighbor * width, width, edge / width);
     const T a = neighbor < 0 ? 0 : strengths[edge],
             b = reverse < width ? strengths[neighbor * width + reverse] : 0;
-    // a + b - ab, in an order that gives both directions the same bits.
-    weights[edge] = Max(a, b) + Min(a, b) * (1 - Max(a, b));
+    weights[edge] = FuzzyUnion(a, b);
     mutual[edge] = reverse < width;
   });
 }

@@ -29,4 +29,10 @@ JAXOPS_HD void ToMembershipStrengths(T* values, int64_t count, T target) {
   for (int64_t i = 0; i < count; ++i) values[i] = std::exp(-values[i] / high);
 }
 
+// a + b - ab, in an order that gives both directions of an edge the same bits.
+template <class T>
+JAXOPS_HD T FuzzyUnion(T a, T b) {
+  return Max(a, b) + Min(a, b) * (1 - Max(a, b));
+}
+
 }  // namespace jaxops::umap

@@ -10,7 +10,15 @@ from jax import Array, lax
 from jaxops._core.batches import map_rows
 from jaxops._core.native import CONSTANTS
 from jaxops._core.primitive import Implementation, Op
-from jaxops._ops.umap.edges import edge_sources, lowest_connected, segment_summer
+from jaxops._ops.umap.edges import (
+    LARGE_GRAPH,
+    edge_dtype,
+    edge_sources,
+    lowest_connected,
+    needs_int64,
+    numbering,
+    segment_summer,
+)
 from jaxops._ops.umap.graph import FuzzyGraph
 from jaxops._ops.umap.noise import below, noise, scramble
 
@@ -26,6 +34,8 @@ _RATIO = 4
 DEGREE = 16
 """Each aggregate keeps this many edges, about as many as a row has."""
 _SWEEPS = 3
+# In one pass, the table of the edges between aggregates would be larger than the graph.
+_LARGE_GRAPH_PASSES = 3
 
 
 class Level(NamedTuple):
@@ -59,14 +69,15 @@ def coarsen(
     depth = max(round(math.log(rows / target, _RATIO)), rows > target)
     for left in reversed(range(depth)):
         size = round(target * (rows / target) ** (left / depth))
-        parents, neighbors, weights, masses, centroids = _coarsening(
+        parents, indptr, neighbors, weights, masses, centroids = _coarsening(
             *(*graph, masses, features),
             aggregates=size,
             is_symmetric=not levels,
+            is_wide=needs_int64(size * DEGREE),
+            passes=_LARGE_GRAPH_PASSES if rows > LARGE_GRAPH and not levels else 1,
             implementation=implementation,
         )
         levels.append(Level(graph, features, parents))
-        indptr = DEGREE * jnp.arange(size + 1, dtype=jnp.int32)
         graph, features = FuzzyGraph(indptr, neighbors.ravel(), weights.ravel()), centroids
     return Hierarchy(levels, graph, features)
 
@@ -113,20 +124,20 @@ def _nearest_hosts(features: Array, hosts: Array) -> Array:
     return map_rows(nearest, features, vertices, row_elements=hosts.size + len(hosts))
 
 
-def _heaviest_links(a: Array, b: Array, weights: Array, masses: Array) -> list[Array]:
+def _heaviest_links(a: Array, b: Array, weights: Array, masses: Array, dtype: Any) -> list[Array]:
     """Merges the edges between aggregates ``a`` and ``b``, and keeps the heaviest of each."""
     size, edges = len(masses), 2 * len(a)
     weights = jnp.tile(jnp.where((a != b) & (weights >= _WEIGHT_UNIT), weights / 2, 0), 2)
     own = jnp.where(weights > 0, jnp.concatenate([a, b]), size)
     own, other, weights = lax.sort((own, jnp.concatenate([b, a]), weights), num_keys=2)
     is_first = jnp.pad((jnp.diff(own) != 0) | (jnp.diff(other) != 0), (1, 0), constant_values=True)
-    links = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+    links = jnp.cumsum(is_first, dtype=dtype) - 1
     sums = segment_summer(links, edges)(weights[:, None])[links, 0]
     scores = sums / jnp.sqrt(masses[other].astype(jnp.float32))
     own, _, negated, sums = lax.sort(
         (jnp.where(is_first, own, size), -scores, -other, sums), num_keys=3
     )
-    slots = jnp.arange(edges, dtype=jnp.int32) - jnp.searchsorted(own, own).astype(jnp.int32)
+    slots = jnp.arange(edges, dtype=dtype) - jnp.searchsorted(own, own).astype(dtype)
     unused = jnp.zeros_like(masses)[:, None] + lax.broadcasted_iota(jnp.int32, (size, DEGREE), 0)
     return [
         unused.at[own, slots].set(-negated, mode="drop"),
@@ -143,8 +154,10 @@ def _coarsening_reference(
     *,
     aggregates: int,
     is_symmetric: bool,
+    is_wide: bool,
+    passes: int,
 ) -> list[Array]:
-    del is_symmetric  # It only speeds the kernels up.
+    del is_symmetric, passes  # They only save the kernels time and memory.
     sources, features = (
         edge_sources(indptr, len(targets)),
         features.clip(-_MAX_FEATURE, _MAX_FEATURE),
@@ -156,14 +169,21 @@ def _coarsening_reference(
     centroids = sums / jnp.maximum(coarse_masses, 1)[:, None].astype(jnp.float32)
     hosts = jnp.where(masses > 0, _nearest_hosts(features, centroids[:_MAX_HOSTS])[roots], 0)
     parents = jnp.where(parents < 0, hosts, parents)
-    links = _heaviest_links(parents[sources], parents[targets], weights, coarse_masses)
-    return [parents, *links, coarse_masses, centroids]
+    with numbering(needs_int64(2 * len(sources))) as dtype:
+        links = _heaviest_links(parents[sources], parents[targets], weights, coarse_masses, dtype)
+    with numbering(is_wide) as dtype:
+        coarse_indptr = jnp.zeros_like(masses, dtype, shape=aggregates + 1)
+        coarse_indptr += DEGREE * jnp.arange(aggregates + 1, dtype=dtype)
+    return [parents, coarse_indptr, *links, coarse_masses, centroids]
 
 
-def _coarsening_results(*operands: Any, aggregates: int, **_: Any) -> list[jax.ShapeDtypeStruct]:
+def _coarsening_results(
+    *operands: Any, aggregates: int, is_wide: bool, **_: Any
+) -> list[jax.ShapeDtypeStruct]:
     masses, features = operands[3:]
     return [
         masses,
+        jax.ShapeDtypeStruct((aggregates + 1,), edge_dtype(is_wide)),
         jax.ShapeDtypeStruct((aggregates, DEGREE), jnp.int32),
         jax.ShapeDtypeStruct((aggregates, DEGREE), jnp.float32),
         jax.ShapeDtypeStruct((aggregates,), jnp.int32),

@@ -1,9 +1,38 @@
-"""Reductions over the edges of a graph in CSR format, for the references."""
+"""Edge numbers, and the references' reductions over the edges of a graph in CSR format."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxops._core.integers import INT32_MAX
+
+LARGE_GRAPH = 1 << 17
+"""With more vertices than this, the stages choose to save memory."""
+_MAX_INT32_EDGES = INT32_MAX
+
+
+def needs_int64(edges: int) -> bool:
+    """Whether ``indptr`` is int64 at this capacity, even without ``jax_enable_x64``.
+
+    Only ops may compute with ``indptr``, because plain JAX would truncate it.
+    """
+    return edges > _MAX_INT32_EDGES
+
+
+def edge_dtype(is_wide: bool) -> np.dtype[Any]:
+    return np.dtype(np.int64 if is_wide else np.int32)
+
+
+@contextlib.contextmanager
+def numbering(is_wide: bool) -> Iterator[np.dtype[Any]]:
+    """Gives a reference the ``edge_dtype``, and lets it compute in that."""
+    with jax.enable_x64() if is_wide else contextlib.nullcontext():
+        yield edge_dtype(is_wide)
 
 
 def edge_sources(indptr: Array, edges: int) -> Array:

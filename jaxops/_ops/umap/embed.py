@@ -30,7 +30,7 @@ from jaxops._ops.umap.arguments import (
     check_sharding,
     fitting_neighbors,
 )
-from jaxops._ops.umap.graph import build_graph, check_edges, check_neighbors
+from jaxops._ops.umap.graph import build_graph, check_neighbors, check_row_count
 from jaxops._ops.umap.layout import (
     SMALL_DATA,
     LayoutSettings,
@@ -112,7 +112,7 @@ def umap(
     check.implementation(implementation)
     sharding = check_sharding(check, mesh, axis_name, x)
     data = check_points(check, "x", x)
-    rows, dtype = len(data), result_dtype(data)
+    rows, dtype = check_row_count(check, len(data)), result_dtype(data)
     parsed = parse_metric(check, metric, METRICS)
     if parsed == Metric.PRECOMPUTED and data.shape[1] != rows:
         raise check.value_error(
@@ -121,7 +121,6 @@ def umap(
         )
     check_squares(check, "x", parsed, data)
     n_neighbors = fitting_neighbors(check.integer("n_neighbors", n_neighbors, 2), rows)
-    check_edges(check, rows, n_neighbors - 1)
     shape = (rows, check.integer("n_components", n_components, 1))
     settings = check_layout(
         check,
@@ -181,7 +180,7 @@ def _embed(
     n_neighbors, implementation, count = search.k + 1, search.implementation, shuffle.included
     if classes:
         classes = classes._replace(labels=look_up(classes.labels, shuffle.rows))
-    graph = build_graph(shuffle.renumber(neighbors), classes, count, n_neighbors, implementation)
+    graph = build_graph(neighbors, classes, count, n_neighbors, implementation, shuffle)
     graph = graph._replace(weights=graph.weights.astype(dtype))
 
     anchors = None

@@ -12,19 +12,25 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.batches import in_mesh_of, replicated
 from jaxops._core.checks import Checks
-from jaxops._core.integers import INT32_MAX, saturated
+from jaxops._core.integers import saturated
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.distances.metrics import normalize_range
 from jaxops._ops.distances.points import as_floats, check_points, result_dtype, x64_for_points
 from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.umap.edges import edge_dtype, needs_int64, numbering
+from jaxops._ops.umap.shuffle import Shuffle
 from jaxops._ops.umap.weights import Classes, check_classes, fuzzy_union, membership_strengths
+
+# Vertices are int32, with room for the kernels to round their number up.
+_MAX_ROWS = 2_000_000_000
 
 
 class FuzzyGraph(NamedTuple):
     """A symmetric graph in CSR format, padded to a static size.
 
     Row ``i`` has the edges ``indptr[i]`` up to ``indptr[i + 1]``, in unspecified order. After the
-    last edge, ``indices`` holds -1 and ``weights`` 0.
+    last edge, ``indices`` holds -1 and ``weights`` 0. ``indptr`` is int32, or int64 if
+    ``indices`` has 2**31 elements or more.
     """
 
     indptr: Array
@@ -72,11 +78,18 @@ def fuzzy_graph(
     if n_neighbors is not None:
         n_neighbors = check.integer("n_neighbors", n_neighbors, 2)
     neighbors = check_neighbors(check, neighbors, n_neighbors)
-    rows, columns = neighbors.indices.shape
-    check_edges(check, rows, columns if n_neighbors is None else n_neighbors - 1)
+    rows = check_row_count(check, len(neighbors.indices))
     classes = check_classes(check, labels, target_weight, rows)
     with in_mesh_of(neighbors, classes):
         return build_graph(neighbors, classes, None, n_neighbors, implementation)
+
+
+def check_row_count(check: Checks, rows: int) -> int:
+    if rows > _MAX_ROWS:
+        raise check.value_error(
+            f"the graph can have at most {_MAX_ROWS} rows, got {rows}; use fewer rows"
+        )
+    return rows
 
 
 def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
@@ -121,14 +134,6 @@ def _narrowed_ratios(distances: Array, indices: Array) -> Array:
     return jnp.where(counted, scaled, jnp.inf).astype(jnp.float32)
 
 
-def check_edges(check: Checks, rows: int, others: int) -> None:
-    if 2 * rows * max(others, 1) > INT32_MAX:
-        raise check.value_error(
-            f"{rows} rows with {others} neighbours each can make more than {INT32_MAX} edges; "
-            "use fewer rows, or lower n_neighbors"
-        )
-
-
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def build_graph(
     neighbors: Neighbors,
@@ -136,22 +141,38 @@ def build_graph(
     row_count: Array | None,
     n_neighbors: int | None,
     implementation: Implementation,
+    shuffle: Shuffle | None = None,
 ) -> FuzzyGraph:
-    """``n_neighbors`` is reduced to stay below ``row_count``, the number of included rows."""
+    """``n_neighbors`` is reduced to stay below ``row_count``, the number of included rows.
+
+    With ``shuffle``, the graph and ``classes`` are in the order of its vertices.
+    """
+    order = (shuffle.rows, shuffle.vertices) if shuffle else (None, None)
     edges = _memberships(
-        *neighbors, row_count, n_neighbors=n_neighbors or 0, implementation=implementation
+        *neighbors, row_count, *order, n_neighbors=n_neighbors or 0, implementation=implementation
     )
-    labelling: Any = classes or (None, None)
-    return FuzzyGraph(*_to_csr(*edges, *labelling, implementation="xla"))
+    labelling: Any = None, None
+    if classes:
+        labelling = classes.labels, jnp.asarray(classes.cross_class_factor, edges[1].dtype)
+    is_wide = needs_int64(2 * edges[0].size)
+    return FuzzyGraph(*_to_csr(*edges, *labelling, is_wide=is_wide, implementation=implementation))
 
 
-def _to_csr_results(neighbors: Any, weights: Any, *_: Any) -> list[jax.ShapeDtypeStruct]:
+def _to_csr_results(
+    neighbors: Any, weights: Any, *_: Any, is_wide: bool
+) -> list[jax.ShapeDtypeStruct]:
     edges = [jax.ShapeDtypeStruct((2 * x.size,), x.dtype) for x in (neighbors, weights)]
-    return [jax.ShapeDtypeStruct((len(neighbors) + 1,), jnp.int32), *edges]
+    return [jax.ShapeDtypeStruct((len(neighbors) + 1,), edge_dtype(is_wide)), *edges]
 
 
 def _to_csr_reference(
-    neighbors: Array, weights: Array, mutual: Array, labels: Array | None, cross_class_factor: Any
+    neighbors: Array,
+    weights: Array,
+    mutual: Array,
+    labels: Array | None,
+    cross_class_factor: Any,
+    *,
+    is_wide: bool,
 ) -> list[Array]:
     """Adds the reverse of each edge that is not mutual, and sorts the edges into CSR format."""
     rows = len(neighbors)
@@ -165,15 +186,18 @@ def _to_csr_reference(
         jnp.where(neighbors < 0, rows, row_indices),
         jnp.where((neighbors < 0) | mutual, rows, neighbors),
     )
-    sources, order = lax.sort_key_val(sources, jnp.arange(len(sources), dtype=jnp.int32))
-    used = sources < rows
-    neighbors = jnp.where(used, both(neighbors, row_indices)[order], -1)
-    weights = jnp.where(used, both(weights, weights)[order], 0)
+    sources, neighbors, weights = lax.sort(
+        (sources, both(neighbors, row_indices), both(weights, weights)), is_stable=True
+    )
+    neighbors, weights = (
+        jnp.where(sources < rows, neighbors, -1),
+        jnp.where(sources < rows, weights, 0),
+    )
     if labels is not None and rows:
-        classes = Classes(labels, cross_class_factor.astype(weights.dtype))
-        weights = classes.reweight(sources, neighbors, weights)
-    indptr = jnp.pad(jnp.cumsum(jnp.bincount(sources, length=rows), dtype=jnp.int32), (1, 0))
-    return [indptr, neighbors, weights]
+        weights = Classes(labels, cross_class_factor).reweight(sources, neighbors, weights)
+    degrees = jnp.bincount(sources, length=rows)
+    with numbering(is_wide) as dtype:
+        return [jnp.pad(jnp.cumsum(degrees, dtype=dtype), (1, 0)), neighbors, weights]
 
 
 def _memberships_results(
@@ -185,13 +209,22 @@ def _memberships_results(
 
 
 def _memberships_reference(
-    distances: Array, indices: Array, row_count: Array | None, *, n_neighbors: int
+    distances: Array,
+    indices: Array,
+    row_count: Array | None,
+    order: Array | None,
+    vertices: Array | None,
+    *,
+    n_neighbors: int,
 ) -> list[Array]:
     rows, columns = indices.shape
     width = n_neighbors - 1 if n_neighbors else columns
     if rows * width == 0:
         results = _memberships_results(distances, indices, n_neighbors=n_neighbors)
         return [jnp.zeros(result.shape, result.dtype) for result in results]
+    if order is not None and vertices is not None:
+        distances, indices = distances[order], indices[order]
+        indices = jnp.where((indices >= 0) & (indices < rows), vertices[indices], -1)
     row_indices = jnp.arange(rows, dtype=jnp.int32)[:, None]
     usable = (indices >= 0) & (indices < rows) & (indices != row_indices) & jnp.isfinite(distances)
     repeats = jnp.tril((indices[:, :, None] == indices[:, None, :]) & usable[:, None, :], -1)
@@ -220,5 +253,9 @@ _memberships = Op(
     results=_memberships_results,
     reference=_memberships_reference,
 )
-# This has no kernel. It is an op so that checkify does not report the edges that it drops.
-_to_csr = Op("edges_by_row", results=_to_csr_results, reference=_to_csr_reference)
+_to_csr = Op(
+    "edges_by_row",
+    trace_name="umap_edges_by_row",
+    results=_to_csr_results,
+    reference=_to_csr_reference,
+)

@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from jaxops._core.native import CONSTANTS
 from jaxops._core.primitive import Implementation, Op
+from jaxops._ops.umap.edges import LARGE_GRAPH
 from jaxops._ops.umap.graph import FuzzyGraph
 from jaxops._ops.umap.noise import below, scramble
 
 # cuda/ops/umap/constants.h explains these.
 _GROUP_SIZE: int = CONSTANTS["umap"]["group_size"]
-_PHASE_STRIDE: int = CONSTANTS["umap"]["phase_stride"]
 DRAW_STRIDE = np.uint32(CONSTANTS["umap"]["draw_stride"])
 _ATTRACTION_SCALE: float = CONSTANTS["umap"]["attraction_scale"]
 _MIN_SQUARED_DISTANCE: float = CONSTANTS["umap"]["min_squared_distance"]
@@ -25,8 +25,8 @@ _MAX_GRADIENT: int = CONSTANTS["umap"]["max_gradient"]
 _MEAN_SQUARE_DECAY: float = CONSTANTS["umap"]["mean_square_decay"]
 _WINDOW: int = CONSTANTS["umap"]["window"]
 
-# The sampled neighbours repeat after this many epochs.
-_PHASES = 16
+# The sampled neighbours repeat after this many epochs. Their table is the largest array of a fit.
+_PHASES, _LARGE_GRAPH_PHASES = 16, 8
 # With a learning rate of 1, a steadily pulled point at first moves this / (1 - _MOMENTUM) lengths
 # in an epoch. That is about the range of the attraction, so a step cannot tear it from its place.
 _STEP_SIZE = 0.26
@@ -117,7 +117,9 @@ def optimize_layout(
     """Runs the epochs from ``initial``. ``count`` is the number of included rows."""
     if settings.epochs == 0:
         return initial
-    positives = sample_edges(graph, seed, tuning.steps, implementation)
+    positives = sample_edges(
+        graph, seed, tuning.steps, implementation, after=initial if anchors is None else anchors
+    )
     repulsion = tuning.repulsion * repulsion_scale(count).astype(initial.dtype)
     # With more rows, a region takes longer to shift, so steps must be longer.
     size = count.astype(initial.dtype) / SMALL_DATA
@@ -137,20 +139,40 @@ def optimize_layout(
 
 
 def sample_edges(
-    graph: FuzzyGraph, seed: Array, steps: int, implementation: Implementation
+    graph: FuzzyGraph,
+    seed: Array,
+    steps: int,
+    implementation: Implementation,
+    after: Array | None = None,
 ) -> Array:
-    """The positive samples, ``(steps, phases, rows)``: neighbours drawn in proportion to weight."""
-    return _sample_edges(*graph, seed, steps=steps, implementation=implementation)[0]
+    """The positive samples, ``(steps, phases, rows)``: neighbours drawn in proportion to weight.
+
+    ``after`` is not read. XLA must compute it first, so the table does not coexist with the memory
+    that this takes.
+    """
+    phases = _LARGE_GRAPH_PHASES if len(graph.indptr) - 1 > LARGE_GRAPH else _PHASES
+    return _sample_edges(
+        *graph, seed, after, steps=steps, phases=phases, implementation=implementation
+    )[0]
 
 
-def _sample_edges_results(indptr: Any, *_: Any, steps: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((steps, _PHASES, indptr.shape[0] - 1), jnp.int32)]
+def _sample_edges_results(
+    indptr: Any, *_: Any, steps: int, phases: int
+) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((steps, phases, indptr.shape[0] - 1), jnp.int32)]
 
 
 def _sample_edges_reference(
-    indptr: Array, neighbors: Array, weights: Array, seed: Array, *, steps: int
+    indptr: Array,
+    neighbors: Array,
+    weights: Array,
+    seed: Array,
+    _: Array | None,
+    *,
+    steps: int,
+    phases: int,
 ) -> list[Array]:
-    degrees, draws = jnp.diff(indptr), steps * _PHASES
+    degrees, draws = jnp.diff(indptr).astype(jnp.int32), steps * phases
     vertices = jnp.zeros_like(degrees) + jnp.arange(len(degrees), dtype=jnp.int32)
 
     def weight(slot: Array) -> Array:
@@ -171,7 +193,7 @@ def _sample_edges_reference(
         return advanced, jnp.where(reached, neighbors[indptr[:-1] + slot][None], drawn)
 
     _, drawn = along_rows(visit_edge, (zeros, jnp.broadcast_to(vertices, thresholds.shape)))
-    return [drawn.reshape(steps, _PHASES, -1)]
+    return [drawn.reshape(steps, phases, -1)]
 
 
 def _layout_reference(
@@ -190,7 +212,7 @@ def _layout_reference(
     moves_isolated: bool,
     **static: Any,
 ) -> list[Array]:
-    settings = LayoutSettings(**static)
+    settings, phases = LayoutSettings(**static), positives.shape[1]
     samples = jnp.arange(1, settings.negative_samples + 1, dtype=jnp.int32)[None]
     vertices = jnp.arange(len(initial), dtype=jnp.int32)[:, None]
     group_hashes = scramble((vertices // _GROUP_SIZE).astype(jnp.uint32))
@@ -207,7 +229,7 @@ def _layout_reference(
         start, streams = below(population - window + 1, bits), scramble(group_hashes + bits)
 
         def add_samples(step: Array, gradient: Array) -> Array:
-            neighbors = positives[step, number % _PHASES * _PHASE_STRIDE % _PHASES]
+            neighbors = positives[step, number % phases * (phases // 2 - 1) % phases]
             draws = (step * settings.negative_samples + samples).astype(jnp.uint32)
             runs = below(window, streams + draws * DRAW_STRIDE)
             others = points[start + (runs + vertices % _GROUP_SIZE) % window]

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.primitive import Op
-from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.umap.noise import scramble
 
 
@@ -26,12 +25,9 @@ class Shuffle(NamedTuple):
     """The number of included rows."""
 
     @staticmethod
-    def of(included: Array, seed: Array) -> "Shuffle":
-        return Shuffle(*_shuffle(included, seed, implementation="xla"))
-
-    def renumber(self, neighbors: Neighbors) -> Neighbors:
-        """Turns the rows' neighbours into those of the vertices."""
-        return Neighbors(*_renumber(*neighbors, self.rows, self.vertices, implementation="xla"))
+    def of(included: Array, seed: Array, implementation: Implementation = "xla") -> "Shuffle":
+        """There must be at least one row."""
+        return Shuffle(*_shuffle(included, seed, implementation=implementation))
 
 
 def _shuffle_results(included: Any, seed: Any) -> list[Any]:
@@ -47,15 +43,6 @@ def _shuffle_reference(included: Array, seed: Array) -> list[Array]:
     return [rows, vertices, included.sum(dtype=jnp.int32)]
 
 
-def _renumber_reference(
-    distances: Array, indices: Array, rows: Array, vertices: Array
-) -> list[Array]:
-    indices = indices[rows]
-    exists = (indices >= 0) & (indices < len(rows))
-    return [distances[rows], jnp.where(exists, vertices[indices], -1)]
-
-
-# These have no kernels. As ops, they may index out of range under checkify, and need not state the
-# sharding of each gather.
-_shuffle = Op("shuffle", results=_shuffle_results, reference=_shuffle_reference)
-_renumber = Op("renumber", results=lambda *operands: operands[:2], reference=_renumber_reference)
+_shuffle = Op(
+    "shuffle", trace_name="umap_shuffle", results=_shuffle_results, reference=_shuffle_reference
+)

@@ -19,9 +19,8 @@ from jaxops._ops.umap.noise import noise
 _GAPS_AND_DEGREES: tuple[tuple[float, int], ...] = CONSTANTS["umap"]["filters"]
 _LIFT: float = CONSTANTS["umap"]["lift"]
 _MIN_MEAN_SQUARE: float = CONSTANTS["umap"]["min_mean_square"]
+_MIN_EDGE_WEIGHT: float = CONSTANTS["umap"]["min_edge_weight"]
 
-# The layout rarely samples a weaker edge, and each such bridge would use up an eigenvector.
-_MIN_EDGE_WEIGHT = 1 / 500
 # The filters converge on a chain of this length.
 _COARSEST_VERTICES = 32
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
@@ -67,11 +66,9 @@ def eigenvectors(
     graph: FuzzyGraph, block: Array, implementation: Implementation
 ) -> tuple[Array, Array]:
     """Each vertex's component label, and its entries in that component's leading eigenvectors."""
-    graph = graph._replace(weights=jnp.where(graph.weights < _MIN_EDGE_WEIGHT, 0, graph.weights))
     (labels,) = _components(*graph, implementation=implementation)
     order = jnp.argsort(labels, stable=True, dtype=jnp.int32)
-    offsets = jnp.pad(jnp.cumsum(jnp.diff(graph.indptr)[order], dtype=jnp.int32), (1, 0))
-    operands = *graph, labels, order, offsets, block
+    operands = *graph, labels, order, block
     return labels, _eigenvectors(*operands, implementation=implementation)[0]
 
 
@@ -100,7 +97,7 @@ def _arrange_components(labels: Array, included: Array, like: Array) -> tuple[Ar
 
 def _components_reference(indptr: Array, neighbors: Array, weights: Array) -> list[Array]:
     sources = edge_sources(indptr, len(neighbors))
-    return [lowest_connected(sources, neighbors, weights > 0, len(indptr) - 1)]
+    return [lowest_connected(sources, neighbors, weights >= _MIN_EDGE_WEIGHT, len(indptr) - 1)]
 
 
 def _eigenvectors_reference(
@@ -109,11 +106,10 @@ def _eigenvectors_reference(
     weights: Array,
     labels: Array,
     order: Array,
-    ordered_indptr: Array,
     block: Array,
 ) -> list[Array]:
-    del order, ordered_indptr  # They only speed the kernels up.
-    rows = len(block)
+    del order  # It only speeds the kernels up.
+    rows, weights = len(block), jnp.where(weights < _MIN_EDGE_WEIGHT, 0, weights)
     by_row = segment_summer(edge_sources(indptr, len(neighbors)), rows)
     by_component = segment_summer(labels, rows)
     degrees = by_row(weights[:, None])

@@ -11,7 +11,8 @@ from jaxops._core.checks import Checks
 from jaxops._core.native import CONSTANTS
 from jaxops._ops.distances.metrics import normalize_range
 
-UNKNOWN_CLASS = -1
+UNKNOWN_CLASS: int = CONSTANTS["umap"]["unknown_class"]
+_UNKNOWN_CLASS_FACTOR: float = CONSTANTS["umap"]["unknown_class_factor"]
 _SIGMA_BOUNDS: tuple[float, float] = CONSTANTS["umap"]["min_sigma"], CONSTANTS["umap"]["max_sigma"]
 
 
@@ -58,7 +59,7 @@ class Classes(NamedTuple):
         known = jnp.where(label == other, weights, weights * self.cross_class_factor)
         is_signed = jnp.issubdtype(labels.dtype, jnp.signedinteger)
         unknown = (label == UNKNOWN_CLASS) | (other == UNKNOWN_CLASS) if is_signed else False
-        weights = jnp.where(unknown, weights * math.exp(-1), known)
+        weights = jnp.where(unknown, weights * _UNKNOWN_CLASS_FACTOR, known)
         # Rescale each row's strongest edge to 1, so that no row becomes disconnected.
         strongest = jnp.zeros_like(weights, shape=labels.shape)
         strongest = strongest.at[sources].max(weights, mode="drop", indices_are_sorted=True)

@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 
 import jaxops as jo
 from tests.support import oracles
-from tests.support.compare import assert_close
+from tests.support.compare import assert_close, assert_same_bits
 
 POINTS = np.random.default_rng(0).normal(size=(200, 5)).astype(np.float32)
 
@@ -46,6 +46,25 @@ def test_the_graph_is_bitwise_symmetric_and_padded(device, implementation, label
     assert len(graph.indices) == 2 * 200 * 9 > edges == matrix.nnz
     assert set(graph.indices[edges:].tolist()) == {-1}
     assert not graph.weights[edges:].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_edges_of_hubs_are_in_the_order_of_the_reference(device, x64, dtype):
+    # Each side of the sizes at which the sort takes another step, and a hub of all rows.
+    rng, rows = np.random.default_rng(0), 20_000
+    sizes = [31, 32, 33, 64, 65, 96, 128, 129, 4096, 4097]
+    hubs = np.pad(np.repeat(np.arange(1, 11), sizes), (0, rows - sum(sizes)), constant_values=-1)
+    indices = np.int32([np.zeros(rows), rng.permutation(hubs), rng.integers(11, rows, rows)]).T
+    indices[:11] = -1
+    neighbors = jo.Neighbors(rng.random((rows, 3)).astype(dtype), indices)
+    native, xla = (jo.fuzzy_graph(neighbors, implementation=name) for name in ("native", "xla"))
+    assert_same_bits(native[:2], xla[:2])
+    assert_close(native.weights, xla.weights, 1e-5)
+
+
+def test_the_largest_unsigned_labels_are_distinct_classes(device, x64):
+    neighbors, labels = jo.knn(POINTS, 9), np.arange(200) % 3
+    assert_close(dense(neighbors, labels=~np.uint64(labels)), dense(neighbors, labels=labels))
 
 
 def test_self_and_further_columns_change_nothing(device, implementation):

@@ -18,7 +18,7 @@ from jaxops._ops.umap.mds import mds
 from jaxops._ops.umap.pca import Pca
 from jaxops._ops.umap.shuffle import Shuffle
 from jaxops._ops.umap.spectral import cascaded_eigenvectors, eigenvectors
-from tests.support.compare import assert_close
+from tests.support.compare import assert_close, assert_same_bits
 
 KEY, SEED = np.uint32([0, 7]), np.uint32(3)
 
@@ -27,6 +27,14 @@ def assert_parallel(columns, expected, tolerance):
     """Each column is a linear function of the expected one."""
     for pair in zip(np.transpose(columns), np.transpose(expected), strict=True):
         assert 1 - abs(np.corrcoef(*pair)[0, 1]) < tolerance
+
+
+@pytest.mark.each_instruction_set
+@pytest.mark.parametrize("rows", [1, 64, 300_000])
+def test_the_shuffle_matches_the_reference(device, rows):
+    # Among the most rows, some hashes are equal.
+    included = np.random.default_rng(0).random(rows) < 0.9
+    assert_same_bits(*(Shuffle.of(included, SEED, name) for name in ("native", "xla")))
 
 
 def islands(rows):

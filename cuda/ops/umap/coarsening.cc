@@ -234,7 +234,9 @@ void FindEdges(const Device& device, Level level) {
   const int64_t slots = int64_t{level.aggregates} * level.degree;
   Clear(device, level.scratch.heaviest, slots * sizeof(uint64_t));
   for (uint32_t pass = 0; pass < level.scratch.passes; ++pass) {
-    Clear(device, level.scratch.links, level.scratch.link_count * sizeof(Link));
+    // Clear would use one of a CPU's threads.
+    ForEach(device, level.scratch.link_count,
+            [=] JAXOPS_HD(int64_t slot) { level.scratch.links[slot] = {}; });
     ForEachWithGroup(device, level.graph.vertices, AddLinks{level, pass});
     ForEach(device, level.scratch.link_count, RankLink{level});
     Checkpoint(device, (pass + 1.0) / level.scratch.passes);

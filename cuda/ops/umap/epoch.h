@@ -68,7 +68,7 @@ struct Epoch {
   // The total weight of the epochs so far in the mean squares, and the new epoch's share of it.
   T weight = 1, share = 1;
 
-  JAXOPS_HD int32_t positive(int32_t vertex, int step) const {
+  JAXOPS_HD const int32_t& positive(int32_t vertex, int step) const {
     return positives[(int64_t{step} * phases + phase) * vertices + vertex];
   }
 
@@ -90,9 +90,13 @@ struct Epoch {
 
   // The factor on a point's gradient. A vertex without edges has itself as its positive samples.
   JAXOPS_HD T StepSize(T mean_square, bool is_isolated) const {
-    return is_isolated && !moves_isolated
-               ? 0
-               : Divide(rate * *rate_scale, std::sqrt(mean_square) + min_gradient);
+    return StepSize(mean_square, is_isolated, *rate_scale);
+  }
+
+  // With *rate_scale loaded already, a loop over this vectorizes.
+  JAXOPS_HD T StepSize(T mean_square, bool is_isolated, T scale) const {
+    const T size = Divide(rate * scale, std::sqrt(mean_square) + min_gradient);
+    return is_isolated & !moves_isolated ? 0 : size;
   }
 
   JAXOPS_HD T Moved(T position, T earlier, T step_size, T gradient) const {
@@ -117,9 +121,9 @@ struct Epoch {
   }
 };
 
-// The CPU keeps a transposed copy of the window, with its start repeated after its end.
+// The CPU keeps transposed copies of two windows, each with its start repeated after its end.
 inline int64_t SpareElements(const Cpu&, int64_t vertices, int64_t width) {
-  return (Min<int64_t>(vertices, kWindow) + kGroupSize) * width;
+  return 2 * (Min<int64_t>(vertices, kWindow) + kGroupSize) * width;
 }
 
 // The GPU keeps the gradients of points that are too wide for registers.

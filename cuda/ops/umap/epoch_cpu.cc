@@ -1,163 +1,247 @@
 // The layout's SGD epochs on the CPU. epoch.h has the algorithm.
 //
 // A thread processes one vertex group at a time, with one vertex in each SIMD lane. No sum crosses
-// lanes, so the result depends on neither the instruction set nor the number of threads. Each loop
-// over the lanes is kept short, so that the processor overlaps its iterations.
+// lanes, so the result depends on neither the instruction set nor the number of threads. A force is
+// a long chain of dependent operations. It is cut into short loops over a batch of samples, so that
+// the processor overlaps their iterations.
+#include <utility>
 #include <vector>
 
 #include "common/cpu/simd.h"
-#include "common/cpu/threads.h"
 #include "ops/umap/epoch.h"
 #include "ops/umap/power_cpu.h"
+#include "ops/umap/rounds_cpu.h"
 
 namespace jaxops::umap {
 namespace {
 
 template <class T>
-struct alignas(64) Lanes {
+struct alignas(kLineBytes) Lanes {
   T at[kGroupSize];
 
   T& operator[](int lane) { return at[lane]; }
 };
 
-void ForLanes(auto body) {
+void ForLanes(auto body, int count = kGroupSize) {
 #pragma omp simd
-  for (int lane = 0; lane < kGroupSize; ++lane) body(lane);
+  for (int lane = 0; lane < count; ++lane) body(lane);
 }
 
-// Where kWidth is 0, the width is known only at run time.
-template <class T, int kWidth>
-class VertexGroup {
+// An epoch's window of negative samples, transposed, with its start repeated after its end. Even
+// and odd epochs have their own, so that an epoch can fill that of the next.
+template <class T>
+class Window {
  public:
-  explicit VertexGroup(const Epoch<T>& epoch) : epoch_(epoch), rows_(3 * width()) {}
+  explicit Window(const Epoch<T>& epoch)
+      : start_(epoch.negatives(0).window_start),
+        size_(epoch.negatives(0).window_size),
+        width_(epoch.width),
+        points_(epoch.from),
+        rows_(epoch.spare + epoch.number % 2 * stride() * width_) {}
 
-  void Move(int32_t group) {
-    const int32_t first = group * kGroupSize, count = Min(epoch_.vertices - first, kGroupSize);
-    const auto vertex = [&](int lane) { return first + Min(lane, count - 1); };
-    NegativeSampler negatives = epoch_.negatives(group);
-    for (int lane = 0; lane < kGroupSize; ++lane) {
-      for (int j = 0; j < width(); ++j) {
-        position(j)[lane] = previous(vertex(lane))[j];
-        gradient(j)[lane] = TetherForce(vertex(lane), j);
+  int64_t stride() const { return size_ + kGroupSize; }
+  const T* rows() const { return rows_; }
+
+  // Copies those of these vertices that are in the window.
+  void Fill(int64_t begin, int64_t end) const {
+    begin = Max(begin - start_, 0), end = Min(end - start_, size_);
+    for (int64_t j = 0; begin < end && j < width_; ++j) {
+      T* row = rows_ + j * stride();
+      for (int64_t i = begin; i < end; ++i) row[i] = points_[(start_ + i) * width_ + j];
+      for (int64_t i = begin; i < Min<int64_t>(end, kGroupSize); ++i) {
+        for (int64_t again = i + size_; again < stride(); again += size_) row[again] = row[i];
       }
     }
-    for (int step = 0; step < epoch_.steps; ++step) {
-      for (int lane = 0; lane < kGroupSize; ++lane) {
-        const T* positive = previous(epoch_.positive(vertex(lane), step));
-        for (int j = 0; j < width(); ++j) difference(j)[lane] = positive[j];
-      }
-      Attract();
-      for (int i = 0; i < epoch_.negative_samples; ++i) {
-        Repel(epoch_.spare + negatives.NextRun(), negatives.window_size + kGroupSize);
-      }
-    }
-    TakeStep(first, count);
   }
 
  private:
+  int64_t start_, size_, width_;
+  const T* points_;
+  T* rows_;
+};
+
+// Where kWidth is 0, the width is known only at run time.
+template <class T, int kWidth>
+class EpochInLanes {
+ public:
+  explicit EpochInLanes(const Epoch<T>& epoch)
+      : epoch_(epoch), next_(epoch), rows_((2 + batch()) * int64_t{width()}) {
+    next_.Advance();
+  }
+
+  void Work(int64_t begin, int64_t end) {
+    const Window<T> window(epoch_);
+    WithSimd([&](auto) {
+      for (int64_t group = begin; group < end; ++group) Move(group, group + 1 < end, window);
+    });
+    Window<T>(next_).Fill(begin * kGroupSize, end * kGroupSize);
+  }
+
+  void Advance() {
+    epoch_ = next_;
+    next_.Advance();
+  }
+
+ private:
+  static constexpr int kMaxBatch = 14;
+
   int width() const { return kWidth ? kWidth : epoch_.width; }
+  // The differences of a batch stay in the first cache.
+  int batch() const { return Clamp(128 / width(), 1, kMaxBatch); }
   const T* previous(int64_t vertex) const { return epoch_.from + vertex * width(); }
-  Lanes<T>& position(int j) { return rows_[3 * j]; }
-  Lanes<T>& difference(int j) { return rows_[3 * j + 1]; }
-  Lanes<T>& gradient(int j) { return rows_[3 * j + 2]; }
+  Lanes<T>& position(int j) { return rows_[j]; }
+  Lanes<T>& gradient(int j) { return rows_[int64_t{width()} + j]; }
+  Lanes<T>& difference(int sample, int j) { return rows_[int64_t{2 + sample} * width() + j]; }
 
-  T TetherForce(int64_t vertex, int j) const {
-    if (!epoch_.anchors) return 0;
-    return epoch_.tether * (epoch_.anchors[vertex * width() + j] - previous(vertex)[j]);
+  void Move(int32_t group, bool prefetches, const Window<T>& window) {
+    const int32_t first = group * kGroupSize, count = Min(epoch_.vertices - first, kGroupSize);
+    const int next_count = prefetches ? Min(epoch_.vertices - first - count, kGroupSize) : 0;
+    Begin(first, count);
+    NegativeSampler negatives = epoch_.negatives(group);
+    int samples = 0;
+    const auto add_sample = [&](bool attracts, const T* others, int64_t stride) {
+      Subtract(samples, others, stride);
+      attracts_[samples] = attracts;
+      if (++samples == batch()) AddForces(std::exchange(samples, 0));
+    };
+    for (int step = 0; step < epoch_.steps; ++step) {
+      const int32_t* positives = &epoch_.positive(first, step);
+      for (int lane = 0; lane < next_count; ++lane)
+        __builtin_prefetch(previous(positives[kGroupSize + lane]));
+      __builtin_prefetch(positives + Min(3 * kGroupSize, epoch_.vertices - first));
+      __builtin_prefetch(positives + Min(7 * kGroupSize / 2, epoch_.vertices - first));
+      Gather(samples, positives, count);
+      add_sample(true, reinterpret_cast<const T*>(&difference(samples, 0)), kGroupSize);
+      for (int i = 0; i < epoch_.negative_samples; ++i)
+        add_sample(false, window.rows() + negatives.NextRun(), window.stride());
+    }
+    AddForces(samples);
+    TakeStep(first, count);
   }
 
-  // Sets difference(), its squared length in squared_, and that to the power b in factors_.
-  void ComputeDifference(auto subtract) {
+  // Lanes after the last vertex compute on leftovers, and are never stored.
+  void Begin(int64_t first, int count) {
+    const T *points = previous(first), tether = epoch_.tether;
+    const T* anchors = epoch_.anchors ? epoch_.anchors + first * width() : nullptr;
     for (int j = 0; j < width(); ++j) {
+      Lanes<T>&own = position(j), &pull = gradient(j) = {};
+      const int64_t stride = width();
+      ForLanes([&](int lane) { own[lane] = points[lane * stride + j]; }, count);
+      if (!anchors) continue;
+      ForLanes([&](int lane) { pull[lane] = tether * (anchors[lane * stride + j] - own[lane]); },
+               count);
+    }
+  }
+
+  // Leaves the positions of the positive samples in the sample's difference.
+  void Gather(int sample, const int32_t* positives, int count) {
+    Lanes<T>* gathered = &difference(sample, 0);
+    if constexpr (kWidth == 2) {
+      // One load fetches a point, and vector shuffles separate the coordinates.
+      T points[2 * kGroupSize];
+#pragma GCC unroll 8
+      for (int lane = 0; lane < count; ++lane)
+        memcpy(points + 2 * lane, previous(positives[lane]), 2 * sizeof(T));
+      ForLanes(
+          [&](int lane) {
+            gathered[0][lane] = points[2 * lane], gathered[1][lane] = points[2 * lane + 1];
+          },
+          count);
+    } else {
+      for (int lane = 0; lane < count; ++lane) {
+        for (int j = 0; j < width(); ++j) gathered[j][lane] = previous(positives[lane])[j];
+      }
+    }
+  }
+
+  // Sets a sample's difference and its squared length. The rows of `others` are `stride` apart.
+  void Subtract(int sample, const T* others, int64_t stride) {
+    T* squared = squared_ + sample * kGroupSize;
+    for (int j = 0; j < width(); ++j) {
+      Lanes<T>&own = position(j), &deltas = difference(sample, j);
       ForLanes([&](int lane) {
-        const T delta = difference(j)[lane] = subtract(j, lane);
-        squared_[lane] = j == 0 ? delta * delta : squared_[lane] + delta * delta;
+        const T delta = deltas[lane] = own[lane] - others[j * stride + lane];
+        squared[lane] = j == 0 ? delta * delta : squared[lane] + delta * delta;
       });
     }
-    const T b = epoch_.forces.b, bound = max_logarithm_;
-    ForLanes([&](int lane) { factors_[lane] = Clip(b * Log2(squared_[lane]), bound); });
-    ForLanes([&](int lane) { factors_[lane] = Exp2(factors_[lane]); });
   }
 
-  void AddForces(T scale) {
+  void AddForces(int samples) {
     const Forces<T> forces = epoch_.forces;
-    for (int j = 0; j < width(); ++j) {
-      ForLanes([&](int lane) {
-        gradient(j)[lane] += scale * forces.ClippedGradient(factors_[lane], difference(j)[lane]);
-      });
+    const T bound = max_logarithm_, repulsion_scale = epoch_.RepulsionScale();
+    const int count = samples * kGroupSize;
+    ForLanes([&](int i) { powers_[i] = Clip(forces.b * Log2(squared_[i]), bound); }, count);
+    ForLanes([&](int i) { powers_[i] = Exp2(powers_[i]); }, count);
+    for (int sample = 0; sample < samples; ++sample) {
+      if (attracts_[sample]) {
+        AddForce(sample, kAttractionScale,
+                 [&](T squared, T power) { return forces.Attract(squared, power); });
+      } else {
+        AddForce(sample, repulsion_scale,
+                 [&](T squared, T power) { return forces.Repel(squared, power); });
+      }
     }
   }
 
-  // Expects the positions of the positive samples in difference().
-  void Attract() {
+  void AddForce(int sample, T scale, auto factor_of) {
     const Forces<T> forces = epoch_.forces;
-    ComputeDifference([&](int j, int lane) { return position(j)[lane] - difference(j)[lane]; });
-    ForLanes([&](int lane) { factors_[lane] = forces.Attract(squared_[lane], factors_[lane]); });
-    AddForces(kAttractionScale);
-  }
-
-  // `run` points into the transposed window, whose rows are `stride` apart.
-  void Repel(const T* run, int64_t stride) {
-    const Forces<T> forces = epoch_.forces;
-    ComputeDifference([&](int j, int lane) { return position(j)[lane] - run[j * stride + lane]; });
-    ForLanes([&](int lane) { factors_[lane] = forces.Repel(squared_[lane], factors_[lane]); });
-    AddForces(epoch_.RepulsionScale());
+    const T *squared = squared_ + sample * kGroupSize, *powers = powers_ + sample * kGroupSize;
+    Lanes<T> factors;
+    ForLanes([&](int lane) { factors[lane] = factor_of(squared[lane], powers[lane]); });
+    for (int j = 0; j < width(); ++j) {
+      Lanes<T>&sums = gradient(j), &deltas = difference(sample, j);
+      ForLanes([&](int lane) {
+        sums[lane] += scale * forces.ClippedGradient(factors[lane], deltas[lane]);
+      });
+    }
   }
 
   void TakeStep(int32_t first, int count) {
-    for (int lane = 0; lane < count; ++lane) {
-      const int32_t vertex = first + lane;
-      T squared = 0;
-      for (int j = 0; j < width(); ++j) squared += gradient(j)[lane] * gradient(j)[lane];
-      T& mean_square = epoch_.mean_squares[vertex];
-      mean_square = epoch_.MeanSquare(mean_square, squared);
-      const T step_size = epoch_.StepSize(mean_square, epoch_.positive(vertex, 0) == vertex);
-      T* moved = epoch_.to + int64_t{vertex} * width();
-      for (int j = 0; j < width(); ++j)
-        moved[j] = epoch_.Moved(position(j)[lane], moved[j], step_size, gradient(j)[lane]);
+    const Epoch<T> epoch = epoch_;
+    const T rate_scale = *epoch.rate_scale;
+    const int32_t* positives = &epoch.positive(first, 0);
+    T *mean_squares = epoch.mean_squares + first, *moved = epoch.to + int64_t{first} * width();
+    Lanes<T> squared = {}, step_sizes;
+    for (int j = 0; j < width(); ++j) {
+      Lanes<T>& pull = gradient(j);
+      ForLanes([&](int lane) { squared[lane] += pull[lane] * pull[lane]; });
     }
+    ForLanes(
+        [&](int lane) {
+          mean_squares[lane] = epoch.MeanSquare(mean_squares[lane], squared[lane]);
+          step_sizes[lane] =
+              epoch.StepSize(mean_squares[lane], positives[lane] == first + lane, rate_scale);
+        },
+        count);
+    ForLanes(
+        [&](int lane) {
+          for (int j = 0; j < width(); ++j) {
+            T& point = moved[int64_t{lane} * width() + j];
+            point = epoch.Moved(position(j)[lane], point, step_sizes[lane], gradient(j)[lane]);
+          }
+        },
+        count);
   }
 
-  const Epoch<T> epoch_;
+  Epoch<T> epoch_, next_;
   std::vector<Lanes<T>> rows_;
-  Lanes<T> squared_, factors_;
+  alignas(kLineBytes) T squared_[kMaxBatch * kGroupSize] = {}, powers_[kMaxBatch * kGroupSize] = {};
+  bool attracts_[kMaxBatch] = {};
   // Keeps the powers from becoming subnormal, because subnormal arithmetic is slow.
   const T max_logarithm_ = T(0.9) * std::numeric_limits<T>::max_exponent;
 };
 
-template <class T, int kWidth>
-void MoveGroups(const Epoch<T>& epoch, int64_t begin, int64_t end) {
-  VertexGroup<T, kWidth> group(epoch);
-  WithSimd([&](auto) {
-    for (int64_t i = begin; i < end; ++i) group.Move(i);
-  });
-}
-
-template <class T>
-void TransposeWindow(const Cpu& cpu, const Epoch<T>& epoch) {
-  const NegativeSampler negatives = epoch.negatives(0);
-  const int64_t size = negatives.window_size, stride = size + kGroupSize, width = epoch.width;
-  const T* window = epoch.from + negatives.window_start * width;
-  ParallelFor(cpu, width, GrainFor(size), [&](int64_t begin, int64_t end) {
-    for (int64_t j = begin; j < end; ++j) {
-      T* row = epoch.spare + j * stride;
-      for (int64_t i = 0; i < size; ++i) row[i] = window[i * width + j];
-      for (int64_t i = size; i < stride; ++i) row[i] = row[i - size];
-    }
-  });
-}
-
 }  // namespace
 
 template <class T>
-void RunEpochs(const Cpu& cpu, Epoch<T> epoch, int64_t count) {
-  const auto move = epoch.width == 2 ? MoveGroups<T, 2> : MoveGroups<T, 0>;
-  const int64_t forces = kGroupSize * epoch.steps * (int64_t{epoch.negative_samples} + 1);
-  for (; count > 0; --count, epoch.Advance()) {
-    TransposeWindow(cpu, epoch);
-    ParallelFor(cpu, CeilDiv(epoch.vertices, kGroupSize), GrainFor(forces * (epoch.width + 2)),
-                [&](int64_t begin, int64_t end) { move(epoch, begin, end); });
-  }
+void RunEpochs(const Cpu& cpu, Epoch<T> first, int64_t count) {
+  const int64_t forces = kGroupSize * first.steps * (int64_t{first.negative_samples} + 1);
+  const auto run = [&](const auto& epoch) {
+    RunRounds(cpu, epoch, count, CeilDiv(first.vertices, kGroupSize),
+              GrainFor(forces * (first.width + 2)));
+  };
+  Window<T>(first).Fill(0, first.vertices);
+  first.width == 2 ? run(EpochInLanes<T, 2>(first)) : run(EpochInLanes<T, 0>(first));
 }
 
 template void RunEpochs(const Cpu&, Epoch<float>, int64_t);

@@ -1,10 +1,17 @@
-// Every product is a long matrix times a few columns, with one thread group for each row. Its sums
-// have a fixed order, which those of a BLAS do not.
+// Every product is a long matrix times a few columns, with one thread group for each row on a GPU.
+// Its sums have a fixed order, which those of a BLAS do not.
 #include "ops/umap/principal_components.h"
 
 #include "common/slicer.h"
 #include "ops/umap/basis.h"
 #include "ops/umap/noise.h"
+
+#ifndef __CUDACC__
+#include <vector>
+
+#include "common/cpu/simd.h"
+#include "ops/umap/tile_product_cpu.h"
+#endif
 
 namespace jaxops::umap {
 namespace {
@@ -74,6 +81,8 @@ struct RowMajor {
   JAXOPS_HD float& at(int64_t i, int column) const { return values[i * columns + column]; }
 };
 
+#ifdef __CUDACC__
+
 template <class Rows, class Result>
 struct Product {
   Rows rows;
@@ -111,6 +120,47 @@ void Multiply(const Device& device, int64_t count, Rows rows, Basis basis, Resul
   ForEachWithGroup(device, count * CeilDiv(basis.columns, kTile),
                    Product<Rows, Result>{rows, basis, result});
 }
+
+template <class Body>
+void ForEachLine(const Gpu& gpu, int64_t count, int64_t, Body body) {
+  ForEachWithGroup(gpu, count, body);
+}
+
+#else
+
+template <class Rows, class Result>
+void Multiply(const Cpu& cpu, int64_t count, Rows rows, Basis basis, Result result) {
+  std::vector<float> tile(basis.length * kTile);
+  for (int first = 0; first < basis.columns; first += kTile) {
+    for (int64_t j = 0; j < basis.length; ++j) {
+      for (int c = 0; c < kTile; ++c) tile[j * kTile + c] = basis.at(j, first + c);
+    }
+    const int columns = Min(basis.columns - first, kTile);
+    ParallelFor(cpu, count, RoundUp(GrainFor(basis.length), 8), [&](int64_t begin, int64_t end) {
+      WithSimd([&](auto bytes) {
+        using Product = TileProduct<kTile, bytes>;
+        for (int64_t i = begin; i < end; i += Product::kRows) {
+          decltype(rows.row(i, CpuThreadGroup{})) some[Product::kRows];
+          for (int r = 0; r < Product::kRows; ++r)
+            some[r] = rows.row(Min(i + r, end - 1), CpuThreadGroup{});
+          const Product product(some, tile.data(), basis.length);
+          for (int r = 0; r < Min<int64_t>(end - i, Product::kRows); ++r) {
+            for (int c = 0; c < columns; ++c)
+              result.at(i + r, first + c) = IsFinite(product.at(r, c)) ? product.at(r, c) : 0;
+          }
+        }
+      });
+    });
+  }
+}
+
+// ForEachWithGroup over the sample's rows or columns, which are too few and long for its chunks.
+template <class Body>
+void ForEachLine(const Cpu& cpu, int64_t count, int64_t length, Body body) {
+  ForEach(cpu, count, [&](int64_t i) { body(i, CpuThreadGroup{}); }, GrainFor(2 * length));
+}
+
+#endif
 
 // The steps that turn the sample into a centred matrix, in order.
 template <class T>
@@ -222,10 +272,10 @@ void Project(const Device& device, const PrincipalComponents& op, int64_t elemen
                          scratch.centred,
                          scratch.transposed};
   RunInTeam(device, SetOrigin<T>{sample});
-  ForEachWithGroup(device, samples, FindExponent<T>{sample});
+  ForEachLine(device, samples, width, FindExponent<T>{sample});
   RunInTeam(device, SetUnit<T>{sample});
-  ForEachWithGroup(device, samples, Convert<T>{sample});
-  ForEachWithGroup(device, width, Centre<T>{sample});
+  ForEachLine(device, samples, width, Convert<T>{sample});
+  ForEachLine(device, width, samples, Centre<T>{sample});
 
   const Basis axes{scratch.axes, width, columns}, scores{scratch.scores, samples, columns};
   const uint32_t* seed = op.seed.batched<const uint32_t>()[element];

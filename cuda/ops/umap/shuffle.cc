@@ -32,17 +32,20 @@ void Order(const Device& device, const Shuffle& op, int64_t element, Shuffle::Sc
   SizesToOffsets(device, Offsets(s.excluded_before), size, s.chunk_sums);
   ForEach(device, size, [=] JAXOPS_HD(int64_t row) {
     if (row == 0) *count = s.bucket_offsets[buckets];
-    if (!included[row]) return;
-    s.bucketed[s.bucket_offsets[Below(buckets, HashOf(row, *seed))] + vertices[row]] = row;
+    const int32_t slot = included[row]
+                             ? s.bucket_offsets[Below(buckets, HashOf(row, *seed))] + vertices[row]
+                             : s.bucket_offsets[buckets] + s.excluded_before[row];
+    s.bucketed[slot] = row;
   });
-  ForEach(device, size, [=] JAXOPS_HD(int64_t row) {
-    int32_t vertex = *count + s.excluded_before[row];
-    if (included[row]) {
+  ForEach(device, size, [=] JAXOPS_HD(int64_t slot) {
+    const int32_t row = s.bucketed[slot];
+    int32_t vertex = slot;
+    if (slot < *count) {
       const uint32_t hash = HashOf(row, *seed), bucket = Below(buckets, hash);
       vertex = s.bucket_offsets[bucket];
       for (int32_t i = vertex, end = s.bucket_offsets[bucket + 1]; i < end; ++i) {
         const uint32_t other = HashOf(s.bucketed[i], *seed);
-        vertex += other < hash || (other == hash && s.bucketed[i] < row);
+        vertex += (other < hash) | ((other == hash) & (s.bucketed[i] < row));
       }
     }
     vertices[row] = vertex;

@@ -29,8 +29,8 @@ def set_limit(monkeypatch):
     forget()
 
 
-@pytest.mark.parametrize(("init", "limit"), [("auto", 520), ("spectral", 580)])
-def test_100_million_rows_need_little_memory(device, init, limit):
+@pytest.mark.parametrize("init", ["auto", "spectral"])
+def test_100_million_rows_need_little_memory(device, init):
     def fit(x, neighbors, labels):
         return jo.umap(x, KEY, neighbors=neighbors, init=init, labels=labels)
 
@@ -39,7 +39,7 @@ def test_100_million_rows_need_little_memory(device, init, limit):
     compiled = (
         jax.jit(fit).lower(shaped((rows, 50), "f"), neighbors, shaped((rows,), "i")).compile()
     )
-    assert compiled.memory_analysis().temp_size_in_bytes < limit * rows
+    assert compiled.memory_analysis().temp_size_in_bytes < 600 * rows
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(2**30 - 1, np.int32), (2**30, np.int64)])

@@ -1,4 +1,4 @@
-"""scikit-learn estimators for UMAP and exact neighbours. They need the ``sklearn`` extra."""
+"""scikit-learn estimators for UMAP and nearest neighbours. They need the ``sklearn`` extra."""
 
 from importlib.util import find_spec as _find_spec
 

@@ -16,7 +16,7 @@ from jaxops._core.checks import Checks
 from jaxops._core.integers import INT32_MAX
 from jaxops.sklearn._background import to_device
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The version of the pickled state. See docs/sklearn.md. tests/data has a pickle of each."""
 
 _METRICS = {
@@ -124,6 +124,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 f"{FORMAT_VERSION}; upgrade jaxops"
             )
         self.__dict__.update(state["attributes"])
+        if version < 4:  # Every search was exact.
+            self.__dict__["recall_target"] = 1.0
         for name, (*parts, shape) in state["matrices"].items():
             self.__dict__[name] = scipy.sparse.csr_matrix(tuple(parts), shape)
 

@@ -13,6 +13,7 @@ from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import as_floats
 from jaxops._ops.distances.row_sharding import find_row_sharding
+from jaxops._ops.knn.local import check_recall_target
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
 from jaxops.sklearn._background import interruptibly, to_host
@@ -54,12 +55,14 @@ class _NeighborsBase(Estimator):
     p: float = 2
     metric_params: dict[str, Any] | None = restricted(None, {})
     n_jobs: int | None = ignored(None, check_n_jobs)
+    recall_target: float = 1.0
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Copies ``X`` to the device. No index is built, and ``y`` is ignored."""
         check = self._check
         self._check_restricted_and_ignored()
         check.integer("n_neighbors", self.n_neighbors, 1)
+        check_recall_target(check, self.recall_target)
         metric = resolve_metric(check, self.metric, self.p)
         agrees = self.p == 1 and metric == "manhattan"
         if self.metric != "minkowski" and self.p not in (2, None) and not agrees:
@@ -103,6 +106,7 @@ class _NeighborsBase(Estimator):
         queries = None if X is None else read_rows(self, X, metric, fitting=False)[0]
         excludes_self = X is None and not include_self
         k = check.integer("n_neighbors", self.n_neighbors if k is None else k, 1)
+        recall = check_recall_target(check, self.recall_target)
         if k > self.n_samples_fit_ - excludes_self:
             raise check.value_error(
                 f"each row needs {k} neighbors{' besides itself' if excludes_self else ''}, and "
@@ -119,7 +123,8 @@ class _NeighborsBase(Estimator):
                 lambda: nearest_stored(check, data, k, exclude_self=excludes_self)
             )
             return distances, indices.astype(np.intp)
-        found = run(_knn, data, queries, k=k, metric=metric, include_self=include_self)
+        options: Any = {"metric": metric, "include_self": include_self, "recall_target": recall}
+        found = run(_knn, data, queries, k=k, **options)
         distances, indices = (
             to_host(found.distances)[:count],
             to_host(found.indices, np.intp)[:count],
@@ -134,10 +139,11 @@ class _NeighborsBase(Estimator):
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class NearestNeighbors(_NeighborsBase):
-    """Exact nearest neighbours, with the parameters of scikit-learn's ``NearestNeighbors``.
+    """Nearest neighbours, with the parameters of scikit-learn's ``NearestNeighbors``.
 
     The metric is Euclidean, squared Euclidean, Manhattan, cosine or precomputed. ``fit`` raises an
-    error for unsupported parameter values. There is no radius search.
+    error for unsupported parameter values. There is no radius search. The search is exact unless
+    ``recall_target`` is below 1, as in ``jaxops.knn``.
 
     Attributes:
         effective_metric_: the name that ``jaxops.knn`` uses for the metric.
@@ -149,11 +155,12 @@ class NearestNeighbors(_NeighborsBase):
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _NeighborsBase):  # type: ignore[misc]
-    """Turns data into its exact neighbour graph, like scikit-learn's ``KNeighborsTransformer``.
+    """Turns data into its neighbour graph, like scikit-learn's ``KNeighborsTransformer``.
 
     Use it as the ``transformer`` of ``scanpy.pp.neighbors``, or before an estimator that takes
     ``metric="precomputed"``. A training row is its own neighbour. With ``mode="distance"``, that
-    neighbour is not counted, so each row of the graph has ``n_neighbors + 1`` entries.
+    neighbour is not counted, so each row of the graph has ``n_neighbors + 1`` entries. The search
+    is exact unless ``recall_target`` is below 1, as in ``jaxops.knn``.
     """
 
     mode: str = "distance"

@@ -19,6 +19,7 @@ from jaxops._ops.umap.arguments import (
     INITS,
     check_layout,
     check_pca,
+    check_recall,
     fitting_neighbors,
 )
 from jaxops._ops.umap.layout import LayoutSettings
@@ -49,7 +50,10 @@ _RandomState = np.random.RandomState | np.random.Generator | None
 
 
 class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  # type: ignore[misc]
-    """UMAP on exact nearest neighbours, with the parameters of umap-learn's ``UMAP``.
+    """UMAP, with the parameters of umap-learn's ``UMAP``.
+
+    ``recall_target`` is as in ``jaxops.umap``: by default the neighbours of large data are
+    approximate, and with 1 they are exact.
 
     ``fit`` raises an error for unsupported parameter values, which docs/sklearn.md lists. With an
     integer ``random_state``, the embedding equals that of ``jaxops.umap`` with
@@ -61,6 +65,8 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             the later copies of a row have no edges.
     """
 
+    _settings: dict[str, Any]
+    """The keywords of the fit that ``umap_transform`` needs."""
     _is_distinct: HostArray | None = None
     """With ``unique``, whether each row is the first of its copies."""
 
@@ -83,7 +89,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
             return to_host(self.embedding_, dtype)
 
     def transform(self, X: Any, ensure_all_finite: bool | str = True) -> Any:
-        """Maps new rows into the fitted embedding. Each row is embedded independently."""
+        """Maps new rows into the fitted embedding. A position depends only on its neighbours."""
         check_is_fitted(self, "embedding_")
         settings, seed = self._settings, self._seed("transform_seed")
         options: Any = {"fitting": False, "prefer_float32": True, "finite": ensure_all_finite}
@@ -129,6 +135,8 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         if state["format_version"] == 1 and "_rows" in self.__dict__:
             # Version 1 stored float32 rows. New rows are rounded too, so that they can still match.
             self._has_rounded_rows = True
+        if state["format_version"] < 4 and "_settings" in self.__dict__:
+            self._settings = self._settings | {"recall_target": 1.0}
 
     def _fit(self, X: Any, y: Any, finite: bool | str) -> np.dtype[Any]:
         check, settings, seed = self._check, self._checked_settings(), self._seed("random_state")
@@ -142,7 +150,8 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         labels = None if y is None else read_labels(check, y, rows)
         init = self.init if isinstance(self.init, str) else None
         given_init = self._given_initialization(rows)
-        search = local.Search(n_neighbors - 1, Metric[metric.upper()], local.Self.LEFT_OUT, None)
+        parsed, recall = Metric[metric.upper()], settings["recall_target"]
+        search = local.Search(n_neighbors - 1, parsed, local.Self.LEFT_OUT, None, recall)
         request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
         check_pca(check, init, search.metric, x.shape, request.shape[1])
         layout = self._layout()
@@ -198,7 +207,9 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 "leave it out"
             )
         n_neighbors = check.integer("n_neighbors", self.n_neighbors, 2)
-        return self._layout_parameters() | {"metric": metric, "n_neighbors": n_neighbors}
+        recall = check_recall(check, self.recall_target)
+        search = {"metric": metric, "n_neighbors": n_neighbors, "recall_target": recall}
+        return self._layout_parameters() | search
 
     def _layout_parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _LAYOUT_PARAMETERS}

@@ -1,6 +1,7 @@
 """The parameters of ``umap.UMAP``, in its order and with its defaults.
 
-The ignored ones tune its approximate search, its threads, or a feature that is unsupported here.
+The ignored ones tune its own search, its threads, or a feature that is unsupported here. The last
+one, ``recall_target``, is ours.
 """
 
 import dataclasses
@@ -74,3 +75,4 @@ class UmapParameters(Estimator):
     umato: bool = restricted(False)
     umato_n_hubs: int | None = ignored(None, integer_at_least(2, optional=True))
     umato_global_epochs: int | None = ignored(None, integer_at_least(0, optional=True))
+    recall_target: float | None = None

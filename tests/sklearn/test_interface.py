@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxops as jo
+from jaxops._ops.umap.arguments import DEFAULT_RECALL
 from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors
 from tests.support.compare import assert_close, assert_same_bits
 from tests.support.meshes import both_axis_types, mesh_of, put
@@ -209,6 +210,21 @@ NEIGHBORS_IGNORED = {"n_jobs": 4, "algorithm": "ball_tree", "leaf_size": 40}
 def test_ignored_parameters_are_accepted_and_have_no_effect(cls, ignored):
     changed, plain = make(cls).set_params(**ignored).fit(X), make(cls).fit(X)
     assert_same_bits(outputs(changed, X[:8] + 1), outputs(plain, X[:8] + 1))
+
+
+@each_estimator
+@pytest.mark.parametrize("given", [{}, {"recall_target": 0.5}], ids=["default", "given"])
+def test_the_recall_target_reaches_every_search(cls, given, recall_targets):
+    outputs(make(cls).set_params(**given).fit(X), X[:8] + 1)
+    default = DEFAULT_RECALL if cls is UMAP else 1
+    assert recall_targets == [given.get("recall_target", default)] * (1 + (cls is UMAP))
+
+
+@each_estimator
+@pytest.mark.parametrize("target", [0, 1.5])
+def test_a_recall_target_is_a_share(cls, target):
+    with pytest.raises(ValueError, match=f"recall_target must be .*got {target}"):
+        cls(recall_target=target).fit(X)
 
 
 def test_the_call_that_bertopic_makes(device):

@@ -42,6 +42,8 @@ CASES = {
     "UMAP of distances": (small_umap(metric="precomputed"), (MATRIX,), TO_NEW),
     "UMAP given arrays": (small_umap(init=X[:, :2], precomputed_knn=NEIGHBORS), (X,), NEW),
     "UMAP of repeats": (small_umap(unique=True), (X[np.arange(40) % 25],), NEW),
+    "UMAP with a recall": (small_umap(recall_target=0.9), (X,), NEW),
+    "NearestNeighbors with a recall": (NearestNeighbors(recall_target=0.9), (X,), NEW),
     "NearestNeighbors": (NearestNeighbors(n_neighbors=3, p=1), (X,), NEW),
     "NearestNeighbors of a graph": (NearestNeighbors(metric="precomputed"), (MATRIX,), TO_NEW),
     "KNeighborsTransformer": (KNeighborsTransformer(), (X.astype(np.float32),), NEW),
@@ -120,6 +122,15 @@ def test_every_format_version_loads(device, version):
         if isinstance(fresh, UMAP):
             fresh.embedding_ = kept[0]
         assert_close(outputs(loaded, new)[1], outputs(fresh, expected)[1])
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_estimator_from_before_recall_target_stays_exact(version, recall_targets):
+    for loaded, _, _, new, _ in pickle.loads(stored(version).read_bytes()).values():
+        for model in (loaded, pickle.loads(pickle.dumps(loaded))):
+            assert clone(model).recall_target == 1
+            outputs(model, new)
+    assert set(recall_targets) == {1}
 
 
 def test_a_version_1_umap_recognizes_its_training_rows_before_and_after_a_refit():

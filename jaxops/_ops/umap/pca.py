@@ -21,7 +21,7 @@ _MIN_RESIDUAL: float = CONSTANTS["umap"]["min_residual"]
 
 _FEATURES = 16
 # A row of precomputed distances is described by its distances to this many rows.
-_PIVOTS = 256
+PIVOTS = 256
 # Subspace iteration finds the leading axes sooner if it looks for this many more.
 _OVERSAMPLING = 10
 _MIN_SAMPLES = 128
@@ -44,6 +44,40 @@ _SUBSPACE = _Effort(samples=8192, iterations=8, bound=2.0**20)
 _AXES = _SUBSPACE._replace(iterations=64)
 
 
+class Projection(NamedTuple):
+    """Projects rows on the leading axes of a sample. A row's result depends on no other row."""
+
+    metric: Metric
+    width: int
+    columns: int
+    effort: _Effort
+
+    @staticmethod
+    def to_features(metric: Metric, width: int) -> "Projection":
+        width = min(width, PIVOTS) if metric == Metric.PRECOMPUTED else width
+        return Projection(metric, width, min(width, _FEATURES), _ROUGH)
+
+    @staticmethod
+    def to_subspace(metric: Metric, width: int, count: int) -> "Projection":
+        return Projection(metric, width, min(width, count + _OVERSAMPLING), _SUBSPACE)
+
+    def samples_of(self, rows: int) -> int:
+        return self.effort.samples_of(rows, self.width)
+
+    def apply(
+        self, x: Array, sample: Array, count: Array, seed: Array, implementation: Implementation
+    ) -> Array:
+        """Only the first ``count`` rows of the sample are used."""
+        return _pca(
+            *(x, sample, count, seed),
+            columns=self.columns,
+            iterations=self.effort.iterations,
+            normalizes=self.metric.traits.normalizes_rows,
+            bound=self.effort.bound,
+            implementation=implementation,
+        )[0]
+
+
 class Pca(NamedTuple):
     shuffle: Shuffle
     seed: Array
@@ -53,35 +87,28 @@ class Pca(NamedTuple):
 
     def features(self, x: Array) -> Array:
         """A few float32 columns in which rows are about as far apart as in ``x``."""
-        if (width := self._width(x)) == 0:
+        if x.shape[1] == 0:
             return jnp.zeros((len(self.shuffle.rows), 0), jnp.float32)
-        return self._project(x, min(width, _FEATURES), _ROUGH)
+        return self._project(x, Projection.to_features(self.metric, x.shape[1]))
 
-    def components(self, x: Array, count: int) -> Array:
+    def subspace(self, x: Array, count: int) -> Array:
+        """A few float32 columns that contain the ``count`` leading principal components."""
+        return self._project(x, Projection.to_subspace(self.metric, x.shape[1], count))
+
+    def components(self, subspace: Array, count: int) -> Array:
         """The leading principal components, in an arbitrary unit."""
-        subspace = self._project(x, min(x.shape[1], count + _OVERSAMPLING), _SUBSPACE)
-        plain = self._replace(metric=Metric.EUCLIDEAN, sharding=None)
-        return plain._project(subspace, count, _AXES)
+        projection = Projection(Metric.EUCLIDEAN, subspace.shape[1], count, _AXES)
+        return self._replace(sharding=None)._project(subspace, projection)
 
-    def _width(self, x: Array) -> int:
-        return min(x.shape[1], _PIVOTS) if self.metric == Metric.PRECOMPUTED else x.shape[1]
-
-    def _project(self, x: Array, columns: int, effort: _Effort) -> Array:
+    def _project(self, x: Array, projection: Projection) -> Array:
         sharding, rows = self.sharding, len(self.shuffle.rows)
-        sampled = self.shuffle.rows[: effort.samples_of(rows, self._width(x))]
+        sampled = self.shuffle.rows[: projection.samples_of(rows)]
 
         def project(x: Array, sampled: Array, count: Array, seed: Array) -> Array:
-            if self.metric == Metric.PRECOMPUTED:
-                x = _to_pivots(x, sampled[:_PIVOTS], count)
+            if projection.metric == Metric.PRECOMPUTED:
+                x = to_pivots(x, sampled[:PIVOTS], count)
             sample = sharding.gather(x, sampled) if sharding else look_up(x, sampled)
-            return _pca(
-                *(x, sample, count, seed),
-                columns=columns,
-                iterations=effort.iterations,
-                normalizes=self.metric.traits.normalizes_rows,
-                bound=effort.bound,
-                implementation=self.implementation,
-            )[0]
+            return projection.apply(x, sample, count, seed, self.implementation)
 
         operands = x, sampled, self.shuffle.included, self.seed
         if not sharding:
@@ -89,7 +116,7 @@ class Pca(NamedTuple):
         return sharding.unshard(sharding.map(project, operands, (True, False, False, False)), rows)
 
 
-def _to_pivots(distances: Array, pivots: Array, count: Array) -> Array:
+def to_pivots(distances: Array, pivots: Array, count: Array) -> Array:
     """The distances to the first ``count`` pivots. An unknown one counts as the row's largest."""
     distances = look_up(distances.T, pivots).T
     is_used = jnp.arange(len(pivots))[None] < count

@@ -90,9 +90,7 @@ def _prepare(
     if where is not None:
         included &= where
     if neighbors is not None:
-        distances, indices = neighbors
-        kept = included[:, None] & look_up(included, indices)
-        neighbors = Neighbors(distances, jnp.where(kept, indices, -1))
+        neighbors = among(neighbors, included)
     elif sharding:
         found = search_padded(search, sharding, rows, x, None, included)
         neighbors = in_proportion(
@@ -100,18 +98,48 @@ def _prepare(
         )
     else:
         neighbors = in_proportion(search.locally(x, None, included), dtype)
-    seed = jax.random.bits(key, (), jnp.uint32)
-    shuffle = Shuffle.of(included, seed)
+    shuffle, seed = draw_shuffle(included, key)
     pca = Pca(shuffle, seed, search.metric, sharding, search.implementation)
-    if init == "pca":
-        initial = pca.components(x, dims)
+    projected = None
+    if init in ("auto", "pca"):
+        projected = pca.features(x) if init == "auto" else pca.subspace(x, dims)
+    return with_start(neighbors, shuffle, seed, projected, initial, included, request)
+
+
+def among(neighbors: Neighbors, included: Array) -> Neighbors:
+    """Drops the edges from and to the excluded rows."""
+    distances, indices = neighbors
+    kept = included[:, None] & look_up(included, indices)
+    return Neighbors(distances, jnp.where(kept, indices, -1))
+
+
+def draw_shuffle(included: Array, key: Array) -> tuple[Shuffle, Array]:
+    """Returns the shuffle, and the seed of all later stages."""
+    seed = jax.random.bits(key, (), jnp.uint32)
+    return Shuffle.of(included, seed), seed
+
+
+def with_start(
+    neighbors: Neighbors,
+    shuffle: Shuffle,
+    seed: Array,
+    projected: Array | None,
+    initial: Array | None,
+    included: Array,
+    request: Request,
+) -> Prepared:
+    """``projected`` is ``Pca.features`` for ``"auto"``, and ``Pca.subspace`` for ``"pca"``."""
+    search, init, (rows, dims), dtype, _ = request
+    if init == "pca" and projected is not None:
+        pca = Pca(shuffle, seed, search.metric, None, search.implementation)
+        initial = pca.components(projected, dims)
     if initial is not None:
         initial = rescale(initial.astype(compute_dtype(initial.dtype, dtype)), included)
         initial = initial.astype(dtype)
         if init == "pca":
             # No force ever moves a coordinate in which all points agree, as those of flat data do.
             initial += noise(seed, (rows, dims)).astype(dtype) / 2**13
-    return Prepared(neighbors, shuffle, seed, pca.features(x) if init == "auto" else None, initial)
+    return Prepared(neighbors, shuffle, seed, projected if init == "auto" else None, initial)
 
 
 def _usable_rows(x: Array, metric: Metric) -> Array:

@@ -5,10 +5,11 @@ call into NumPy or XLA runs in another thread. Such work must not modify an esti
 """
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +22,7 @@ from jaxops._core.narrowing import HostArray
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
+_MAX_THREADS = 16
 
 
 def interruptibly(
@@ -50,6 +52,10 @@ def interruptibly(
 
     # Not a daemon, so Python joins it on exit. Exiting with a thread inside XLA would abort.
     threading.Thread(target=run, name="jaxops", daemon=False).start()
+    return result_of(outcome, on_poll)
+
+
+def result_of(outcome: Future[T], on_poll: Callable[[], None] = lambda: None) -> T:
     while not wait([outcome], _POLL_SECONDS).done:
         on_poll()
     try:
@@ -58,6 +64,23 @@ def interruptibly(
         if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
             raise MemoryError(f"jaxops: the device is out of memory. {error}") from error
         raise
+
+
+@contextlib.contextmanager
+def thread_pool() -> Iterator[ThreadPoolExecutor]:
+    """A pool whose remaining work is dropped, not awaited, when Ctrl-C ends the block."""
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS), "jaxops")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_slices(work: Callable[[slice], bool | None], count: int, step: int) -> bool:
+    """Runs ``work`` on slices of ``range(count)`` in threads. Stops if a call returns False."""
+    with thread_pool() as pool:
+        outcomes = [pool.submit(work, slice(i, i + step)) for i in range(0, count, step)]
+        return all(result_of(outcome) is not False for outcome in outcomes)
 
 
 @contextlib.contextmanager

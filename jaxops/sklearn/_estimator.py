@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,12 @@ from sklearn.utils import Tags
 
 from jaxops._core.checks import Checks
 from jaxops._core.integers import INT32_MAX
-from jaxops.sklearn._background import to_device
+from jaxops._ops.distances.points import is_64_bit_integer
+from jaxops._ops.knn.local import Search
+from jaxops.sklearn._background import interruptibly, to_device
+from jaxops.sklearn._blocks import scan
+from jaxops.sklearn._host_rows import HostRows
+from jaxops.sklearn._memory import can_serve, largest_block, search_dtype
 
 FORMAT_VERSION = 4
 """The version of the pickled state. See docs/sklearn.md. tests/data has a pickle of each."""
@@ -91,10 +96,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             self.__dict__ = before
             raise
 
-    def _fitted_rows(self) -> Any:
-        """The training data on the device. After unpickling, it is moved there on first use."""
-        if isinstance(self._rows, np.ndarray):
-            self._rows = to_device(self._rows)
+    def _fitted_rows(self, search: Search, prefer_float32: bool = False) -> Any:
+        """The training data. After unpickling, it moves to the device on first use, if it fits."""
+        if isinstance(stored := self._rows, np.ndarray):
+            rows = HostRows(self._check, stored, search.metric, is_training_data=True)
+            if prefer_float32:
+                rows.narrow_if_lossless()
+            dtype = rows.dtype if is_64_bit_integer(rows.dtype) else search_dtype(rows)
+            is_held = can_serve(search, jax.ShapeDtypeStruct(rows.shape, dtype))
+            if is_held and rows.host_can_convert(dtype):
+                whole = interruptibly(lambda: rows.read(...).astype(dtype, copy=False))
+                self._rows = to_device(whole)
+            else:
+                self._rows = rows
         return self._rows
 
     def __sklearn_tags__(self) -> Tags:
@@ -106,11 +120,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    def __copy__(self) -> Self:
+        # The pickled state would share the caller's array, without the means to notice a change.
+        copied = object.__new__(type(self))
+        copied.__dict__.update(self.__dict__)
+        return copied
+
     def __getstate__(self) -> dict[str, Any]:
         attributes, matrices = {}, {}
         for name, value in self.__dict__.items():
             if isinstance(value, scipy.sparse.csr_matrix):
                 matrices[name] = value.data, value.indices, value.indptr, value.shape
+            elif isinstance(value, HostRows):
+                scan(value, largest_block(1, value))  # A changed array must not be stored.
+                attributes[name] = value.array
             elif isinstance(value, jax.Array | tuple | list):
                 attributes[name] = jax.tree.map(_on_host, value)
             else:
@@ -124,7 +147,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 f"{FORMAT_VERSION}; upgrade jaxops"
             )
         self.__dict__.update(state["attributes"])
-        if version < 4:  # Every search was exact.
+        if state["format_version"] < 4:  # Every search was exact.
             self.__dict__["recall_target"] = 1.0
         for name, (*parts, shape) in state["matrices"].items():
             self.__dict__[name] = scipy.sparse.csr_matrix(tuple(parts), shape)

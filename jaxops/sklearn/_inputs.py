@@ -1,5 +1,6 @@
 """Validates and converts ``X`` and ``y``. Data that is already on a device stays there."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,8 @@ from jaxops._ops.distances.points import (
 from jaxops._ops.umap.weights import UNKNOWN_CLASS
 from jaxops.sklearn._background import interruptibly, to_device, to_host
 from jaxops.sklearn._estimator import Estimator
+from jaxops.sklearn._host_rows import HostRows, check_finite
+from jaxops.sklearn._memory import search_dtype
 from jaxops.sklearn._programs import run
 from jaxops.sklearn._sparse import densify
 
@@ -38,6 +41,7 @@ def read_rows(
     metric: str,
     *,
     fitting: bool,
+    fits: Callable[[jax.ShapeDtypeStruct], bool],
     prefer_float32: bool = False,
     finite: bool | str = True,
 ) -> tuple[Any, np.dtype[Any]]:
@@ -50,24 +54,45 @@ def read_rows(
     When ``fitting``, the rows are copied to the device, since the caller may modify them later.
     Otherwise they stay where they are. Sparse precomputed distances stay a CSR matrix, because a
     missing entry means unknown rather than zero.
+
+    A dense host array for which ``fits`` is false becomes ``HostRows``, and is neither converted
+    nor copied. Its values are validated later, as they are streamed.
     """
     check = estimator._check
     check.choice("ensure_all_finite", str(finite), ("True", "False", "allow-nan"))
+    parsed = Metric[metric.upper()]
+
+    def streamed(x: Any) -> HostRows | None:
+        if not _is_numeric_matrix(x):
+            return None
+        host = HostRows(check, x, parsed, is_training_data=fitting, finite=finite)
+
+        def is_held() -> bool:
+            dtype = search_dtype(host)
+            return fits(jax.ShapeDtypeStruct(x.shape, dtype)) and host.host_can_convert(dtype)
+
+        if is_held() or (prefer_float32 and host.narrow_if_lossless() and is_held()):
+            return None
+        return host
+
     with jax.enable_x64():
         rows = _from_dlpack(check, rows)
+        x: Any
         if isinstance(rows, Array):
             x = _check_on_device(check, rows)
-        else:
+        elif (x := streamed(rows)) is None:
             x = interruptibly(lambda: _check_on_host(estimator, rows, finite))
+            if not _is_numeric_matrix(rows):  # Only now is a data frame an array.
+                x = streamed(x) or x
         validate_data(estimator, rows, reset=fitting, skip_check_array=True)
         if fitting and metric == "precomputed" and x.shape[0] != x.shape[1]:
             raise check.value_error(
                 f"the precomputed X must be square, got shape {x.shape}; "
                 "fit on the rows' distances to each other"
             )
-        fits_float32 = x.dtype.itemsize < 4 or x.dtype.type is np.float32
-        dtype = np.dtype(np.float32 if fits_float32 else np.float64)
-        reader = _RowReader(check, Metric[metric.upper()], dtype, fitting)
+        if isinstance(x, HostRows):
+            return x, search_dtype(x.array)
+        reader = _RowReader(check, parsed, dtype := search_dtype(x), fitting)
         if isinstance(x, Array):
             x = x if fitting else _to_devices_of(x, estimator._rows)
             return reader.from_device(x, finite), dtype
@@ -88,9 +113,7 @@ class _RowReader(NamedTuple):
             _copy_and_summarize, x, dtype=dtype if self.fitting or dtype != x.dtype else None
         )
         has_nan, has_inf, extremes = map(np.asarray, summary)
-        if (has_inf and finite) or (has_nan and finite is True):
-            problem = "NaN" if has_nan else "infinity"
-            raise self.check.value_error(f"X contains {problem}; drop or fill those rows")
+        check_finite(self.check, has_nan, has_inf, finite)
         self._check_range(extremes)
         return x if copy is None else copy
 
@@ -200,6 +223,14 @@ def _to_devices_of(x: Array, fitted: Any) -> Array:
     if isinstance(sharding, NamedSharding):
         sharding = sharding.update(spec=PartitionSpec())
     return jax.device_put(x, sharding)
+
+
+def _is_numeric_matrix(x: Any) -> bool:
+    if not isinstance(x, np.ndarray) or isinstance(x, np.matrix) or x.ndim != 2 or x.size == 0:
+        return False
+    return x.dtype.kind in "biuf" or (
+        x.dtype.isbuiltin == 2 and jnp.issubdtype(x.dtype, jnp.number)
+    )
 
 
 def _check_on_device(check: Checks, x: Array) -> Array:

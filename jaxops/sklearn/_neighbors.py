@@ -1,6 +1,7 @@
 """Drop-in replacements for scikit-learn's ``NearestNeighbors`` and ``KNeighborsTransformer``."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -13,10 +14,12 @@ from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import as_floats
 from jaxops._ops.distances.row_sharding import find_row_sharding
-from jaxops._ops.knn.local import check_recall_target
+from jaxops._ops.knn import local
+from jaxops._ops.knn.local import Search, check_recall_target
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
 from jaxops.sklearn._background import interruptibly, to_host
+from jaxops.sklearn._blocks import scan
 from jaxops.sklearn._estimator import (
     Estimator,
     check_n_jobs,
@@ -26,9 +29,12 @@ from jaxops.sklearn._estimator import (
     resolve_metric,
     restricted,
 )
+from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import read_rows
+from jaxops.sklearn._memory import can_serve, fits, largest_block
 from jaxops.sklearn._programs import pad_rows, run
 from jaxops.sklearn._sparse import NumPyArray, nearest_stored, to_csr_graph
+from jaxops.sklearn._streamed_search import search_in_blocks
 
 _MODES = ("connectivity", "distance")
 
@@ -39,6 +45,19 @@ def _knn(data: Array, queries: Array | None, *, metric: str, **options: Any) -> 
     sharding = find_row_sharding(check, None, None, data, queries)
     data, queries = as_floats(check, Metric[metric.upper()], sharding, data, queries)
     return knn(data, queries=queries, metric=metric, **options)
+
+
+def _search_at_once(search: Search, data: Any, queries: Any) -> tuple[NumPyArray, NumPyArray]:
+    count = (data if queries is None else queries).shape[0]
+    found = run(
+        _knn,
+        *((pad_rows(data), None) if queries is None else (data, pad_rows(queries))),
+        k=search.k,
+        metric=search.metric.name.lower(),
+        include_self=queries is None and search.self_rule != local.Self.LEFT_OUT,
+        recall_target=search.recall_target,
+    )
+    return to_host(found.distances)[:count], to_host(found.indices, np.intp)[:count]
 
 
 def _check_radius(check: Checks, name: str, radius: Any) -> None:
@@ -58,17 +77,24 @@ class _NeighborsBase(Estimator):
     recall_target: float = 1.0
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Copies ``X`` to the device. No index is built, and ``y`` is ignored."""
+        """Copies ``X`` to the device, if it fits. No index is built, and ``y`` is ignored."""
         check = self._check
         self._check_restricted_and_ignored()
-        check.integer("n_neighbors", self.n_neighbors, 1)
-        check_recall_target(check, self.recall_target)
+        k = check.integer("n_neighbors", self.n_neighbors, 1)
+        recall = check_recall_target(check, self.recall_target)
         metric = resolve_metric(check, self.metric, self.p)
         agrees = self.p == 1 and metric == "manhattan"
         if self.metric != "minkowski" and self.p not in (2, None) and not agrees:
             raise check.value_error(f"p={self.p!r} goes with metric='minkowski' only; leave it out")
+        search = Search(k, Metric[metric.upper()], local.Self.COMPETES, None, recall)
+
+        def is_held(x: Any) -> bool:
+            return can_serve(search._replace(k=min(k, x.shape[0])), x)
+
         with self._fitting():
-            self._rows, _ = read_rows(self, X, metric, fitting=True)
+            self._rows, _ = read_rows(self, X, metric, fitting=True, fits=is_held)
+            if isinstance(self._rows, HostRows):
+                scan(self._rows, largest_block(k, self._rows))
             self.effective_metric_ = metric
             self.effective_metric_params_: dict[str, Any] = {}
             self.n_samples_fit_ = self._rows.shape[0]
@@ -102,8 +128,7 @@ class _NeighborsBase(Estimator):
         self, X: Any, k: int | None, include_self: bool = False
     ) -> tuple[NumPyArray, NumPyArray]:
         check_is_fitted(self, "n_samples_fit_")
-        check, metric = self._check, self.effective_metric_
-        queries = None if X is None else read_rows(self, X, metric, fitting=False)[0]
+        check, metric = self._check, Metric[self.effective_metric_.upper()]
         excludes_self = X is None and not include_self
         k = check.integer("n_neighbors", self.n_neighbors if k is None else k, 1)
         recall = check_recall_target(check, self.recall_target)
@@ -112,29 +137,37 @@ class _NeighborsBase(Estimator):
                 f"each row needs {k} neighbors{' besides itself' if excludes_self else ''}, and "
                 f"n_samples_fit = {self.n_samples_fit_}; lower n_neighbors"
             )
-        count = self.n_samples_fit_ if queries is None else queries.shape[0]
-        queries = pad_rows(queries)
-        if metric == "precomputed" and queries is not None:
-            data, queries, include_self = queries, None, True
-        else:
-            data = self._fitted_rows()
+        is_first = X is None and metric != Metric.PRECOMPUTED
+        rule = local.Self.FIRST if is_first else local.Self.COMPETES
+        search = Search(k, metric, local.Self.LEFT_OUT if excludes_self else rule, None, recall)
+        data, queries = self._operands(X, search)
         if scipy.sparse.issparse(data):
             distances, indices = interruptibly(
                 lambda: nearest_stored(check, data, k, exclude_self=excludes_self)
             )
             return distances, indices.astype(np.intp)
-        options: Any = {"metric": metric, "include_self": include_self, "recall_target": recall}
-        found = run(_knn, data, queries, k=k, **options)
-        distances, indices = (
-            to_host(found.distances)[:count],
-            to_host(found.indices, np.intp)[:count],
-        )
+        is_streamed = isinstance(data, HostRows) or isinstance(queries, HostRows)
+        if is_streamed or (X is None and not fits(search, data)):
+            distances, indices = search_in_blocks(search, data, queries)
+            indices = to_host(indices, np.intp)
+        else:
+            distances, indices = _search_at_once(search, data, queries)
         if indices[:, -1].min() < 0:
             raise check.value_error(
                 f"distances from row {indices[:, -1].argmin()} overflow {distances.dtype}; "
                 "scale X down"
             )
         return distances, indices
+
+    def _operands(self, X: Any, search: Search) -> tuple[Any, Any]:
+        """The data and the queries. Precomputed distances to the training rows are the data."""
+        if X is None:
+            return self._fitted_rows(search), None
+        read = functools.partial(read_rows, self, X, self.effective_metric_, fitting=False)
+        if search.metric == Metric.PRECOMPUTED:
+            return read(fits=lambda x: fits(search, x))[0], None
+        data = self._fitted_rows(search)
+        return data, read(fits=lambda x: isinstance(data, Array) and fits(search, data, x))[0]
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Self
 
-import jax
 import numpy as np
 import scipy.sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -26,16 +25,30 @@ from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.prepare import Request
 from jaxops._ops.umap.weights import check_classes
 from jaxops.sklearn._background import interruptibly, to_host
+from jaxops.sklearn._blocks import scan
 from jaxops.sklearn._estimator import resolve_metric
+from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import read_labels, read_rows, to_numpy
-from jaxops.sklearn._programs import pad_rows, run
+from jaxops.sklearn._memory import (
+    fits,
+    largest_block,
+    layout_bytes,
+    require_layout_bytes,
+)
+from jaxops.sklearn._programs import run
 from jaxops.sklearn._progress import stages
 from jaxops.sklearn._sparse import nearest_stored
-from jaxops.sklearn._umap_inputs import first_copies, has_precomputed_knn, read_precomputed_knn
+from jaxops.sklearn._streamed_umap import find_neighbors_in_blocks
+from jaxops.sklearn._umap_inputs import (
+    first_copies,
+    first_streamed_copies,
+    has_precomputed_knn,
+    read_precomputed_knn,
+)
 from jaxops.sklearn._umap_parameters import UmapParameters
+from jaxops.sklearn._umap_placing import Placer, can_place_at_once
 from jaxops.sklearn._umap_stages import (
     compute_layout,
-    embed_new_rows,
     find_graph,
     find_neighbors,
     placeholder_rows,
@@ -91,25 +104,20 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
     def transform(self, X: Any, ensure_all_finite: bool | str = True) -> Any:
         """Maps new rows into the fitted embedding. A position depends only on its neighbours."""
         check_is_fitted(self, "embedding_")
-        settings, seed = self._settings, self._seed("transform_seed")
+        settings, seed = _as_python_scalars(self._settings), self._seed("transform_seed")
+        search = _search_of(settings)._replace(self_rule=local.Self.COMPETES)
+        search = search._replace(k=min(search.k, len(self.embedding_)))
+        x = self._fitted_rows(search, prefer_float32=True)
         options: Any = {"fitting": False, "prefer_float32": True, "finite": ensure_all_finite}
-        new, dtype = read_rows(self, X, settings["metric"], **options)
-        x, count, found = self._fitted_rows(), new.shape[0], None
-        if scipy.sparse.issparse(new):
-            others = min(settings["n_neighbors"] - 1, len(x))
-            found = jax.tree.map(pad_rows, self._stored_neighbors(new, others, exclude_self=False))
-            new, settings = placeholder_rows(count), settings | {"metric": "euclidean"}
+        is_held = functools.partial(can_place_at_once, search, x)
+        new, dtype = read_rows(self, X, settings["metric"], fits=is_held, **options)
+        embedding, rounds = self._embedding_without_repeats(), self._has_rounded_rows
         with stages(1, self.verbose, self.tqdm_kwds) as stage:
             report = stage("placing", ["knn", "placement"])
-            operands = pad_rows(new), x, self._embedding_without_repeats(), found, seed
-            embedded = run(
-                embed_new_rows,
-                *operands,
-                report=report,
-                round_to_float32=self._has_rounded_rows,
-                **_as_python_scalars(settings),
-            )
-        return to_host(embedded, dtype)[:count]
+            placer = Placer(search, embedding, seed, settings, rounds, dtype, report)
+            if scipy.sparse.issparse(new):
+                return placer.place_by(self._stored_neighbors(new, search.k, exclude_self=False))
+            return placer.place(new, x)
 
     @functools.cached_property
     def graph_(self) -> Any:
@@ -141,7 +149,9 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
     def _fit(self, X: Any, y: Any, finite: bool | str) -> np.dtype[Any]:
         check, settings, seed = self._check, self._checked_settings(), self._seed("random_state")
         metric = settings["metric"]
-        x, dtype = read_rows(self, X, metric, fitting=True, prefer_float32=True, finite=finite)
+        options: Any = {"fitting": True, "prefer_float32": True, "finite": finite}
+        is_held = functools.partial(self._can_hold, _search_of(settings))
+        x, dtype = read_rows(self, X, metric, fits=is_held, **options)
         rows = x.shape[0]
         originals = self._first_copies(x, metric)
         where = None if originals is None else originals == np.arange(rows)
@@ -150,8 +160,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         labels = None if y is None else read_labels(check, y, rows)
         init = self.init if isinstance(self.init, str) else None
         given_init = self._given_initialization(rows)
-        parsed, recall = Metric[metric.upper()], settings["recall_target"]
-        search = local.Search(n_neighbors - 1, parsed, local.Self.LEFT_OUT, None, recall)
+        search = _search_of(settings)
         request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
         check_pca(check, init, search.metric, x.shape, request.shape[1])
         layout = self._layout()
@@ -161,9 +170,12 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         with stages(3, self.verbose, self.tqdm_kwds) as stage:
             report = stage("neighbours", ["knn"])
             operands = x, given_init, given, where, seed
-            prepared = run(find_neighbors, *operands, report=report, request=request)
+            if isinstance(x, HostRows):
+                prepared = find_neighbors_in_blocks(*operands, report=report, request=request)
+            else:
+                prepared = run(find_neighbors, *operands, report=report, request=request)
             report = stage("graph", ["memberships"])
-            options: Any = {"n_neighbors": n_neighbors, "target_weight": weight}
+            options = {"n_neighbors": n_neighbors, "target_weight": weight}
             graph = run(find_graph, prepared, labels, report=report, **options)
             report = stage("layout", ["eigenvectors"] * (init == "spectral") + ["layout"])
             options = {"request": request, "settings": layout, "target_weight": weight}
@@ -174,6 +186,15 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         self._graph, self._settings, self._has_rounded_rows = graph, settings, False
         self._rows = placeholder_rows(rows) if metric == "precomputed" else x
         return dtype
+
+    def _can_hold(self, search: local.Search, x: Any) -> bool:
+        """Whether the device has room for the rows. Raises if it has none for the layout."""
+        rows = x.shape[0]
+        search = search._replace(k=min(search.k, rows))
+        later = layout_bytes(rows, search.k, int(self.n_components))
+        require_layout_bytes(rows, later)
+        is_given = has_precomputed_knn(self._check, self.precomputed_knn)
+        return fits(None if is_given else search, x, later=later)
 
     def _embedding_without_repeats(self) -> Any:
         """``umap_transform`` ignores a row whose position is NaN."""
@@ -252,6 +273,9 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 "unique=True cannot be combined with precomputed distances or neighbours; "
                 "drop the repeated rows before you compute those"
             )
+        if isinstance(x, HostRows):
+            scan(x, largest_block(self.n_neighbors - 1, x))
+            return first_streamed_copies(x)
         points = to_numpy(self._check, "X", x)
         return interruptibly(lambda: first_copies(points))
 
@@ -265,6 +289,11 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
     def _stored_neighbors(self, matrix: Any, k: int, *, exclude_self: bool) -> Neighbors:
         find = functools.partial(nearest_stored, self._check, matrix, k, exclude_self=exclude_self)
         return Neighbors(*interruptibly(find))
+
+
+def _search_of(settings: dict[str, Any]) -> local.Search:
+    k, metric = settings["n_neighbors"] - 1, Metric[settings["metric"].upper()]
+    return local.Search(k, metric, local.Self.LEFT_OUT, None, settings["recall_target"])
 
 
 def _as_python_scalars(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from jaxops._core.checks import Checks
 from jaxops._core.narrowing import HostArray
 from jaxops._ops.distances.points import float32_if_lossless
 from jaxops._ops.knn.neighbors import Neighbors
+from jaxops.sklearn._background import in_slices, interruptibly
+from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import to_numpy
 
 _NEGATIVE_TOLERANCE = 1e-5  # Rounding takes other libraries' cosine distances this far below 0.
@@ -56,7 +58,29 @@ def read_precomputed_knn(check: Checks, given: Any, rows: int, others: int) -> N
 
 def first_copies(x: HostArray) -> HostArray:
     """The index of the first row that equals each row."""
+    return _first_equal(_packed(x))
+
+
+def first_streamed_copies(x: HostRows) -> HostArray:
+    """``first_copies`` by the fingerprints of the rows, which must all have been seen."""
+    first = interruptibly(lambda: _first_equal(x.fingerprints))
+    repeats = np.flatnonzero(first != np.arange(len(first)))
+    collides = np.zeros(len(repeats), bool)
+
+    def compare(part: slice) -> None:
+        collides[part] = _packed(x.read(repeats[part])) != _packed(x.read(first[repeats[part]]))
+
+    in_slices(compare, len(repeats), x.step)
+    others = repeats[collides]
+    first[others] = others[first_copies(x.read(others))]
+    return first
+
+
+def _packed(x: HostArray) -> HostArray:
     # Comparing rows as bytes is much faster than by axis. Adding 0 turns -0 into 0.
-    packed = np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
-    _, first, inverse = np.unique(packed, return_index=True, return_inverse=True)
+    return np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
+
+
+def _first_equal(keys: HostArray) -> HostArray:
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return first[inverse]

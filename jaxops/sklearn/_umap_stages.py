@@ -33,11 +33,14 @@ def find_neighbors(
     request: Request,
 ) -> Prepared:
     check = Checks("umap")
-    if given is not None:
-        given = check_neighbors(check, k_nearest(given, given.indices.shape[1]), None)
-        given = in_proportion(given, np.float32)
+    given = None if given is None else sort_given(given)
     request = request._replace(sharding=check_sharding(check, None, None, x))
     return prepare(check, x, given_init, given, where, jax.random.key(seed), request)
+
+
+def sort_given(given: Neighbors) -> Neighbors:
+    given = check_neighbors(Checks("umap"), k_nearest(given, given.indices.shape[1]), None)
+    return in_proportion(given, np.float32)
 
 
 def find_graph(

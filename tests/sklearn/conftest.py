@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.sklearn import _neighbors, _programs, _umap
+from jaxops.sklearn import _neighbors, _programs, _umap, _umap_placing
 
 
 @pytest.fixture
@@ -15,6 +15,6 @@ def recall_targets(monkeypatch):
             targets.append(static["request"].search.recall_target)
         return _programs.run(function, *operands, **static)
 
-    for module in (_neighbors, _umap):
+    for module in (_neighbors, _umap, _umap_placing):
         monkeypatch.setattr(module, "run", run)
     return targets

@@ -83,7 +83,7 @@ class _Projector:
 
 
 def _draw_shuffle(included: Array, seed: Array) -> tuple[Shuffle, Array]:
-    return draw_shuffle(included, jax.random.key(seed))
+    return draw_shuffle(included, jax.random.key(seed), None)
 
 
 def _project(

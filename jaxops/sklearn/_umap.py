@@ -174,12 +174,13 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
                 prepared = find_neighbors_in_blocks(*operands, report=report, request=request)
             else:
                 prepared = run(find_neighbors, *operands, report=report, request=request)
-            report = stage("graph", ["memberships"])
-            options = {"n_neighbors": n_neighbors, "target_weight": weight}
-            graph = run(find_graph, prepared, labels, report=report, **options)
             report = stage("layout", ["eigenvectors"] * (init == "spectral") + ["layout"])
             options = {"request": request, "settings": layout, "target_weight": weight}
             embedding = to_host(run(compute_layout, prepared, labels, report=report, **options))
+            # The graph to keep comes last, so that it does not add to the layout's memory.
+            report = stage("graph", ["memberships"])
+            options = {"n_neighbors": n_neighbors, "target_weight": weight}
+            graph = run(find_graph, prepared, labels, report=report, **options)
         self.embedding_ = embedding if originals is None else embedding[originals]
         self.__dict__.pop("graph_", None)
         self._is_distinct = where

@@ -199,7 +199,7 @@ CASES = [
     ),
     Case(
         "umap",
-        ("knn", "memberships", "edges_by_row", "pca", "mds", "partners", "layout"),
+        ("knn", "shuffle", "memberships", "edges_by_row", "pca", "mds", "partners", "layout"),
         short_umap,
         make_umap,
         expect=None,

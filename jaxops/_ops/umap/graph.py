@@ -10,12 +10,13 @@ import scipy.sparse
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core.batches import in_mesh_of, replicated
+from jaxops._core.batches import in_mesh_of
 from jaxops._core.checks import Checks
 from jaxops._core.integers import saturated
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.distances.metrics import normalize_range
 from jaxops._ops.distances.points import as_floats, check_points, result_dtype, x64_for_points
+from jaxops._ops.knn.lists import check_indices
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.umap.edges import edge_dtype, needs_int64, numbering
 from jaxops._ops.umap.shuffle import Shuffle
@@ -93,14 +94,8 @@ def check_row_count(check: Checks, rows: int) -> int:
 
 
 def check_neighbors(check: Checks, neighbors: Any, n_neighbors: int | None) -> Neighbors:
-    if not isinstance(neighbors, tuple) or len(neighbors) != 2:
-        raise check.type_error(
-            f"neighbors must be a Neighbors, got {type(neighbors).__name__}; "
-            "pass the result of knn, or Neighbors(distances, indices)"
-        )
+    indices = check_indices(check, neighbors)
     distances = check_points(check, "neighbors.distances", neighbors[0])
-    remedy = "the order is Neighbors(distances, indices)"
-    indices = replicated(check.indices("neighbors.indices", neighbors[1], remedy))
     if indices.shape != distances.shape:
         raise check.value_error(
             f"neighbors has distances of shape {distances.shape} and indices of shape "

@@ -11,6 +11,7 @@ from jax import Array
 from jaxops._core.batches import in_mesh_of, look_up
 from jaxops._core.checks import Checks
 from jaxops._core.floats import compute_dtype
+from jaxops._core.primitive import Implementation
 from jaxops._ops.distances.metrics import Metric, normalize_range
 from jaxops._ops.distances.points import Points, as_floats, x64_for_points
 from jaxops._ops.distances.row_sharding import RowSharding
@@ -98,7 +99,7 @@ def _prepare(
         )
     else:
         neighbors = in_proportion(search.locally(x, None, included), dtype)
-    shuffle, seed = draw_shuffle(included, key)
+    shuffle, seed = draw_shuffle(included, key, search.implementation)
     pca = Pca(shuffle, seed, search.metric, sharding, search.implementation)
     projected = None
     if init in ("auto", "pca"):
@@ -113,10 +114,12 @@ def among(neighbors: Neighbors, included: Array) -> Neighbors:
     return Neighbors(distances, jnp.where(kept, indices, -1))
 
 
-def draw_shuffle(included: Array, key: Array) -> tuple[Shuffle, Array]:
+def draw_shuffle(
+    included: Array, key: Array, implementation: Implementation
+) -> tuple[Shuffle, Array]:
     """Returns the shuffle, and the seed of all later stages."""
     seed = jax.random.bits(key, (), jnp.uint32)
-    return Shuffle.of(included, seed), seed
+    return Shuffle.of(included, seed, implementation), seed
 
 
 def with_start(

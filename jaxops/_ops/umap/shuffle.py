@@ -25,7 +25,7 @@ class Shuffle(NamedTuple):
     """The number of included rows."""
 
     @staticmethod
-    def of(included: Array, seed: Array, implementation: Implementation = "xla") -> "Shuffle":
+    def of(included: Array, seed: Array, implementation: Implementation) -> "Shuffle":
         """There must be at least one row."""
         return Shuffle(*_shuffle(included, seed, implementation=implementation))
 

@@ -14,6 +14,7 @@
 #include <string>
 
 #include "common/arena.h"
+#include "common/cpu/pages.h"
 #include "common/device.h"
 #include "ffi/call.h"
 #include "ffi/ordering.h"
@@ -119,6 +120,7 @@ ffi::Error Execute(Device device, ffi::RemainingArgs args, ffi::RemainingRets re
                            call.results.back().size());
     const auto run = [&] {
       Arena scratch(memory.data(), memory.size());
+      if constexpr (Device::kPlatform == Platform::kCpu) PreferHugePages(memory);
       if constexpr (Device::kPlatform == Platform::kGpu)
         CopyOverlappingOperands(device, call, scratch);
       try {

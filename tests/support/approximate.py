@@ -48,7 +48,7 @@ def check_approximate(data, k, target=0.95, leaf_rows=48, max_share=0.35, **opti
     """Checks that the search meets the target on few of the pairs, and returns its result."""
     static = {"recall_target": target, "leaf_rows": leaf_rows}
     found, methods, unvisited = search_in_detail(data, k, **options, **static)
-    assert np.mean(methods == APPROXIMATED) > 0.99
-    assert 1 - unvisited < max_share
-    assert recall_of(found, data, k, **options) >= target
+    assert np.mean(methods == APPROXIMATED) > 0.99, np.unique(methods, return_counts=True)
+    assert 1 - unvisited < max_share, unvisited
+    assert (recall := recall_of(found, data, k, **options)) >= target, recall
     return found

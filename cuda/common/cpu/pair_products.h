@@ -12,22 +12,29 @@ namespace jaxops {
 // the sum of their two products to the lane. LanesBelow gives a bit for each lane in which a < b.
 #ifdef __x86_64__
 
-inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2], int32_t pair) {
+inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2],
+                            int32_t pair) {
   using Shorts = Simd<int16_t, 16>;
   const Simd<int32_t, 16> repeated = pair - Simd<int32_t, 16>{};
   for (int i = 0; i < 2; ++i) {
-    sums[i] += __builtin_ia32_pmaddwd128(reinterpret_cast<Shorts>(columns[i]), reinterpret_cast<Shorts>(repeated));
+    sums[i] += __builtin_ia32_pmaddwd128(reinterpret_cast<Shorts>(columns[i]),
+                                         reinterpret_cast<Shorts>(repeated));
   }
 }
 
 // GCC spills the sums if it may order these instructions itself.
-[[gnu::target("avx2")]] inline void AddPairProducts(Simd<int32_t, 32> (&sums)[2], const Simd<int32_t, 32> (&columns)[2], int32_t pair) {
+[[gnu::target("avx2")]] inline void AddPairProducts(Simd<int32_t, 32> (&sums)[2],
+                                                    const Simd<int32_t, 32> (&columns)[2],
+                                                    int32_t pair) {
   Simd<int32_t, 32> repeated = pair - Simd<int32_t, 32>{}, products;
   asm("vpmaddwd %4, %2, %3\n\tvpaddd %3, %0, %0\n\tvpmaddwd %5, %2, %2\n\tvpaddd %2, %1, %1"
-      : "+x"(sums[0]), "+x"(sums[1]), "+&x"(repeated), "=&x"(products) : "x"(columns[0]), "x"(columns[1]));
+      : "+x"(sums[0]), "+x"(sums[1]), "+&x"(repeated), "=&x"(products)
+      : "x"(columns[0]), "x"(columns[1]));
 }
 
-[[gnu::target("avx512f")]] inline void AddPairProducts(Simd<int32_t, 64> (&sums)[2], const Simd<int32_t, 64> (&columns)[2], int32_t pair) {
+[[gnu::target("avx512f")]] inline void AddPairProducts(Simd<int32_t, 64> (&sums)[2],
+                                                       const Simd<int32_t, 64> (&columns)[2],
+                                                       int32_t pair) {
   const Simd<int32_t, 64> repeated = pair - Simd<int32_t, 64>{};
   asm("vpdpwssd %1, %2, %0" : "+v"(sums[0]) : "v"(columns[0]), "v"(repeated));
   asm("vpdpwssd %1, %2, %0" : "+v"(sums[1]) : "v"(columns[1]), "v"(repeated));
@@ -50,9 +57,11 @@ inline uint32_t LanesBelow(const Simd<float, 16>& a, const Simd<float, 16>& b) {
 
 #else
 
-inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2], int32_t pair) {
+inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2],
+                            int32_t pair) {
   for (int i = 0; i < 2; ++i) {
-    sums[i] += (columns[i] << 16 >> 16) * static_cast<int16_t>(pair) + (columns[i] >> 16) * (pair >> 16);
+    sums[i] +=
+        (columns[i] << 16 >> 16) * static_cast<int16_t>(pair) + (columns[i] >> 16) * (pair >> 16);
   }
 }
 

@@ -27,6 +27,7 @@ struct KnnBinding {
     return {.data = call.operand(0),
             .queries = call.operand(1),
             .where = call.operand(2),
+            .horizons = call.operands.size() > 3 ? call.operand(3) : Array{},
             .metric = distances::MetricOf(call),
             .self = SelfRuleOf(call),
             .prefers_filter = call.has("prefers_filter"),

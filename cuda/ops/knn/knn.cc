@@ -119,8 +119,11 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
     const FilteredSearch<T> job{shape, one, unit_queries.from(element), fallback,
                                 op.pruned.as<float>() + element};
     const Device part = PartOf(device, 0, kFilterFraction);
-    method == Method::kFilter ? FilterAndRerank(part, job, scratch)
-                              : approximate::Run(part, job, op.request, scratch);
+    if (method == Method::kFilter) {
+      FilterAndRerank(part, job, scratch);
+    } else {
+      approximate::Run(part, job, op.request, op.horizons.batched<const T>()[element], scratch);
+    }
     Scan(PartOf(device, kFilterFraction, 1), one,
          {0, shape.queries, fallback.queries, fallback.count}, prefilters, scratch);
   }

@@ -10,6 +10,8 @@ struct Knn {
   Array data;     // (rows, dims), or (queries, rows) if precomputed
   Array queries;  // (queries, dims), or absent if each row of the data is a query
   Array where;    // (rows), or absent
+  // (queries), or absent. An approximate search need not find rows at these distances or beyond.
+  Array horizons;
   Metric metric;
   Self self;
   bool prefers_filter;  // Lets tests reach the filter with few rows.

@@ -46,11 +46,17 @@ class Search(NamedTuple):
     implementation: Implementation
     recall_target: float = 1.0
 
-    def locally(self, data: Array, queries: Array | None, where: Array | None) -> Neighbors:
-        options = self._asdict()
+    def locally(
+        self, data: Array, queries: Array | None, where: Array | None, horizons: Array | None = None
+    ) -> Neighbors:
+        """An approximate search need not find rows at a query's horizon, or farther."""
+        operands, options = [data, queries, where], self._asdict()
+        # An exact search has neither in its jaxpr, which is in the keys of stored choices.
         if self.recall_target == 1:
             del options["recall_target"]
-        return Neighbors(*search_locally(data, queries, where, **options)[:2])
+        else:
+            operands.append(horizons)
+        return Neighbors(*search_locally(*operands, **options)[:2])
 
 
 def check_recall_target(check: Checks, value: Any) -> float:
@@ -68,7 +74,7 @@ def row_count(data: Any, metric: Metric) -> int:
 
 
 def _results(
-    data: Any, queries: Any, where: Any, *, k: int, metric: Metric, **_: Any
+    data: Any, queries: Any, *_operands: Any, k: int, metric: Metric, **_: Any
 ) -> list[jax.ShapeDtypeStruct]:
     count = (data if queries is None else queries).shape[0]
     return [
@@ -83,7 +89,7 @@ def _reference(
     data: Array,
     queries: Array | None,
     where: Array | None,
-    *,
+    *_horizons: Array | None,
     k: int,
     metric: Metric,
     self_rule: Self,
@@ -130,7 +136,7 @@ def _recompute(
     data: Array,
     queries: Array | None,
     where: Array | None,
-    *,
+    *_horizons: Array | None,
     k: int,
     metric: Metric,
     **_: Any,

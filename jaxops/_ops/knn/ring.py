@@ -30,11 +30,13 @@ class _Shard(NamedTuple):
     start: Array
     """The global index of the first row."""
 
-    def search(self, search: Search, queries: Array | None) -> Neighbors:
+    def search(
+        self, search: Search, queries: Array | None, horizons: Array | None = None
+    ) -> Neighbors:
         """Searches this shard, and returns global indices."""
         if queries is not None:
             search = search._replace(self_rule=Self.COMPETES)
-        distances, indices = search.locally(self.rows, queries, self.where)
+        distances, indices = search.locally(self.rows, queries, self.where, horizons)
         indices = indices.astype(self.start.dtype)
         return Neighbors(distances, jnp.where(indices < 0, -1, indices + self.start))
 
@@ -164,7 +166,8 @@ def _search_ring(
 
     def ring_step(_: Array, state: tuple[_Shard, Neighbors]) -> tuple[_Shard, Neighbors]:
         shard, best = state[0].from_previous_device(sharding), state[1]
-        both = map(jnp.hstack, zip(best, shard.search(search, query_rows), strict=True))
+        horizons = best.distances[:, -1] if search.recall_target < 1 else None
+        both = map(jnp.hstack, zip(best, shard.search(search, query_rows, horizons), strict=True))
         return shard, k_nearest(Neighbors(*both), search.k, self_indices)
 
     best = local.search(search, queries)

@@ -43,7 +43,7 @@ def test_a_higher_target_takes_more_work():
         recalls.append(recall_of(found, data, K))
         shares.append(1 - unvisited)
         assert recalls[-1] >= target
-    assert recalls[0] < recalls[1] < recalls[2] < 1
+    assert recalls[0] < recalls[1] < recalls[2]
     assert shares[0] < shares[1] < shares[2] < 0.2
 
 

@@ -133,7 +133,7 @@ def test_mds_matches_the_reference(device, width, count, dims):
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def find_features(x, included, metric, implementation):
-    return Pca(Shuffle.of(included, SEED), SEED, metric, None, implementation).features(x)
+    return Pca(Shuffle.of(included, SEED, None), SEED, metric, None, implementation).features(x)
 
 
 @pytest.mark.parametrize("metric", [Metric.EUCLIDEAN, Metric.COSINE], ids=lambda x: x.name)
@@ -163,7 +163,7 @@ def test_pca_matches_scikit_learn(device, rows, components, tolerance):
 
 def test_a_far_row_in_the_sample_does_not_erase_the_features(device, implementation):
     x, included = np.random.default_rng(0).normal(size=(90, 41)).astype("f"), np.ones(90, bool)
-    x[Shuffle.of(included, SEED).rows[0]] += 1e10
+    x[Shuffle.of(included, SEED, None).rows[0]] += 1e10
     features = find_features(x, included, Metric.EUCLIDEAN, implementation)
     assert len(np.unique(features, axis=0)) == 90
 

@@ -9,9 +9,7 @@ namespace jaxops::knn::approximate {
 
 // Sums over the sampled queries that have neighbours.
 struct Tally {
-  int64_t queries, misses, squared_misses;
-  int64_t short_lists;
-  int64_t short_truths;  // Queries with fewer true neighbours than wanted.
+  int64_t misses, squared_misses, short_lists;
 };
 
 class Controller {
@@ -20,16 +18,28 @@ class Controller {
   bool probes = true, joins = false, has_succeeded = false, has_given_up = false;
   Tally tally{};
   int64_t pairs = 0;  // Of all the probes so far.
+  // From the exact search of the sample: the queries with neighbours, with too few, and scanned.
+  int32_t samples = 0, short_samples = 0, scanned_samples = 0;
+  int64_t forecast_misses = 0;
   bool debug = false;
+
+  // Gives up before any row is assigned to a leaf, if the forecast for this many probes is poor.
+  JAXOPS_HD void Begin(const Plan& plan, int forecast_probes) {
+    const float recall = 1 - static_cast<float>(forecast_misses) / (samples * plan.others);
+    if (debug)
+      printf("  forecast %d probes: %.4f scanned %d\n", forecast_probes, recall, scanned_samples);
+    has_given_up = samples == 0 || short_samples > 0 ||
+                   IsHopeless(plan, recall, static_cast<float>(forecast_probes) / plan.leaves);
+    probes = !has_given_up;
+  }
 
   // Reads and clears the tally. `done` counts the probes, and the other two are the active rows.
   JAXOPS_HD void Decide(const Plan& plan, int done, float queries, float rows) {
     const Tally sums = tally;
-    const float trials = static_cast<float>(sums.queries) * plan.others;
+    const float trials = static_cast<float>(samples) * plan.others;
     // The added terms keep a sample without misses from proving anything that it cannot.
     const float miss = (sums.misses + 0.5f) / (trials + 1);
-    const double scatter =
-        sums.squared_misses - 1.0 * sums.misses * sums.misses / Max<int64_t>(sums.queries, 1);
+    const double scatter = sums.squared_misses - 1.0 * sums.misses * sums.misses / samples;
     const float max_miss =
         miss + kStandardErrors * std::sqrt(static_cast<float>(scatter) + plan.others) / trials;
     const float share = pairs / (queries * rows),
@@ -43,11 +53,10 @@ class Controller {
                : LearnFromProbes(plan, done, queries, miss, share, sums.misses);
     miss_ = miss, share_ = share;
 
-    const bool is_measurable = sums.queries > 0 && sums.short_truths == 0;
     // A short list is scanned, which is slow, and a second probe fills those of tiny leaves.
     const bool lists_are_full = sums.short_lists == 0 && (done > 1 || share > kLargeShare);
-    has_succeeded = is_measurable && needed <= 0 && lists_are_full;
-    has_given_up = !has_succeeded && (!is_measurable || IsHopeless(plan));
+    has_succeeded = needed <= 0 && lists_are_full;
+    has_given_up = !has_succeeded && IsHopeless(plan, 1 - miss, share);
     joins = !has_succeeded && !has_given_up && !has_joined && plan.can_join && done > 1 &&
             Min(join_yield_ * (1 - miss), needed) / plan.join_cost > probe_gain_ / probe_cost_;
     has_given_up |= !has_succeeded && !joins && done == plan.max_probes;
@@ -89,10 +98,12 @@ class Controller {
 
   // Whether the probes that remain would take longer than the exact search. Recall against the
   // share of pairs is an ROC curve, and on probit axes such a curve is nearly a line.
-  JAXOPS_HD bool IsHopeless(const Plan& plan) const {
+  JAXOPS_HD bool IsHopeless(const Plan& plan, float recall, float share) const {
+    // Where the filter cannot tell rows apart, the exact search is a scan, and thirty times slower.
+    if (scanned_samples * 10 > samples) return false;
     const float slope = Clamp(recall_rise_ / share_rise_, 0, 1);
-    const float reach = slope * (Probit(share_ + plan.break_even) - Probit(share_));
-    const float distance = Probit(plan.recall_target) - Probit(1 - miss_);
+    const float reach = slope * (Probit(share + plan.break_even) - Probit(share));
+    const float distance = Probit(plan.recall_target) - Probit(recall);
     return distance > reach + (plan.can_join ? hope_ : 0);
   }
 

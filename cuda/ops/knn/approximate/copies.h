@@ -33,19 +33,19 @@ struct Copies {
 // Gives surplus copies the label `leaves`, which is that of the rows without a leaf. About `kept`
 // copies of a row stay. Only the rows of large leaves are read.
 template <class T>
-void ThinCopies(const Device& device, Copies copies, FloatRows<T> rows, Shuffle row_of_item,
-                int32_t* labels, int leaves, int kept) {
+void ThinCopies(const Device& device, Condition condition, Copies copies, FloatRows<T> rows,
+                Shuffle row_of_item, int32_t* labels, int leaves, int kept) {
   const int64_t items = rows.points.count, large = 4 * CeilDiv(items, leaves);
   Clear(device, copies.fingerprints, copies.slots * sizeof(uint64_t));
   Clear(device, copies.counts, copies.slots * sizeof(int32_t));
   Clear(device, copies.leaf_sizes, leaves * sizeof(int32_t));
-  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
+  ForEachIf(device, condition, items, [=] JAXOPS_HD(int64_t item) {
     if (labels[item] < leaves) AtomicAdd(copies.leaf_sizes[labels[item]], 1);
   });
   const auto is_suspect = [=] JAXOPS_HD(int64_t item) {
     return labels[item] < leaves && copies.leaf_sizes[labels[item]] > large;
   };
-  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
+  ForEachIf(device, condition, items, [=] JAXOPS_HD(int64_t item) {
     if (!is_suspect(item)) return;
     const auto row = rows[row_of_item(item)];
     uint32_t low = 0, high = 0;
@@ -55,7 +55,7 @@ void ThinCopies(const Device& device, Copies copies, FloatRows<T> rows, Shuffle 
     }
     copies.slot_of_item[item] = copies.Add(uint64_t{high} << 32 | low | 1);
   });
-  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
+  ForEachIf(device, condition, items, [=] JAXOPS_HD(int64_t item) {
     if (!is_suspect(item)) return;
     if (uint64_t{Scramble(item)} * copies.counts[copies.slot_of_item[item]] >> 32 >= uint64_t(kept))
       labels[item] = leaves;

@@ -103,7 +103,8 @@ class Panel {
     using Floats = Simd<float, kBytes>;
     for (int first = 0; first < count; first += kRows) {
       const uint16_t* rows[kRows];
-      for (int r = 0; r < kRows; ++r) rows[r] = others.elements + int64_t{Min(first + r, count - 1)} * depth_;
+      for (int r = 0; r < kRows; ++r)
+        rows[r] = others.elements + int64_t{Min(first + r, count - 1)} * depth_;
       alignas(kBytes) int32_t products[kRows][kWidth];
       Multiply(rows, products);
       alignas(kBytes) float distances[kRows][kWidth];
@@ -115,10 +116,12 @@ class Panel {
         alignas(kBytes) float either[kWidth];
 #pragma omp simd
         for (int lane = 0; lane < kWidth; ++lane) {
-          distances[r][lane] = (offsets[lane] + half_norm) - products[r][lane] * (units[lane] * unit);
+          distances[r][lane] =
+              (offsets[lane] + half_norm) - products[r][lane] * (units[lane] * unit);
           either[lane] = other_limits ? Max(limits[lane], other_limits[other]) : limits[lane];
         }
-        const Floats *left = reinterpret_cast<Floats*>(distances[r]), *right = reinterpret_cast<Floats*>(either);
+        const Floats *left = reinterpret_cast<Floats*>(distances[r]),
+                     *right = reinterpret_cast<Floats*>(either);
         any |= passing[r] = LanesBelow(left[0], right[0]) | LanesBelow(left[1], right[1]) << kLanes;
       }
       for (int r = 0; any != 0 && r < Min(kRows, count - first); ++r) {
@@ -139,7 +142,8 @@ class Panel {
     for (int64_t pair = 0; pair < pairs_; ++pair, next += 2) {
       const Ints columns[2] = {next[0], next[1]};
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) AddPairProducts(sums[r], columns, LoadAligned<int32_t>(rows[r] + 2 * pair));
+      for (int r = 0; r < kRows; ++r)
+        AddPairProducts(sums[r], columns, LoadAligned<int32_t>(rows[r] + 2 * pair));
     }
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {

@@ -10,11 +10,14 @@ namespace jaxops::knn::approximate {
 namespace {
 
 constexpr int kWarps = 4, kOctets = kNeighborhood / 8, kFragments = kNeighborhood / kFragmentRows;
+constexpr int kCachedEntries = 20;
 constexpr int kSlotBits = 6, kPairBits = kSlotBits + 4;
 
 struct Neighborhood {
   int32_t rows[kNeighborhood];
   float limits[kNeighborhood], half_norms[kNeighborhood];
+  // The first rows of each neighbour's list. Most pairs that pass are already among them.
+  Vector<int32_t, 4> listed[kNeighborhood][kCachedEntries / 4];
   // The pairs of one fragment that pass: a distance, with the pair's place in its lowest bits.
   uint32_t queue[kFragmentRows * kNeighborhood];
 };
@@ -57,7 +60,32 @@ __device__ void Multiply(const FloatRows<T>& source, int32_t joiner, const Neigh
   }
 }
 
-__device__ void OfferNearPairs(const Offers& offers, Neighborhood& hood, Gram& gram) {
+__device__ void CacheLists(const Lists& lists, Neighborhood& hood) {
+  constexpr int kPairs = kCachedEntries / 2;
+  using Pair = Vector<Entry, 2>;
+  Pair pairs[kNeighborhood * kPairs / kWarp];
+#pragma unroll
+  for (int step = 0; step < kNeighborhood * kPairs / kWarp; ++step) {
+    const int i = step * kWarp + Lane(), row = hood.rows[i / kPairs], first = i % kPairs * 2;
+    pairs[step] = row >= 0 && first < lists.length ? LoadAligned<Pair>(lists[row] + first) : Pair{};
+  }
+#pragma unroll
+  for (int step = 0; step < kNeighborhood * kPairs / kWarp; ++step) {
+    reinterpret_cast<int2*>(hood.listed)[step * kWarp + Lane()] = {pairs[step].at[0].row,
+                                                                   pairs[step].at[1].row};
+  }
+}
+
+__device__ bool IsCached(const Neighborhood& hood, int slot, int32_t row) {
+  bool is_cached = false;
+#pragma unroll
+  for (const Vector<int32_t, 4> part : hood.listed[slot]) {
+    is_cached |= part.at[0] == row || part.at[1] == row || part.at[2] == row || part.at[3] == row;
+  }
+  return is_cached;
+}
+
+__device__ void OfferNearPairs(const Neighborhoods& offers, Neighborhood& hood, Gram& gram) {
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
     const int slot = 8 * octet + Lane() / kQuad;
@@ -94,8 +122,9 @@ __device__ void OfferNearPairs(const Offers& offers, Neighborhood& hood, Gram& g
     __syncwarp();
     for (int i = Lane(); i < count; i += kWarp) {
       const uint32_t packed = hood.queue[i], pair = packed & LowBits(kPairBits);
-      offers.Offer(hood.rows[first + (pair >> kSlotBits)],
-                   {__uint_as_float(packed - pair), hood.rows[pair & LowBits(kSlotBits)]});
+      const int slot = first + (pair >> kSlotBits);
+      const Entry entry{__uint_as_float(packed - pair), hood.rows[pair & LowBits(kSlotBits)]};
+      if (!IsCached(hood, slot, entry.row)) offers.Offer(hood.rows[slot], entry, kCachedEntries);
     }
     __syncwarp();
   }
@@ -115,6 +144,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, sizeof(T) == 4 ? 3 : 2)
       hood.limits[slot] = row < 0 ? -kInfinity<float> : join.offers.limits[row];
     }
     __syncwarp();
+    CacheLists(join.offers.lists, hood);
     Gram gram = {};
     Multiply(join.rows, joiner, hood, gram);
     OfferNearPairs(join.offers, hood, gram);

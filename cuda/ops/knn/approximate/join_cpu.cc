@@ -32,12 +32,11 @@ class Joiner {
         if (distance < limits_[receiver])
           join_.offers.Offer(rows_[receiver], {distance, rows_[other]});
       };
-      panel_.Sweep(
-          {quantized_.data(), units_, half_norms_}, Min(first + kWidth, count),
-          first > 0 ? limits_ : nullptr, [&](int lane, int other, float distance) {
-            offer(first + lane, other, distance);
-            if (other < first) offer(other, first + lane, distance);
-          });
+      panel_.Sweep({quantized_.data(), units_, half_norms_}, Min(first + kWidth, count),
+                   first > 0 ? limits_ : nullptr, [&](int lane, int other, float distance) {
+                     offer(first + lane, other, distance);
+                     if (other < first) offer(other, first + lane, distance);
+                   });
     }
   }
 

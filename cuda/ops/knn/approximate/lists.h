@@ -21,11 +21,11 @@ struct Lists {
   // A row must be nearer than this to enter the list.
   JAXOPS_HD float limit(int64_t query) const { return (*this)[query][length - 1].distance; }
 
-  JAXOPS_HD bool Contains(int64_t query, int32_t row) const {
+  JAXOPS_HD bool Contains(int64_t query, int32_t row, int first = 0) const {
     const Entry* list = (*this)[query];
     int matches = 0;
     JAXOPS_UNROLL_BY(4)
-    for (int i = 0; i < length; ++i) matches += list[i].row == row;
+    for (int i = first; i < length; ++i) matches += list[i].row == row;
     return matches > 0;
   }
 

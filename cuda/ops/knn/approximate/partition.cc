@@ -12,31 +12,36 @@ namespace {
 // The shortest lists that a probe can fill.
 constexpr int kMinLength = 4;
 
+// A thread of the sort counts a chunk of the items. A GPU needs many threads, and so more counts.
+int ChunkFor(const Partition& partition, int64_t items) {
+  const int64_t counts = partition.leaves.capacity * (Device::kPlatform == Platform::kGpu ? 8 : 1);
+  return Max<int64_t>(CeilDiv(items * (partition.leaves.count + 1), counts), 128);
+}
+
 struct Scratch {
+  uint16_t* workspace;
   Entry* rankings;
+  Entry* sample_rankings;
   int32_t* training_rows;
-  GroupSort sort;
+  GroupSort training_sort, sort;
   Copies copies;
+  int64_t end;
 
-  Scratch(Arena& scratch, int64_t queries, int64_t rows, const Plan& plan)
-      : rankings(scratch.take<Entry>(Max(queries * plan.batch, rows * kMinLength))),
-        training_rows(scratch.take<int32_t>(plan.training_rows)),
-        sort(GroupSort::Take(scratch, rows, plan.leaves + 1)),
-        copies(Copies::Take(scratch, rows, plan.leaves)) {}
-};
-
-template <class T>
-struct Job {
-  const Device& device;
-  const Partition& partition;
-  const Sides<T>& sides;
-  Scratch scratch;
-
-  Job(const Device& device, const Partition& partition, const Sides<T>& sides, Arena arena)
-      : device(device),
-        partition(partition),
-        sides(sides),
-        scratch(arena, partition.query_count, partition.leaves.capacity, partition.plan) {}
+  Scratch(Arena scratch, const Partition& partition) {
+    const Plan& plan = partition.plan;
+    const int64_t rows = partition.leaves.capacity;
+    workspace =
+        TakeWorkspace(scratch, Device::kPlatform, partition.max_ranked, partition.leaves.depth);
+    rankings = scratch.take<Entry>(
+        Max(partition.query_count * plan.batch, partition.max_ranked * kMinLength));
+    sample_rankings = scratch.take<Entry>(plan.samples * plan.batch);
+    training_rows = scratch.take<int32_t>(plan.training_rows);
+    training_sort = GroupSort::Take(scratch, plan.training_rows, plan.leaves + 1,
+                                    ChunkFor(partition, plan.training_rows));
+    sort = GroupSort::Take(scratch, rows, plan.leaves + 1, ChunkFor(partition, rows));
+    copies = Copies::Take(scratch, rows, plan.leaves);
+    end = scratch.used();
+  }
 };
 
 void PackRoot(const Device& device, const Partition& partition, bool is_dot) {
@@ -48,12 +53,12 @@ void PackRoot(const Device& device, const Partition& partition, bool is_dot) {
 
 // Lists the nearest leaves beyond their floors for `count` rows, or for that many of `subset`.
 template <class T>
-void RankLeaves(const Job<T>& job, Condition condition, FloatRows<T> rows, const int32_t* subset,
-                int64_t count, Lists rankings, bool is_dot) {
-  const Partition& partition = job.partition;
+void RankLeaves(const Device& device, Condition condition, const Partition& partition,
+                const Scratch& scratch, FloatRows<T> rows, const int32_t* subset, int64_t count,
+                Lists rankings, bool is_dot) {
   Task* const tasks = partition.root_tasks;
   TaskQueue* const queue = partition.root_queue;
-  ForEachIf(job.device, condition, count * rankings.length, [=] JAXOPS_HD(int64_t i) {
+  ForEachIf(device, condition, count * rankings.length, [=] JAXOPS_HD(int64_t i) {
     rankings.entries[i] = {};
     if (i == 0) *queue = {static_cast<int32_t>(CeilDiv(count, kTileRows)), 0};
     if (const int64_t first = i * kTileRows; first < count) {
@@ -61,7 +66,7 @@ void RankLeaves(const Job<T>& job, Condition condition, FloatRows<T> rows, const
                   static_cast<int32_t>(Min<int64_t>(count - first, kTileRows))};
     }
   });
-  RunProbe(job.device,
+  RunProbe(device,
            Probe<T>{.leaves = partition.root,
                     .queries = rows,
                     .subset = subset,
@@ -72,7 +77,7 @@ void RankLeaves(const Job<T>& job, Condition condition, FloatRows<T> rows, const
                     .skips_own_row = false,
                     .may_repeat = false,
                     .pairs = nullptr,
-                    .workspace = partition.workspace,
+                    .workspace = scratch.workspace,
                     .condition = condition},
            count);
 }
@@ -86,67 +91,22 @@ void ResetFloors(const Device& device, float* floors, Mask mask, int64_t count) 
 
 // Fills in the members from sort.labels, in the order of the items.
 template <class RowOfItem>
-void SortMembers(const Device& device, Leaves leaves, GroupSort sort, int64_t items,
-                 RowOfItem row_of_item) {
-  ForEach(device, CeilDiv(items, sort.chunk),
-          [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
-  ForEach(device, sort.groups, [=] JAXOPS_HD(int64_t leaf) { sort.AddUpChunks(leaf, items); });
-  ForEach(device, sort.groups, [=] JAXOPS_HD(int64_t leaf) {
+void SortMembers(const Device& device, Condition condition, Leaves leaves, GroupSort sort,
+                 int64_t items, RowOfItem row_of_item) {
+  ForEachIf(device, condition, CeilDiv(items, sort.chunk),
+            [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
+  ForEachIf(device, condition, sort.groups,
+            [=] JAXOPS_HD(int64_t leaf) { sort.AddUpChunks(leaf, items); });
+  ForEachIf(device, condition, sort.groups, [=] JAXOPS_HD(int64_t leaf) {
     int32_t before = 0;
     for (int other = 0; other < leaf; ++other) before += sort.sizes[other];
     leaves.starts[leaf] = before;
   });
-  ForEach(device, items, [=] JAXOPS_HD(int64_t item) {
+  ForEachIf(device, condition, items, [=] JAXOPS_HD(int64_t item) {
     const int32_t leaf = sort.labels[item];
     leaves.members[leaves.starts[leaf] + sort.rank(item)] =
         leaf < leaves.count ? static_cast<int32_t>(row_of_item(item)) : -1;
   });
-}
-
-// A centre that attracts no row is dropped. That removes the copies of a repeated row's centre.
-template <class T>
-void TrainCentres(const Job<T>& job) {
-  const Device& device = job.device;
-  const Plan& plan = job.partition.plan;
-  const Leaves leaves = job.partition.leaves, root = job.partition.root;
-  const FloatRows<T> data = job.sides.data;
-  const int64_t dims = data.points.dims, elements = int64_t{leaves.count} * leaves.depth;
-  int32_t* const sample = job.scratch.training_rows;
-  SampleRows(device, job.sides.data_mask, data.points.count, 0, plan.leaves, sample);
-  ForEach(device, elements, [=] JAXOPS_HD(int64_t i) {
-    const int64_t leaf = i / leaves.depth, j = i % leaves.depth;
-    leaves.centres[i] = sample[leaf] < 0 ? kNaN<float>
-                        : j < dims       ? data.at(data[sample[leaf]], j)
-                                         : 0;
-    if (leaf == 0) root.centres[j] = j < dims ? data.origin(j) : 0;
-    if (j == 0) root.members[leaf] = leaf;
-    if (i < 2) root.starts[i] = i * leaves.count;
-  });
-  SampleRows(device, job.sides.data_mask, data.points.count, 0, plan.training_rows, sample);
-  const Lists nearest{job.scratch.rankings, kMinLength};
-  const GroupSort sort = job.scratch.sort;
-  for (int round = 0; round < plan.training_rounds; ++round) {
-    PackRoot(device, job.partition, false);
-    RankLeaves(job, {}, data, sample, plan.training_rows, nearest, false);
-    ForEach(device, plan.training_rows, [=] JAXOPS_HD(int64_t item) {
-      sort.labels[item] = nearest[item]->row < 0 ? leaves.count : nearest[item]->row;
-    });
-    SortMembers(device, leaves, sort, plan.training_rows,
-                [=] JAXOPS_HD(int64_t item) { return sample[item]; });
-    constexpr int kPart = Device::kPlatform == Platform::kGpu ? 1 : 32, kMaxRows = 256;
-    ForEach(device, elements / kPart, [=] JAXOPS_HD(int64_t i) {
-      const int64_t leaf = i * kPart / leaves.depth, first = i * kPart % leaves.depth;
-      const int size = Min(leaves.size(leaf), kMaxRows), width = Min<int64_t>(dims - first, kPart);
-      float* centre = leaves.centres + i * kPart;
-      float sums[kPart] = {};
-      for (int member = 0; member < size; ++member) {
-        const auto row = data[leaves.members[leaves.starts[leaf] + member]];
-        for (int j = 0; j < width; ++j) sums[j] += data.at(row, first + j) - centre[j];
-      }
-      for (int j = 0; j < width; ++j)
-        centre[j] = size > 0 ? centre[j] + sums[j] / size : kNaN<float>;
-    });
-  }
 }
 
 // Sorts the queries by the leaves of their rankings, and divides each leaf's visitors into tasks.
@@ -199,7 +159,7 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
 }  // namespace
 
 void SampleRows(const Device& device, Mask mask, int64_t rows, int64_t offset, int64_t slots,
-                       int32_t* sample) {
+                int32_t* sample) {
   const Shuffle shuffle(rows);
   ForEach(device, slots, [=] JAXOPS_HD(int64_t slot) {
     sample[slot] = -1;
@@ -209,49 +169,114 @@ void SampleRows(const Device& device, Mask mask, int64_t rows, int64_t offset, i
   });
 }
 
-int64_t PartitionBytes(const Device&, const SearchShape& shape, const Plan& plan) {
-  Arena counter;
-  Scratch(counter, shape.queries, shape.rows, plan);
-  return counter.used();
+int64_t PartitionBytes(const Device&, const Partition& partition) {
+  return Scratch({}, partition).end;
+}
+
+// A centre that attracts no row is dropped. That removes the copies of a repeated row's centre.
+template <class T>
+void TrainCentres(const Device& device, const Partition& partition, const Sides<T>& sides,
+                  Arena arena) {
+  const Scratch scratch(arena, partition);
+  const Plan& plan = partition.plan;
+  const Leaves leaves = partition.leaves, root = partition.root;
+  const FloatRows<T> data = sides.data;
+  const int64_t dims = data.points.dims, elements = int64_t{leaves.count} * leaves.depth;
+  int32_t* const sample = scratch.training_rows;
+  SampleRows(device, sides.data_mask, data.points.count, 0, plan.leaves, sample);
+  ForEach(device, elements, [=] JAXOPS_HD(int64_t i) {
+    const int64_t leaf = i / leaves.depth, j = i % leaves.depth;
+    leaves.centres[i] = sample[leaf] < 0 ? kNaN<float>
+                        : j < dims       ? data.at(data[sample[leaf]], j)
+                                         : 0;
+    if (leaf == 0) root.centres[j] = j < dims ? data.origin(j) : 0;
+    if (j == 0) root.members[leaf] = leaf;
+    if (i < 2) root.starts[i] = i * leaves.count;
+  });
+  SampleRows(device, sides.data_mask, data.points.count, 0, plan.training_rows, sample);
+  const Lists nearest{scratch.rankings, kMinLength};
+  const GroupSort sort = scratch.training_sort;
+  for (int round = 0; round < plan.training_rounds; ++round) {
+    PackRoot(device, partition, false);
+    RankLeaves(device, {}, partition, scratch, data, sample, plan.training_rows, nearest, false);
+    ForEach(device, plan.training_rows, [=] JAXOPS_HD(int64_t item) {
+      sort.labels[item] = nearest[item]->row < 0 ? leaves.count : nearest[item]->row;
+    });
+    SortMembers(device, {}, leaves, sort, plan.training_rows,
+                [=] JAXOPS_HD(int64_t item) { return sample[item]; });
+    constexpr int kPart = Device::kPlatform == Platform::kGpu ? 1 : 32, kMaxRows = 256;
+    ForEach(device, elements / kPart, [=] JAXOPS_HD(int64_t i) {
+      const int64_t leaf = i * kPart / leaves.depth, first = i * kPart % leaves.depth;
+      const int size = Min(leaves.size(leaf), kMaxRows), width = Min<int64_t>(dims - first, kPart);
+      float* centre = leaves.centres + i * kPart;
+      float sums[kPart] = {};
+      for (int member = 0; member < size; ++member) {
+        const auto row = data[leaves.members[leaves.starts[leaf] + member]];
+        for (int j = 0; j < width; ++j) sums[j] += data.at(row, first + j) - centre[j];
+      }
+      for (int j = 0; j < width; ++j)
+        centre[j] = size > 0 ? centre[j] + sums[j] / size : kNaN<float>;
+    });
+  }
 }
 
 template <class T>
-void BuildPartition(const Device& device, const Partition& partition, const Sides<T>& sides,
-                    Arena arena) {
-  const Job<T> job(device, partition, sides, arena);
+void MakeForecast(const Device& device, const Partition& partition, const Sides<T>& sides,
+                  Forecast forecast, Arena arena) {
+  const Scratch scratch(arena, partition);
+  const int others = partition.plan.others, samples = partition.plan.samples;
+  const Lists homes{scratch.rankings, kMinLength},
+      rankings{scratch.sample_rankings, partition.plan.batch};
+  PackRoot(device, partition, false);
+  RankLeaves(device, {}, partition, scratch, sides.data, forecast.neighbors, samples * others,
+             homes, false);
+  if (sides.is_dot) PackRoot(device, partition, true);
+  RankLeaves(device, {}, partition, scratch, sides.queries, forecast.queries, samples, rankings,
+             sides.is_dot);
+  ForEach(device, samples, [=] JAXOPS_HD(int64_t sample) {
+    int reached = 0, all = 0;
+    for (int64_t i = sample * others; i < (sample + 1) * others && forecast.neighbors[i] >= 0;
+         ++i, ++all) {
+      for (int probe = 0; probe < forecast.probes; ++probe)
+        reached += homes[i]->row >= 0 && rankings[sample][probe].row == homes[i]->row;
+    }
+    AtomicAdd(*forecast.misses, all - reached);
+  });
+}
+
+template <class T>
+void FillLeaves(const Device& device, Condition condition, const Partition& partition,
+                const Sides<T>& sides, Arena arena) {
+  const Scratch scratch(arena, partition);
   const Leaves leaves = partition.leaves;
   const int64_t rows = leaves.capacity;
-  TrainCentres(job);
-  Checkpoint(device, 0.3);
-
-  const Lists rankings{job.scratch.rankings,
-                       sides.is_symmetric ? partition.plan.batch : kMinLength};
-  PackRoot(device, partition, false);
+  const Lists rankings{scratch.rankings, sides.is_symmetric ? partition.plan.batch : kMinLength};
+  if (sides.is_dot) PackRoot(device, partition, false);
   ResetFloors(device, partition.floors, sides.data_mask, rows);
-  RankLeaves(job, {}, sides.data, nullptr, rows, rankings, false);
-  Checkpoint(device, 0.8);
+  RankLeaves(device, condition, partition, scratch, sides.data, nullptr, rows, rankings, false);
+  Checkpoint(device, 0.7);
   // The members of a leaf are in random order, so that sorted input is no slower.
   const Shuffle shuffle(rows);
-  const GroupSort sort = job.scratch.sort;
-  ForEach(device, rows, [=] JAXOPS_HD(int64_t item) {
+  const GroupSort sort = scratch.sort;
+  ForEachIf(device, condition, rows, [=] JAXOPS_HD(int64_t item) {
     const int32_t leaf = rankings[shuffle(item)]->row;
     sort.labels[item] = leaf < 0 ? leaves.count : leaf;
   });
-  ThinCopies(device, job.scratch.copies, sides.data, shuffle, sort.labels, leaves.count,
+  ThinCopies(device, condition, scratch.copies, sides.data, shuffle, sort.labels, leaves.count,
              4 * partition.plan.list_length + 32);
-  SortMembers(device, leaves, sort, rows, shuffle);
-  PackLeaves(device, Packing<T>{leaves, sides.data, sides.is_dot});
+  SortMembers(device, condition, leaves, sort, rows, shuffle);
+  PackLeaves(device, Packing<T>{leaves, sides.data, sides.is_dot, condition});
 
   if (sides.is_symmetric) {
-    ListVisits(device, {}, partition, rankings);
+    ListVisits(device, condition, partition, rankings);
   } else {
-    PackRoot(device, partition, sides.is_dot);
+    if (sides.is_dot) PackRoot(device, partition, true);
     ResetFloors(device, partition.floors, sides.query_mask, partition.query_count);
-    PlanNextVisits(device, {}, partition, sides, arena);
+    PlanNextVisits(device, condition, partition, sides, arena);
   }
-  const Lists first_batch{job.scratch.rankings, partition.plan.batch};
+  const Lists first_batch{scratch.rankings, partition.plan.batch};
   Clear(device, partition.leafless_count, sizeof(int32_t));
-  ForEach(device, partition.query_count, [=] JAXOPS_HD(int64_t i) {
+  ForEachIf(device, condition, partition.query_count, [=] JAXOPS_HD(int64_t i) {
     const int32_t count = partition.cursors[leaves.count];
     if (i == 0) *partition.visitor_count = count;
     if (i < count) partition.ordered_queries[i] = partition.visitors[i];
@@ -263,14 +288,19 @@ void BuildPartition(const Device& device, const Partition& partition, const Side
 template <class T>
 void PlanNextVisits(const Device& device, Condition condition, const Partition& partition,
                     const Sides<T>& sides, Arena arena) {
-  const Job<T> job(device, partition, sides, arena);
-  const Lists rankings{job.scratch.rankings, partition.plan.batch};
-  RankLeaves(job, condition, sides.queries, nullptr, partition.query_count, rankings, sides.is_dot);
+  const Scratch scratch(arena, partition);
+  const Lists rankings{scratch.rankings, partition.plan.batch};
+  RankLeaves(device, condition, partition, scratch, sides.queries, nullptr, partition.query_count,
+             rankings, sides.is_dot);
   ListVisits(device, condition, partition, rankings);
 }
 
-template void BuildPartition(const Device&, const Partition&, const Sides<float>&, Arena);
-template void BuildPartition(const Device&, const Partition&, const Sides<double>&, Arena);
+template void TrainCentres(const Device&, const Partition&, const Sides<float>&, Arena);
+template void TrainCentres(const Device&, const Partition&, const Sides<double>&, Arena);
+template void MakeForecast(const Device&, const Partition&, const Sides<float>&, Forecast, Arena);
+template void MakeForecast(const Device&, const Partition&, const Sides<double>&, Forecast, Arena);
+template void FillLeaves(const Device&, Condition, const Partition&, const Sides<float>&, Arena);
+template void FillLeaves(const Device&, Condition, const Partition&, const Sides<double>&, Arena);
 template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<float>&,
                              Arena);
 template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<double>&,

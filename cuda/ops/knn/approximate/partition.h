@@ -9,10 +9,11 @@ namespace jaxops::knn::approximate {
 // The scratch that lasts for the whole search.
 struct Partition {
   Plan plan;
+  int64_t max_ranked;
   Leaves leaves;
   // One leaf whose rows are the centres of `leaves`. Probing it ranks the leaves for a query.
   Leaves root;
-  uint16_t* workspace;
+
   float* floors;  // The distance of each query's last ranked leaf.
   Task* root_tasks;
   TaskQueue* root_queue;
@@ -27,12 +28,13 @@ struct Partition {
   int32_t *visitor_count, *leafless_count;
 
   static Partition Take(Arena& scratch, Platform platform, const SearchShape& shape, Plan plan) {
-    const int64_t queries = shape.queries, ranked = Max(queries, shape.rows);
+    const int64_t queries = shape.queries, ranked = plan.MaxRanked(shape);
     const int64_t max_tasks = queries / kTileRows + plan.leaves;
     return {plan,
+            ranked,
             Leaves::Take(scratch, platform, plan.leaves, shape.rows, shape.dims),
             Leaves::Take(scratch, platform, 1, plan.leaves, shape.dims),
-            TakeWorkspace(scratch, platform, ranked, shape.dims),
+
             scratch.take<float>(ranked),
             scratch.take<Task>(CeilDiv(ranked, kTileRows)),
             scratch.take<TaskQueue>(1),
@@ -64,19 +66,40 @@ struct Sides {
 
 // A fixed pseudo-random sample of the active rows. Each slot looks through its own share of the
 // rows, and gets -1 if none of them is active. Samples at distant offsets are unrelated.
-void SampleRows(const Cpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots, int32_t* sample);
-void SampleRows(const Gpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots, int32_t* sample);
+void SampleRows(const Cpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots,
+                int32_t* sample);
+void SampleRows(const Gpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots,
+                int32_t* sample);
 
-// The scratch that the next two functions need while they run.
-int64_t PartitionBytes(const Cpu&, const SearchShape& shape, const Plan& plan);
-int64_t PartitionBytes(const Gpu&, const SearchShape& shape, const Plan& plan);
+// The scratch that the functions below need while they run.
+int64_t PartitionBytes(const Cpu&, const Partition& partition);
+int64_t PartitionBytes(const Gpu&, const Partition& partition);
 
-// Fills in the leaves, and the visits of the first batch of probes.
+// Fills in the centres of the leaves.
 template <class T>
-void BuildPartition(const Cpu&, const Partition& partition, const Sides<T>& sides, Arena scratch);
+void TrainCentres(const Cpu&, const Partition&, const Sides<T>&, Arena scratch);
 template <class T>
-void BuildPartition(const Gpu&, const Partition& partition, const Sides<T>& sides, Arena scratch);
+void TrainCentres(const Gpu&, const Partition&, const Sides<T>&, Arena scratch);
 
+// What the first probes will find for a sample of the queries.
+struct Forecast {
+  const int32_t *queries, *neighbors;  // (samples) and (samples, others), with -1 for none.
+  int probes;
+  int64_t* misses;  // The neighbours in other leaves are added to this.
+};
+
+template <class T>
+void MakeForecast(const Cpu&, const Partition&, const Sides<T>&, Forecast, Arena scratch);
+template <class T>
+void MakeForecast(const Gpu&, const Partition&, const Sides<T>&, Forecast, Arena scratch);
+
+// Fills in the members of the leaves, and the visits of the first batch of probes.
+template <class T>
+void FillLeaves(const Cpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+template <class T>
+void FillLeaves(const Gpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+
+// Fills in the visits of the next batch.
 template <class T>
 void PlanNextVisits(const Cpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
 template <class T>

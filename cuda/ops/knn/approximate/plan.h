@@ -33,6 +33,9 @@ struct Plan {
   int max_probes;
   int training_rows, training_rounds;
   bool can_join;
+  // Whether a probe offers each pair to both of its rows, which saves a third of the probes. The
+  // epilogue of a GPU has no time for that.
+  bool mirrors;
   // The share of all pairs whose probing takes as long as the exact search.
   float break_even;
   // For each query, in the time that a probe takes for one pair.
@@ -45,8 +48,10 @@ struct Plan {
     plan.recall_target = request.recall_target;
     plan.others = shape.k - (shape.self == Self::kFirst);
     // Joins need lists of some length.
-    plan.list_length =
-        RoundUp(Max<int>(plan.others * 17 / 16 + Knob("SPARE", 2), symmetric ? 12 : 0), 4);
+    plan.list_length = RoundUp(
+        Max<int>(plan.others * 17 / 16 + Knob("SPARE", request.recall_target > 0.995 ? 5 : 1),
+                 symmetric ? 12 : 0),
+        4);
     plan.leaves = request.leaf_rows ? CeilDiv(shape.rows, request.leaf_rows) : Leaves(gpu, shape);
     // The sample must be large enough to show a small share of queries that fail completely.
     const double wanted =
@@ -59,9 +64,15 @@ struct Plan {
     plan.training_rows = Min<int64_t>(plan.leaves * Knob("TRAIN", gpu ? 48 : 16), shape.rows);
     plan.training_rounds = Knob("ROUNDS", gpu ? 5 : 3);
     plan.can_join = symmetric;
+    plan.mirrors = symmetric && !gpu && Knob("MIRROR", 1);
     plan.visit_cost = gpu ? 500 : 100;
-    plan.join_cost = Knob("JOIN", gpu ? 6000 : 1200);
+    plan.join_cost = Knob("JOIN", gpu ? 9000 : 2000);
     return plan;
+  }
+
+  // The most rows whose leaves are ranked at once.
+  int64_t MaxRanked(const SearchShape& shape) const {
+    return Max(Max(shape.queries, shape.rows), int64_t{samples} * others);
   }
 
   // Whether the search is large enough that, on data without structure, finding that out adds

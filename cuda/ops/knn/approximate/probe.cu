@@ -2,8 +2,8 @@
 // a tile, and multiplies that by the leaf's rows with tile_gemm.cuh.
 //
 // In the accumulators, a quad of lanes holds all the products of a query. If one beats the query's
-// limit, the quad extracts them nearest first, and inserts each in the query's list. The lists stay
-// in global memory, where L1 caches them, so they may have any length.
+// limit, the quad extracts them nearest first, and inserts each in the query's list. Short lists
+// are copied to shared memory for that, and long ones stay in global memory.
 #include "common/atomics.h"
 #include "ops/knn/approximate/probe.h"
 #include "ops/knn/approximate/rows.cuh"
@@ -71,6 +71,7 @@ __device__ void ForEachPart(const Packing<T>& packing, int leaf, int32_t positio
 template <class T>
 __global__ void UnitsKernel(const __grid_constant__ Packing<T> packing) {
   const Leaves& leaves = packing.leaves;
+  if (!packing.condition.holds()) return;
   const int leaf = blockIdx.x, member = threadIdx.x / kQuad;
   float squares = 0;
   if (member < leaves.size(leaf)) {
@@ -90,6 +91,7 @@ __global__ void UnitsKernel(const __grid_constant__ Packing<T> packing) {
 template <class T>
 __global__ void PackKernel(const __grid_constant__ Packing<T> packing) {
   const Leaves& leaves = packing.leaves;
+  if (!packing.condition.holds()) return;
   const int64_t position = GlobalThread() / kQuad;
   const bool exists = position < leaves.starts[leaves.count];
   float squares = 0;
@@ -117,15 +119,19 @@ struct Shared {
   int32_t visitors[kTileRows];
   float floors[kTileRows];
   int task;
+  alignas(16) Entry lists[1];  // (kTileRows, ListStride), if the launch has room for them.
 };
+
+// An odd number of quads' worth, so that the quads read different banks.
+JAXOPS_HD int ListStride(int length) { return length | kQuad; }
 
 // A thread shares each of four queries with its quad. A pair's distance is
 // (half_norm(row) - product) * factor + offset(query).
 template <class T>
 class Block {
  public:
-  __device__ Block(const Probe<T>& probe, Shared& shared, Task task)
-      : probe_(probe), shared_(shared), task_(task) {}
+  __device__ Block(const Probe<T>& probe, Shared& shared, Task task, bool caches_lists)
+      : probe_(probe), shared_(shared), task_(task), caches_lists_(caches_lists) {}
 
   __device__ void Run() {
     const Leaves& leaves = probe_.leaves;
@@ -159,6 +165,7 @@ class Block {
           share_member(t + 1);
           Select(products, shared_.members[t % 2]);
         });
+    if (caches_lists_) WriteListsBack();
   }
 
  private:
@@ -167,6 +174,31 @@ class Block {
   // The place in the tile of one of this thread's queries.
   __device__ static int TileRow(int q) {
     return Gemm::Products::first_row(q / 2) + FragmentRow(q % 2);
+  }
+
+  __device__ Entry* CachedList(int q) const {
+    return shared_.lists + TileRow(q) * ListStride(probe_.lists.length);
+  }
+
+  // The copies complete with the GEMM's first stage.
+  __device__ void FetchList(int q, const Entry* list) const {
+    for (int i = 2 * QuadRank(); i < probe_.lists.length; i += 2 * kQuad) {
+      if (caches_lists_)
+        CopyAsync(SharedAddress(CachedList(q) + i), list + i);
+      else
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(list + i));
+    }
+  }
+
+  __device__ void WriteListsBack() const {
+    using Pair = Vector<Entry, 2>;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      Pair* list = reinterpret_cast<Pair*>(probe_.lists[shared_.visitors[TileRow(q)]]);
+      for (int i = QuadRank(); changed_ >> q & 1 && i < probe_.lists.length / 2; i += kQuad) {
+        list[i] = reinterpret_cast<const Pair*>(CachedList(q))[i];
+      }
+    }
   }
 
   __device__ void RoundQueries(uint16_t* tile) {
@@ -183,9 +215,7 @@ class Block {
       limits_[q] = is_live ? probe_.lists.limit(visitor) : -kInfinity<float>;
       if (QuadRank() == 0)
         shared_.visitors[TileRow(q)] = visitor, shared_.floors[TileRow(q)] = floor;
-      for (int i = kQuad * QuadRank(); i < probe_.lists.length; i += kQuad * kQuad) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(probe_.lists[visitor] + i));
-      }
+      if (is_live) FetchList(q, probe_.lists[visitor]);
     }
     // Under dot, the queries have length 1 and are not centred.
     const float unit = leaves.units[task_.leaf], scale = probe_.is_dot ? kTypicalLength : 1 / unit;
@@ -264,45 +294,62 @@ class Block {
       if (winner == QuadRank()) floor = best;
       const Entry entry{best, members.rows[Column(__float_as_uint(best) & LowBits(5), winner)]};
       const bool is_wanted = best < limits_[q] && !(probe_.skips_own_row && entry.row == visitor);
-      limits_[q] = Insert(probe_.lists[visitor], entry, is_wanted, limits_[q]);
+      changed_ |= is_wanted << q;
+      limits_[q] = Insert(caches_lists_ ? CachedList(q) : probe_.lists[visitor], entry, is_wanted,
+                          limits_[q]);
     }
   }
 
   // The quad inserts the entry if it is wanted and new, and returns the list's limit.
   __device__ float Insert(Entry* list, Entry entry, bool is_wanted, float limit) const {
+    constexpr int kHeld = 5, kChunk = kHeld * kQuad, kKnown = 1 << 8;
     const int length = probe_.lists.length;
-    if (probe_.may_repeat) {
-      bool is_known = false;
-#pragma unroll 2
-      for (int i = QuadRank(); is_wanted && i < length; i += kQuad)
-        is_known |= list[i].row == entry.row;
-      is_wanted &= QuadBallot(is_known) == 0;
+    int known = 0;
+    for (int i = QuadRank(); probe_.may_repeat && is_wanted && i < length - kChunk; i += kQuad) {
+      if (list[i].row == entry.row) known = kKnown;
     }
-    // From the end, each lane moves one entry back, until the quad passes the new entry's slot.
+    // From the end, a chunk at a time, the entries that are farther than the new one move back.
 #pragma unroll 1
-    for (int i = length - 1 - QuadRank(); __any_sync(kAllLanes, is_wanted); i -= kQuad) {
-      const Entry before = is_wanted && i > 0 ? list[i - 1] : Entry{-kInfinity<float>};
-      const bool moves = before.distance > entry.distance;
-      const unsigned moved = QuadBallot(moves);
-      const Entry placed = moves ? before : entry;
+    for (int end = length; __any_sync(kAllLanes, is_wanted); end -= kChunk) {
+      const int last = end - 1 - QuadRank();
+      Entry held[kHeld];
+      int farther = known;
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) {
+        held[h] =
+            is_wanted && last >= h * kQuad ? list[last - h * kQuad] : Entry{-kInfinity<float>};
+        farther += held[h].row == entry.row ? kKnown : held[h].distance > entry.distance;
+      }
+      farther = GroupSum(farther, kQuad);
+      is_wanted &= farther < kKnown;
       __syncwarp();
-      if (is_wanted && QuadRank() <= __popc(moved)) list[i] = placed;
-      if (is_wanted && i == length - 1) limit = placed.distance;
-      is_wanted &= moved == LowBits(kQuad);
+#pragma unroll
+      for (int h = 0; h < kHeld; ++h) {
+        const int to = last - h * kQuad + 1;
+        if (is_wanted && held[h].distance > entry.distance && to < length) list[to] = held[h];
+      }
+      if (is_wanted && end == length) limit = fmaxf(held[0].distance, entry.distance);
+      const bool has_arrived = farther < kChunk || end == kChunk;
+      if (is_wanted && has_arrived && QuadRank() == 0) list[end - farther] = entry;
+      is_wanted &= !has_arrived;
     }
     __syncwarp();
-    return __shfl_sync(kAllLanes, limit, 0, kQuad);
+    // The second lane held the entry before the last.
+    return __shfl_sync(kAllLanes, limit, 1, kQuad);
   }
 
   const Probe<T>& probe_;
   Shared& shared_;
   const Task task_;
+  const bool caches_lists_;
+  unsigned changed_ = 0;  // A bit for each query.
+
   float factor_, offsets_[kQueries], limits_[kQueries];
 };
 
 template <class T>
 __global__ void __launch_bounds__(Gemm::kThreads, 2)
-    ProbeKernel(const __grid_constant__ Probe<T> probe) {
+    ProbeKernel(const __grid_constant__ Probe<T> probe, bool caches_lists) {
   if (!probe.condition.holds()) return;
   Shared& shared = *AlignedShared<Shared>();
   for (;;) {
@@ -310,7 +357,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, 2)
     __syncthreads();
     const int task = shared.task;
     if (task >= probe.visits.queue->count) return;
-    Block<T>(probe, shared, probe.visits.tasks[task]).Run();
+    Block<T>(probe, shared, probe.visits.tasks[task], caches_lists).Run();
     __syncthreads();
   }
 }
@@ -328,7 +375,15 @@ void PackLeaves(const Gpu& gpu, const Packing<T>& packing) {
 template <class T>
 void RunProbe(const Gpu& gpu, const Probe<T>& probe, int64_t visitors) {
   const int blocks = Min(ProbeBlocks(visitors), 2 * Multiprocessors());
-  Launch(gpu, {blocks, Gemm::kThreads, sizeof(Shared)}, ProbeKernel<T>, probe);
+  // The lists must not cost a multiprocessor its second block.
+  constexpr int kReserved = 1024;
+  const int available = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  const int resident = Min<int>(available / (sizeof(Shared) + kReserved), 2);
+  const int64_t with_lists =
+      sizeof(Shared) + kTileRows * ListStride(probe.lists.length) * sizeof(Entry);
+  const bool caches_lists = resident * (with_lists + kReserved) <= available;
+  Launch(gpu, {blocks, Gemm::kThreads, caches_lists ? with_lists : int64_t{sizeof(Shared)}},
+         ProbeKernel<T>, probe, caches_lists);
 }
 
 template void PackLeaves(const Gpu&, const Packing<float>&);

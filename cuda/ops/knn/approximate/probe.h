@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/arena.h"
-#include "ops/knn/approximate/lists.h"
+#include "ops/knn/approximate/offers.h"
 #include "ops/knn/approximate/rows.h"
 
 namespace jaxops::knn::approximate {
@@ -59,6 +59,7 @@ struct Packing {
   Leaves leaves;
   FloatRows<T> rows;
   bool is_dot;
+  Condition condition = {};
 };
 
 template <class T>
@@ -97,6 +98,9 @@ struct Probe {
   int64_t* pairs;   // If set, the pairs are added to it.
   uint16_t* workspace;
   Condition condition;
+  // If set, on a CPU, each pair is also offered to the leaf's row. Limits and inboxes are those of
+  // the positions.
+  Offers mirror = {};
 };
 
 // On a GPU, each block rounds its queries into a tile of its own.

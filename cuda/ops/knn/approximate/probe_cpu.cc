@@ -26,15 +26,17 @@ class Prober {
     if (probe_.pairs) AtomicAdd(*probe_.pairs, int64_t{size} * task.count);
     const QuantizedRows members{leaves.elements + start * depth_, leaves.units + start,
                                 leaves.half_norms + start};
+    const float* member_limits = probe_.mirror.limits ? probe_.mirror.limits + start : nullptr;
     for (int first = 0; first < task.count && size > 0; first += kWidth) {
       bool is_live = false;
       for (int lane = 0; lane < kWidth; ++lane) is_live |= LoadQuery(task, first + lane, lane);
       if (!is_live) continue;
       panel_.Load(quantized_.data());
-      panel_.Sweep(
-          members, size, nullptr, [&](int lane, int member, float distance) {
-            Offer(lane, {distance, leaves.members[start + member]});
-          });
+      panel_.Sweep(members, size, member_limits, [&](int lane, int member, float distance) {
+        Offer(lane, {distance, leaves.members[start + member]});
+        if (member_limits && distance < member_limits[member])
+          probe_.mirror.Post(start + member, {distance, visitors_[lane]});
+      });
     }
   }
 
@@ -55,7 +57,7 @@ class Prober {
       for (int slot = probe_.lists.length - 1; slot >= 0; slot -= kLineBytes / sizeof(Entry))
         __builtin_prefetch(list + slot);
     }
-    panel_.limits[lane] = -kInfinity<float>;
+    panel_.limits[lane] = -kInfinity<float>, panel_.offsets[lane] = kInfinity<float>;
     if (i >= task.count) return false;
     const int32_t visitor = visitors_[lane] = Visitor(task, i);
     floors_[lane] = probe_.floors ? probe_.floors[visitor] : -kInfinity<float>;
@@ -96,6 +98,7 @@ class Prober {
 template <class T>
 void PackLeaves(const Cpu& cpu, const Packing<T>& packing) {
   const Leaves& leaves = packing.leaves;
+  if (!packing.condition.holds()) return;
   ParallelFor(
       cpu, leaves.starts[leaves.count], GrainFor(leaves.depth), [&](int64_t begin, int64_t end) {
         LineVector<float> row(leaves.depth);

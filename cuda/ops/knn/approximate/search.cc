@@ -21,11 +21,11 @@ struct Scratch {
   CentringScratch centring;
   Partition partition;
   Lists lists;
-  Arena temporary;  // Joins and the partition take turns with it.
+  Arena temporary;  // Probes, joins and the partition take turns with it.
 
   Scratch(Arena scratch, const SearchShape& shape, const Plan& plan)
       : controller(scratch.take<Controller>(1)),
-        truth(Truth::Take(scratch, plan.samples)),
+        truth(Truth::Take(scratch, plan.samples, plan.others)),
         rest(scratch),
         centring(CentringScratch::Take(scratch, shape.dims)),
         partition(Partition::Take(scratch, kPlatform, shape, plan)),
@@ -33,16 +33,17 @@ struct Scratch {
         temporary(scratch) {}
 };
 
-Offers TakeOffers(Arena& scratch, Lists lists, int64_t rows, uint32_t salt) {
-  Offers offers{lists, scratch.take<float>(rows), scratch.take<uint64_t>(rows * lists.length),
-                nullptr, salt};
+Neighborhoods TakeOffers(Arena& scratch, Lists lists, int64_t rows, uint32_t salt) {
+  Neighborhoods offers{
+      {lists, scratch.take<float>(rows), scratch.take<uint64_t>(rows * lists.length), salt},
+      nullptr};
   offers.reverse = scratch.take<uint32_t>(rows * offers.reverse_slots());
   return offers;
 }
 
 template <class T>
 void RunJoin(const Device& device, const Join<T>& join) {
-  const Offers offers = join.offers;
+  const Neighborhoods offers = join.offers;
   const int32_t* joiners = join.joiners;
   const int64_t rows = join.rows.points.count;
   const auto for_each = [&](int64_t count, auto body) {
@@ -59,10 +60,28 @@ void RunJoin(const Device& device, const Join<T>& join) {
     const Entry entry = row < 0 ? Entry{} : offers.forward(row, i % offers.forward_slots());
     if (entry.row < 0) return;
     const bool is_short = entry.distance < offers.limits[entry.row];
-    if (!is_short || offers.Offer(entry.row, {entry.distance, row})) offers.AddReverse(entry.row, row);
+    if (!is_short || offers.Offer(entry.row, {entry.distance, row}))
+      offers.AddReverse(entry.row, row);
   });
   OfferPairs(device, join);
-  for_each(rows, [=] JAXOPS_HD(int64_t row) { offers.Accept(row); });
+  for_each(rows, [=] JAXOPS_HD(int64_t row) { offers.Accept(row, row, false); });
+}
+
+// Runs a probe whose pairs are also offered to the rows of the leaves.
+template <class T>
+void RunMirroredProbe(const Device& device, Probe<T> probe, Offers offers, bool are_inboxes_empty) {
+  const Leaves leaves = probe.leaves;
+  ForEachIf(device, probe.condition, leaves.capacity, [=] JAXOPS_HD(int64_t position) {
+    if (leaves.members[position] >= 0)
+      offers.limits[position] = offers.lists.limit(leaves.members[position]);
+    for (int i = 0; !are_inboxes_empty && i < offers.lists.length; ++i)
+      offers.inboxes[position * offers.lists.length + i] = 0;
+  });
+  probe.mirror = offers;
+  RunProbe(device, probe, leaves.capacity);
+  ForEachIf(device, probe.condition, leaves.capacity, [=] JAXOPS_HD(int64_t position) {
+    offers.Accept(position, leaves.members[position], true);
+  });
 }
 
 void Decide(const Device& device, Condition condition, Controller* controller,
@@ -86,31 +105,39 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
             &controller->tally);
     Decide(device, condition, controller, partition, done);
   };
+  const auto offers = [&](uint32_t step) {
+    Arena temporary = scratch.temporary;
+    return TakeOffers(temporary, scratch.lists, partition.query_count, Scramble(step));
+  };
+  Arena temporary = scratch.temporary;
+  Probe<T> probe{.leaves = partition.leaves,
+                 .queries = sides.queries,
+                 .subset = nullptr,
+                 .visits = {},
+                 .lists = scratch.lists,
+                 .floors = nullptr,
+                 .is_dot = sides.is_dot,
+                 .skips_own_row = search.self != Self::kCompetes,
+                 .may_repeat = false,
+                 .pairs = &controller->pairs,
+                 .workspace = TakeWorkspace(temporary, kPlatform, partition.query_count,
+                                            partition.leaves.depth),
+                 .condition = probes};
   for (int done = 0, next_decision = 1; done < plan.max_probes;) {
-    if (done > 0 && done % plan.batch == 0)
-      PlanNextVisits(device, probes, partition, sides, scratch.temporary);
-    RunProbe(device,
-             Probe<T>{.leaves = partition.leaves,
-                      .queries = sides.queries,
-                      .subset = nullptr,
-                      .visits = partition.visits(done),
-                      .lists = scratch.lists,
-                      .floors = nullptr,
-                      .is_dot = sides.is_dot,
-                      .skips_own_row = search.self != Self::kCompetes,
-                      .may_repeat = plan.can_join && done > 1,
-                      .pairs = &controller->pairs,
-                      .workspace = partition.workspace,
-                      .condition = probes},
-             partition.query_count);
+    const bool starts_batch = done > 0 && done % plan.batch == 0;
+    if (starts_batch) PlanNextVisits(device, probes, partition, sides, scratch.temporary);
+    probe.visits = partition.visits(done), probe.may_repeat = plan.can_join && done > 1;
+    // The first probe is of a row's own leaf, which has each pair in both directions anyway.
+    if (plan.mirrors && done > 0) {
+      RunMirroredProbe(device, probe, offers(2 * done), done > 1 && !starts_batch);
+    } else {
+      RunProbe(device, probe, partition.query_count);
+    }
     if (++done < Min(next_decision, plan.max_probes)) continue;
-    next_decision = done + Max(done / 4, 1);
+    next_decision = done + Max(done / 5, 1);
     decide(probes, done);
     if (plan.can_join && done > 1) {
-      Arena temporary = scratch.temporary;
-      const Offers offers =
-          TakeOffers(temporary, scratch.lists, partition.query_count, Scramble(done));
-      RunJoin(device, Join<T>{sides.data, offers, partition.leaves.members, joins});
+      RunJoin(device, Join<T>{sides.data, offers(2 * done + 1), partition.leaves.members, joins});
       decide(joins, done);
     }
     Checkpoint(device, done / (done + 8.0));
@@ -154,16 +181,22 @@ int64_t SearchBytes(const Device& device, const SearchShape& shape, Request requ
   TakeOffers(joining, scratch.lists, plan.can_join ? shape.queries : 0, 0);
   const int64_t exact_bytes =
       Max(TruthBytes(device, shape, plan), ConditionalFilterBytes(device, shape));
-  return Max(Max(joining.used(), scratch.temporary.used() + PartitionBytes(device, shape, plan)),
-             scratch.rest.used() + exact_bytes);
+  return Max(
+      Max(joining.used(), scratch.temporary.used() + PartitionBytes(device, scratch.partition)),
+      scratch.rest.used() + exact_bytes);
 }
 
 template <class T>
-void Run(const Device& device, const FilteredSearch<T>& job, Request request, Arena arena) {
+void Run(const Device& device, const FilteredSearch<T>& job, Request request, const T* horizons,
+         Arena arena) {
   const Search<T>& search = job.search;
   const Plan plan = Plan::Of(kPlatform, job.shape, request);
   const Scratch scratch(arena, job.shape, plan);
-  FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, scratch.rest);
+  Controller* const controller = scratch.controller;
+  const bool debug = Knob("DEBUG_KNN", 0);
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *controller = {}, controller->debug = debug; });
+  FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, horizons, controller,
+            scratch.rest);
 
   const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
   const bool is_dot = SumsProducts(search.metric);
@@ -173,14 +206,18 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, Ar
                        search.query_mask,
                        is_dot,
                        plan.can_join};
-  BuildPartition(PartOf(device, 0.05, 0.2), scratch.partition, sides, scratch.temporary);
-  Controller* const controller = scratch.controller;
+  TrainCentres(device, scratch.partition, sides, scratch.temporary);
+  const Forecast forecast{scratch.truth.queries, scratch.truth.neighbors,
+                          Clamp(plan.leaves / 64, 1, plan.batch), &controller->forecast_misses};
+  MakeForecast(device, scratch.partition, sides, forecast, scratch.temporary);
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { controller->Begin(plan, forecast.probes); });
+  Checkpoint(device, 0.1);
+
+  const Condition probes{&controller->probes};
   const Lists lists = scratch.lists;
-  const bool debug = Knob("DEBUG_KNN", 0);
-  ForEach(device, job.shape.queries * lists.length, [=] JAXOPS_HD(int64_t i) {
-    lists.entries[i] = {};
-    if (i == 0) *controller = {}, controller->debug = debug;
-  });
+  FillLeaves(PartOf(device, 0.1, 0.2), probes, scratch.partition, sides, scratch.temporary);
+  ForEachIf(device, probes, job.shape.queries * lists.length,
+            [=] JAXOPS_HD(int64_t i) { lists.entries[i] = {}; });
   Improve(PartOf(device, 0.2, 0.7), scratch, sides, search);
   Finish(device, scratch, job);
 
@@ -189,7 +226,7 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, Ar
   FilterAndRerank(PartOf(device, 0.7, 1), exact, scratch.rest);
 }
 
-template void Run(const Device&, const FilteredSearch<float>&, Request, Arena);
-template void Run(const Device&, const FilteredSearch<double>&, Request, Arena);
+template void Run(const Device&, const FilteredSearch<float>&, Request, const float*, Arena);
+template void Run(const Device&, const FilteredSearch<double>&, Request, const double*, Arena);
 
 }  // namespace jaxops::knn::approximate

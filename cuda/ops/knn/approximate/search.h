@@ -12,8 +12,10 @@ int64_t SearchBytes(const Gpu&, const SearchShape& shape, Request request);
 // Answers each query or appends it to job.fallback. If the exact filter is the faster way to the
 // target, it runs that.
 template <class T>
-void Run(const Cpu&, const FilteredSearch<T>& job, Request request, Arena scratch);
+void Run(const Cpu&, const FilteredSearch<T>& job, Request request, const T* horizons,
+         Arena scratch);
 template <class T>
-void Run(const Gpu&, const FilteredSearch<T>& job, Request request, Arena scratch);
+void Run(const Gpu&, const FilteredSearch<T>& job, Request request, const T* horizons,
+         Arena scratch);
 
 }  // namespace jaxops::knn::approximate

@@ -5,6 +5,7 @@
 #include "ops/knn/approximate/controller.h"
 #include "ops/knn/approximate/lists.h"
 #include "ops/knn/approximate/partition.h"
+#include "ops/knn/filter/filtered.h"
 #include "ops/knn/knn.h"
 #include "ops/knn/rerank.h"
 
@@ -12,13 +13,14 @@ namespace jaxops::knn::approximate {
 
 struct Truth {
   int samples;
-  int32_t* queries;  // -1 in a slot that has no query, or whose query has no neighbours.
-  int32_t* counts;   // Of the true neighbours, apart from the query itself.
-  double* radii;     // The distance of the last.
+  int32_t* queries;    // -1 in a slot that has no query, or whose query has no neighbours.
+  int32_t* neighbors;  // (samples, others), with -1 for none.
+  int32_t* counts;     // Of the true neighbours within the horizon, apart from the query itself.
+  double* radii;       // The distance of the last.
 
-  static Truth Take(Arena& scratch, int samples) {
-    return {samples, scratch.take<int32_t>(samples), scratch.take<int32_t>(samples),
-            scratch.take<double>(samples)};
+  static Truth Take(Arena& scratch, int samples, int others) {
+    return {samples, scratch.take<int32_t>(samples), scratch.take<int32_t>(samples * others),
+            scratch.take<int32_t>(samples), scratch.take<double>(samples)};
   }
 };
 
@@ -35,9 +37,10 @@ inline Knn SampleSearch(Arena& scratch, const SearchShape& shape, const Plan& pl
   return {.data = {const_cast<void*>(data), real, 1, {shape.rows, shape.dims}, true},
           .queries = take(real, {plan.samples, shape.dims}),
           .where = {const_cast<void*>(mask), {}, 1, {shape.rows}, mask != nullptr},
+          .horizons = {},
           .metric = shape.metric,
           .self = Self::kCompetes,
-          .prefers_filter = false,
+          .prefers_filter = true,
           .request = {},
           .distances = take(real, {plan.samples, k}),
           .indices = take(integer, {plan.samples, k}),
@@ -53,7 +56,7 @@ inline int64_t TruthBytes(const Device& device, const SearchShape& shape, const 
 
 template <class T>
 void FindTruth(const Device& device, Truth truth, const SearchShape& shape, const Plan& plan,
-               const Search<T>& search, Arena scratch) {
+               const Search<T>& search, const T* horizons, Controller* controller, Arena scratch) {
   const Knn exact =
       SampleSearch(scratch, shape, plan, search.data.values, search.data_mask.bytes.data);
   // The rows that train the centres are nearer to them than the others, so they are no fair sample.
@@ -68,16 +71,34 @@ void FindTruth(const Device& device, Truth truth, const SearchShape& shape, cons
   exact.Run(device, scratch);
   const T* distances = exact.distances.as<T>();
   const int32_t* indices = exact.indices.as<int32_t>();
+  const int32_t* candidates = exact.candidates.as<int32_t>();
+  SearchShape sampled = shape;
+  sampled.batch = 1, sampled.queries = truth.samples,
+  sampled.is_self_search = sampled.considers_scan = false;
+  const bool filters = FilteredBytes(device, sampled, scratch.left()) > 0;
   const int k = exact.indices.dim(1), others = plan.others;
   ForEach(device, truth.samples, [=] JAXOPS_HD(int64_t sample) {
-    int count = 0;
+    const int32_t query = truth.queries[sample];
+    int count = 0, wanted = 0;
+    int32_t* neighbors = truth.neighbors + sample * others;
+    truth.radii[sample] = 0;
     for (int64_t at = sample * k; at < (sample + 1) * k && count < others && indices[at] >= 0;
          ++at) {
-      if (k > others && indices[at] == truth.queries[sample]) continue;
-      ++count, truth.radii[sample] = distances[at];
+      if (k > others && indices[at] == query) continue;
+      ++count;
+      if (horizons && distances[at] >= horizons[query]) continue;
+      neighbors[wanted++] = indices[at];
+      truth.radii[sample] = distances[at];
     }
-    truth.counts[sample] = count;
-    if (count == 0) truth.queries[sample] = -1;
+    for (int i = wanted; i < others; ++i) neighbors[i] = -1;
+    truth.counts[sample] = wanted;
+    if (count == 0) {
+      truth.queries[sample] = -1;
+      return;
+    }
+    AtomicAdd(controller->samples, 1);
+    if (count < others) AtomicAdd(controller->short_samples, 1);
+    if (filters && candidates[sample] == kScanned) AtomicAdd(controller->scanned_samples, 1);
   });
 }
 
@@ -92,15 +113,12 @@ void Measure(const Device& device, Condition condition, Truth truth, Lists lists
     if (query < 0) return;
     // The two searches may sum a float64 distance in different orders.
     const double radius = truth.radii[sample] + std::abs(truth.radii[sample]) * 0x1p-44;
-    const T* end = search.distances + (search.first_output + query + 1) * search.k;
+    const T* distances = search.distances + (search.first_output + query + 1) * search.k - others;
     int64_t misses = 0;
-    for (const T* distance = end - others; distance < end; ++distance)
-      misses += !(*distance <= radius);
-    AtomicAdd(tally->queries, 1);
+    for (int i = 0; i < truth.counts[sample]; ++i) misses += !(distances[i] <= radius);
     if (misses > 0)
       AtomicAdd(tally->misses, misses), AtomicAdd(tally->squared_misses, misses * misses);
     if (lists[query][others - 1].row < 0) AtomicAdd(tally->short_lists, 1);
-    if (truth.counts[sample] < others) AtomicAdd(tally->short_truths, 1);
   });
 }
 

@@ -15,7 +15,10 @@ struct GroupSort {
   int32_t *sizes, *first_tiles;
 
   static GroupSort Take(Arena& scratch, int64_t items, int groups) {
-    const int chunk = Max(groups, 128);
+    return Take(scratch, items, groups, Max(groups, 128));
+  }
+
+  static GroupSort Take(Arena& scratch, int64_t items, int groups, int chunk) {
     return {groups,
             chunk,
             scratch.take<int32_t>(items),

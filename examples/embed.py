@@ -1,4 +1,4 @@
-"""Embeds a data set with exact kNN and UMAP, reports times and quality, and saves the result."""
+"""Embeds a data set with kNN and UMAP, reports times and quality, and saves the result."""
 
 import argparse
 import re
@@ -70,8 +70,9 @@ def embed(points: Any, options: argparse.Namespace) -> Any:
     # This one call is all that you need. The stages below run only to show where the time goes.
     embedding = timed("umap, in one jitted call", umap, x, key)
 
-    search = partial(jo.knn, k=options.n_neighbors - 1, metric=options.metric)
-    neighbors = timed("  exact neighbours", search, x)
+    # This is the target that umap uses. Small data is searched exactly all the same.
+    search = partial(jo.knn, k=options.n_neighbors - 1, metric=options.metric, recall_target=0.97)
+    neighbors = timed("  neighbours", search, x)
     timed("  graph", jo.fuzzy_graph, neighbors)
     initial = timed(
         "  graph and initialization", partial(umap, n_epochs=0), x, key, neighbors=neighbors

@@ -76,6 +76,8 @@ def approximate(rng):
         with gpu_isa(isa):
             found = search(data, 3, recall_target=0.999, leaf_rows=40)[0]
         assert_exact(found, oracles.knn(data, 3))
+    bits = np.float32(rng.integers(2, size=(3001, 40)))
+    assert_exact(search(bits, 9, recall_target=0.999, leaf_rows=40)[0], oracles.knn(bits, 9))
 
 
 def pruning(rng):

@@ -38,6 +38,7 @@ struct Reranking {
 
   JAXOPS_HD void AppendToFallback(int32_t query) const {
     fallback.queries[AtomicAdd(*fallback.count, 1)] = query;
+    search.candidates[search.first_output + query] = kScanned;
   }
 
   JAXOPS_HD void Record(int32_t query, int candidates) const {

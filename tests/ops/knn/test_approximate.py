@@ -163,6 +163,26 @@ def test_data_without_structure_is_searched_exactly(dims, isa, options):
     assert np.mean(methods == SCANNED) < 0.01
 
 
+def test_many_ties_do_not_overflow_the_exact_search():
+    data = np.float32(np.random.default_rng(0).integers(2, size=(3001, 48)))
+    found, methods, _ = search_in_detail(data, K, recall_target=0.999, leaf_rows=48)
+    assert_exact(found, oracles.knn(data, K))
+    assert (methods >= K).all()
+
+
+@pytest.mark.parametrize("with_queries", [False, True])
+def test_clusters_without_structure_are_searched_exactly_and_pruned(device, with_queries):
+    rng, rows = np.random.default_rng(0), 420_000 if device.platform == "gpu" else 66_000
+    centres = 9 * rng.normal(size=(8, 64))
+    data = np.float32(centres[rng.integers(8, size=rows)] + rng.normal(size=(rows, 64)))
+    queries = np.float32(data + rng.normal(size=data.shape) / 4) if with_queries else None
+    found, methods, pruned = search_in_detail(data, K, queries, recall_target=0.995)
+    assert recall_of(found, data, K, queries) == 1
+    assert not (methods == APPROXIMATED).any()
+    assert np.mean(methods == SCANNED) < 0.01
+    assert pruned > 0.5
+
+
 @pytest.mark.parametrize("active", [0, 1, 7, 40])
 def test_few_active_rows(active):
     data, where = surface(3001), np.arange(3001) % 70 == 0

@@ -12,24 +12,43 @@ struct Tally {
   int64_t misses, squared_misses, short_lists;
 };
 
+struct Forecast {
+  // How many true neighbours each probe of the first batch reaches, and then how many are left.
+  int32_t neighbors[Plan::kMaxBatch + 1];
+  int32_t near_leaves, far_leaves;  // Among random pairs of a query and a leaf.
+};
+
 class Controller {
  public:
   // The conditions of the steps.
   bool probes = true, joins = false, has_succeeded = false, has_given_up = false;
+  bool uses_short_lists = false, works_in_parts = false;
   Tally tally{};
   int64_t pairs = 0;  // Of all the probes so far.
-  // From the exact search of the sample: the queries with neighbours, with too few, and scanned.
-  int32_t samples = 0, short_samples = 0, scanned_samples = 0;
-  int64_t forecast_misses = 0;
+  // From the exact search of the sample: the queries with neighbours, with too few, scanned, and
+  // with so many near ties that a short list might overflow.
+  int32_t samples = 0, short_samples = 0, scanned_samples = 0, tied_samples = 0;
+  Forecast forecast{};
   bool debug = false;
 
-  // Gives up before any row is assigned to a leaf, if the forecast for this many probes is poor.
-  JAXOPS_HD void Begin(const Plan& plan, int forecast_probes) {
-    const float recall = 1 - static_cast<float>(forecast_misses) / (samples * plan.others);
+  // Gives up before any row is assigned to a leaf, if the forecast is poor. The exact search would
+  // prune by `groups` groups.
+  JAXOPS_HD void Begin(const Plan& plan, int groups) {
+    constexpr float kMaxPrunable = 0.5f, kMinGroupsVisited = 4;
+    const float near = static_cast<float>(forecast.near_leaves) /
+                       Max(forecast.near_leaves + forecast.far_leaves, 1);
+    if (groups > 0 && near < kMaxPrunable) unpruned_ = Max(near, kMinGroupsVisited / groups);
+    const int first_probes =
+        Clamp<int>(std::ceil(plan.leaves * unpruned_ * plan.break_even / 2), 1, plan.batch);
+    float misses = 0;
+    for (int probe = first_probes; probe <= plan.batch; ++probe)
+      misses += forecast.neighbors[probe];
+    const float recall = 1 - misses / (samples * plan.others);
     if (debug)
-      printf("  forecast %d probes: %.4f scanned %d\n", forecast_probes, recall, scanned_samples);
+      printf("  forecast %d probes: %.4f scanned %d near %.4f\n", first_probes, recall,
+             scanned_samples, near);
     has_given_up = samples == 0 || short_samples > 0 ||
-                   IsHopeless(plan, recall, static_cast<float>(forecast_probes) / plan.leaves);
+                   IsHopeless(plan, recall, static_cast<float>(first_probes) / plan.leaves);
     probes = !has_given_up;
   }
 
@@ -63,6 +82,12 @@ class Controller {
     probes = !has_succeeded && !has_given_up;
   }
 
+  // Working in parts takes up to twice as long, and a list that overflows thirty times as long.
+  JAXOPS_HD void ChooseExactForm() {
+    works_in_parts = has_given_up && tied_samples * 30 > samples;
+    uses_short_lists = has_given_up && !works_in_parts;
+  }
+
   JAXOPS_HD float share() const { return share_; }
 
  private:
@@ -91,7 +116,7 @@ class Controller {
                   (done - done_) * plan.visit_cost;
     if (done_ > 0 && misses >= kMinMisses) {
       recall_rise_ = recall_rise_ * 0.6f + Probit(1 - miss) - Probit(1 - miss_);
-      share_rise_ = share_rise_ * 0.6f + Probit(share) - Probit(share_);
+      share_rise_ = share_rise_ * 0.6f + Probit(share / unpruned_) - Probit(share_ / unpruned_);
     }
     pairs_before_ = pairs, done_ = done;
   }
@@ -102,7 +127,8 @@ class Controller {
     // Where the filter cannot tell rows apart, the exact search is a scan, and thirty times slower.
     if (scanned_samples * 10 > samples) return false;
     const float slope = Clamp(recall_rise_ / share_rise_, 0, 1);
-    const float reach = slope * (Probit(share + plan.break_even) - Probit(share));
+    const float reach =
+        slope * (Probit(share / unpruned_ + plan.break_even) - Probit(share / unpruned_));
     const float distance = Probit(plan.recall_target) - Probit(recall);
     return distance > reach + (plan.can_join ? hope_ : 0);
   }
@@ -111,6 +137,7 @@ class Controller {
   static constexpr float kHopeAfterJoin = 0.4f;
   float hope_ = 0.9f;
 
+  float unpruned_ = 1;  // The share of the pairs that the exact search would have to multiply.
   float miss_ = 1, share_ = 0;
   int done_ = 0;
   int64_t pairs_before_ = 0;

@@ -222,25 +222,44 @@ void TrainCentres(const Device& device, const Partition& partition, const Sides<
 
 template <class T>
 void MakeForecast(const Device& device, const Partition& partition, const Sides<T>& sides,
-                  Forecast forecast, Arena arena) {
+                  Sample sample, Arena arena) {
   const Scratch scratch(arena, partition);
   const int others = partition.plan.others, samples = partition.plan.samples;
   const Lists homes{scratch.rankings, kMinLength},
       rankings{scratch.sample_rankings, partition.plan.batch};
   PackRoot(device, partition, false);
-  RankLeaves(device, {}, partition, scratch, sides.data, forecast.neighbors, samples * others,
-             homes, false);
+  RankLeaves(device, {}, partition, scratch, sides.data, sample.neighbors, samples * others, homes,
+             false);
   if (sides.is_dot) PackRoot(device, partition, true);
-  RankLeaves(device, {}, partition, scratch, sides.queries, forecast.queries, samples, rankings,
+  RankLeaves(device, {}, partition, scratch, sides.queries, sample.queries, samples, rankings,
              sides.is_dot);
-  ForEach(device, samples, [=] JAXOPS_HD(int64_t sample) {
-    int reached = 0, all = 0;
-    for (int64_t i = sample * others; i < (sample + 1) * others && forecast.neighbors[i] >= 0;
-         ++i, ++all) {
-      for (int probe = 0; probe < forecast.probes; ++probe)
-        reached += homes[i]->row >= 0 && rankings[sample][probe].row == homes[i]->row;
-    }
-    AtomicAdd(*forecast.misses, all - reached);
+  Forecast* const forecast = sample.forecast;
+  ForEach(device, samples * others, [=] JAXOPS_HD(int64_t i) {
+    if (sample.neighbors[i] < 0) return;
+    int probe = 0;
+    while (probe < rankings.length &&
+           (homes[i]->row < 0 || rankings[i / others][probe].row != homes[i]->row))
+      ++probe;
+    AtomicAdd(forecast->neighbors[probe], 1);
+  });
+  // Pruning skips about those rows whose centre is this much farther, squared, than the query's
+  // own.
+  constexpr float kFarSquares = 8;
+  constexpr int kComparisons = 1 << 13;
+  const Leaves leaves = partition.leaves;
+  const FloatRows<T> queries = sides.queries;
+  ForEach(device, sides.is_dot ? 0 : kComparisons, [=] JAXOPS_HD(int64_t i) {
+    if (sample.queries[i % samples] < 0) return;
+    const auto query = queries[sample.queries[i % samples]];
+    const float* centre = leaves.centre(Scramble(i) % leaves.count);
+    float squares = 0;
+    JAXOPS_UNROLL_BY(8)
+    for (int j = 0; j < queries.points.dims; ++j)
+      squares += (queries.at(query, j) - centre[j]) * (queries.at(query, j) - centre[j]);
+    if (IsFinite(squares))
+      AtomicAdd(squares / 2 > kFarSquares * rankings[i % samples]->distance ? forecast->far_leaves
+                                                                            : forecast->near_leaves,
+                1);
   });
 }
 
@@ -297,8 +316,8 @@ void PlanNextVisits(const Device& device, Condition condition, const Partition& 
 
 template void TrainCentres(const Device&, const Partition&, const Sides<float>&, Arena);
 template void TrainCentres(const Device&, const Partition&, const Sides<double>&, Arena);
-template void MakeForecast(const Device&, const Partition&, const Sides<float>&, Forecast, Arena);
-template void MakeForecast(const Device&, const Partition&, const Sides<double>&, Forecast, Arena);
+template void MakeForecast(const Device&, const Partition&, const Sides<float>&, Sample, Arena);
+template void MakeForecast(const Device&, const Partition&, const Sides<double>&, Sample, Arena);
 template void FillLeaves(const Device&, Condition, const Partition&, const Sides<float>&, Arena);
 template void FillLeaves(const Device&, Condition, const Partition&, const Sides<double>&, Arena);
 template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<float>&,

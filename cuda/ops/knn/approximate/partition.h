@@ -1,7 +1,7 @@
 // Divides the rows into leaves, and lists the queries that visit each leaf in each probe.
 #pragma once
 
-#include "ops/knn/approximate/plan.h"
+#include "ops/knn/approximate/controller.h"
 #include "ops/knn/approximate/probe.h"
 
 namespace jaxops::knn::approximate {
@@ -81,17 +81,16 @@ void TrainCentres(const Cpu&, const Partition&, const Sides<T>&, Arena scratch);
 template <class T>
 void TrainCentres(const Gpu&, const Partition&, const Sides<T>&, Arena scratch);
 
-// What the first probes will find for a sample of the queries.
-struct Forecast {
+// Counts what the first probes will find for a sample of the queries.
+struct Sample {
   const int32_t *queries, *neighbors;  // (samples) and (samples, others), with -1 for none.
-  int probes;
-  int64_t* misses;  // The neighbours in other leaves are added to this.
+  Forecast* forecast;
 };
 
 template <class T>
-void MakeForecast(const Cpu&, const Partition&, const Sides<T>&, Forecast, Arena scratch);
+void MakeForecast(const Cpu&, const Partition&, const Sides<T>&, Sample, Arena scratch);
 template <class T>
-void MakeForecast(const Gpu&, const Partition&, const Sides<T>&, Forecast, Arena scratch);
+void MakeForecast(const Gpu&, const Partition&, const Sides<T>&, Sample, Arena scratch);
 
 // Fills in the members of the leaves, and the visits of the first batch of probes.
 template <class T>

@@ -23,7 +23,7 @@ struct Request {
 };
 
 struct Plan {
-  static constexpr int kMaxNeighbors = 256, kMaxSamples = 16384;
+  static constexpr int kMaxNeighbors = 256, kMaxSamples = 16384, kMaxBatch = 16;
 
   float recall_target;
   int others;       // The neighbours to find, apart from the query itself.
@@ -58,7 +58,7 @@ struct Plan {
         Max<double>(Clamp<int64_t>(shape.queries / 256, Knob("SAMPLES", gpu ? 1024 : 256), 1024),
                     4 / (1 - request.recall_target));
     plan.samples = Min<double>(wanted, Min<int64_t>(shape.queries, kMaxSamples + 1));
-    plan.batch = Knob("BATCH", gpu ? 16 : 8);
+    plan.batch = Knob("BATCH", gpu || shape.dims > 128 ? kMaxBatch : 12);
     plan.break_even = (gpu ? 0.25 : 0.8) / (symmetric ? 2 : 1);
     plan.max_probes = Min<int>(Max(1.25 * plan.break_even * plan.leaves, 16), plan.leaves);
     plan.training_rows = Min<int64_t>(plan.leaves * Knob("TRAIN", gpu ? 48 : 16), shape.rows);

@@ -180,7 +180,7 @@ int64_t SearchBytes(const Device& device, const SearchShape& shape, Request requ
   Arena joining = scratch.temporary;
   TakeOffers(joining, scratch.lists, plan.can_join ? shape.queries : 0, 0);
   const int64_t exact_bytes =
-      Max(TruthBytes(device, shape, plan), ConditionalFilterBytes(device, shape));
+      Max(TruthBytes(device, shape, plan), LeanFilterSizes(device, shape).bytes);
   return Max(
       Max(joining.used(), scratch.temporary.used() + PartitionBytes(device, scratch.partition)),
       scratch.rest.used() + exact_bytes);
@@ -207,10 +207,11 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, co
                        is_dot,
                        plan.can_join};
   TrainCentres(device, scratch.partition, sides, scratch.temporary);
-  const Forecast forecast{scratch.truth.queries, scratch.truth.neighbors,
-                          Clamp(plan.leaves / 64, 1, plan.batch), &controller->forecast_misses};
-  MakeForecast(device, scratch.partition, sides, forecast, scratch.temporary);
-  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { controller->Begin(plan, forecast.probes); });
+  MakeForecast(device, scratch.partition, sides,
+               {scratch.truth.queries, scratch.truth.neighbors, &controller->forecast},
+               scratch.temporary);
+  const int groups = LeanFilterSizes(device, job.shape).groups;
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { controller->Begin(plan, groups); });
   Checkpoint(device, 0.1);
 
   const Condition probes{&controller->probes};
@@ -221,9 +222,11 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, co
   Improve(PartOf(device, 0.2, 0.7), scratch, sides, search);
   Finish(device, scratch, job);
 
-  FilteredSearch<T> exact = job;
-  exact.condition = {&controller->has_given_up};
-  FilterAndRerank(PartOf(device, 0.7, 1), exact, scratch.rest);
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { controller->ChooseExactForm(); });
+  RunLeanFilter(
+      PartOf(device, 0.7, 1), job,
+      {{&controller->has_given_up}, {&controller->uses_short_lists}, {&controller->works_in_parts}},
+      scratch.rest);
 }
 
 template void Run(const Device&, const FilteredSearch<float>&, Request, const float*, Arena);

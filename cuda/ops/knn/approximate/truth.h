@@ -76,6 +76,7 @@ void FindTruth(const Device& device, Truth truth, const SearchShape& shape, cons
   sampled.batch = 1, sampled.queries = truth.samples,
   sampled.is_self_search = sampled.considers_scan = false;
   const bool filters = FilteredBytes(device, sampled, scratch.left()) > 0;
+  const int roomy = LeanFilterSizes(device, shape).capacity * 3 / 5;
   const int k = exact.indices.dim(1), others = plan.others;
   ForEach(device, truth.samples, [=] JAXOPS_HD(int64_t sample) {
     const int32_t query = truth.queries[sample];
@@ -99,6 +100,7 @@ void FindTruth(const Device& device, Truth truth, const SearchShape& shape, cons
     AtomicAdd(controller->samples, 1);
     if (count < others) AtomicAdd(controller->short_samples, 1);
     if (filters && candidates[sample] == kScanned) AtomicAdd(controller->scanned_samples, 1);
+    if (candidates[sample] > roomy) AtomicAdd(controller->tied_samples, 1);
   });
 }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, 2)
 // Each block multiplies one tile of rows by all the centres.
 __global__ void __launch_bounds__(Gemm::kThreads, 2)
     CentresKernel(const __grid_constant__ CentreProducts<Platform::kGpu> job) {
-  if (job.is_idle()) return;
+  if (!job.condition.holds()) return;
   Gemm::Run(
       AlignedShared(), job.rows.at((job.first_tile + blockIdx.x) * kTileRows + threadIdx.x, 0),
       [&](int t) { return job.centres.at(t * kTileRows + threadIdx.x, 0); },

@@ -60,13 +60,6 @@ struct RoundedRows {
             scratch.take<int32_t>(positions)};
   }
 
-  RoundedRows from(int64_t tile, int64_t tiles) const {
-    const int64_t first = tile * kTileRows;
-    return {tiles * kTileRows,  depth,          at(first, 0),
-            states + first,     widths + first, half_norms + first,
-            row_indices + first};
-  }
-
   JAXOPS_HD typename F::Element* at(int64_t position, int64_t dim) const {
     const int64_t row = position % F::kPanelRows, within = dim % F::kGroupDims;
     return elements + (position - row) * depth + (dim - within) * F::kPanelRows +
@@ -93,7 +86,11 @@ struct Filter {
   Candidate* lists;
   Condition condition;
 
-  JAXOPS_HD Candidate* list(int64_t query) const { return lists + query * capacity; }
+  // The positions of the queries that take part.
+  JAXOPS_HD int64_t begin() const { return int64_t{schedule.first_tile} * kTileRows; }
+  JAXOPS_HD int64_t end() const { return begin() + int64_t{schedule.query_tiles} * kTileRows; }
+
+  JAXOPS_HD Candidate* list(int64_t query) const { return lists + (query - begin()) * capacity; }
 
   JAXOPS_HD bool AreDistinct(int32_t query, int32_t row) const {
     return !skips_own_position || query != row;
@@ -144,9 +141,7 @@ struct CentreProducts {
   int groups;
   int row_step, group_step;  // Strides within a tile's output.
   float* out;
-  const Grouping* grouping;  // If set, nothing is done unless grouping is enabled.
-
-  JAXOPS_HD bool is_idle() const { return grouping && !grouping->enabled; }
+  Condition condition;
 
   // `tile` counts from first_tile.
   JAXOPS_HD float& at(int64_t tile, int row, int group) const {

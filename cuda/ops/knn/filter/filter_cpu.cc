@@ -146,7 +146,7 @@ void FilterRound(const Cpu& cpu, const CpuFilter& filter, Round round) {
 }
 
 void Multiply(const Cpu& cpu, const CentreProducts<Platform::kCpu>& products) {
-  if (products.is_idle()) return;
+  if (!products.condition.holds()) return;
   ParallelFor(cpu, products.tiles, 1, [&](int64_t tile, int64_t) {
     WithSimd([&](auto bytes) { MultiplyTile<bytes()>(products, tile); });
   });

@@ -39,12 +39,17 @@ struct FilterOptions {
   bool has_short_lists = false;
 };
 
-// A round adds k / 2 candidates to these lists. The first needs thresholds from SeedThresholds.
-constexpr FilterOptions kShortLists{.growth = 1.5, .has_short_lists = true};
+// The options that need the least scratch. A round adds k / 2 candidates to a list, and the first
+// needs thresholds from SeedThresholds. Each group pads the rounded rows, so wide rows get fewer.
+FilterOptions LeanOptions(const SearchShape& shape) {
+  const int groups = Min<int>(GroupPolicy::Groups(kPlatform, shape) / CeilDiv(shape.dims, 384),
+                              GroupPolicy::kMaxGroups / 2);
+  return {groups < GroupPolicy::kMinGroups ? 0 : groups, 1.5, true};
+}
 
-// Near ties are more common in very many dimensions, where the error bound is wide.
+// Near ties are more common in many dimensions, where the error bound is wide.
 int ShortCapacity(const SearchShape& shape) {
-  return 2 * shape.k + 22 + Max<int64_t>(shape.dims - 1024, 0) * shape.k / 512;
+  return 2 * shape.k + 14 + shape.dims * shape.k / 1024;
 }
 
 FilterOptions FastestOptions(const SearchShape& shape) {
@@ -87,6 +92,9 @@ struct FilterScratch {
     filter.pruning.groups = group_count;
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);
+      schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(ListCapacity(shape.k)).end;
+    }
+    if (group_count > 0 && !options.has_short_lists) {
       // The lists shrink a little to make up for the tiles that groups leave partly empty.
       const int64_t free_bytes = Budget(shape) - (scratch.used() - start) - Arena::kAlignment;
       filter.capacity = Clamp<int64_t>(free_bytes / (positions * int{sizeof(Candidate)}),
@@ -94,7 +102,7 @@ struct FilterScratch {
       schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(filter.capacity).end;
     }
     filter.lists = scratch.take<Candidate>(
-        Max(positions * filter.capacity, kTileRows * ListCapacity(filter.k + 1)));
+        Max(positions * filter.capacity, kTileRows * ListCapacity(filter.k)));
   }
 };
 
@@ -131,56 +139,49 @@ void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_
   }
 }
 
-// Gives each query the threshold of the first data tiles, and leaves its list empty. A part of the
-// queries at a time borrows all the lists' memory. Returns how many rows set the thresholds.
-int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
-  constexpr int kSeedRounds = 3;
+// Calls body(part) for parts of the queries, each of which borrows all the memory of the short
+// lists for lists of the usual length.
+template <class Body>
+void ForEachPart(const Filter<kPlatform>& filter, Body body) {
   Filter<kPlatform> part = filter;
-  part.k += 1, part.skips_own_position = false;  // A part's positions are not those of the data.
-  part.capacity = ListCapacity(part.k);
-  const int tiles = Min(part.capacity / kTileRows << kSeedRounds, filter.schedule.data_tiles);
-  const int at_once =
-      Max<int64_t>(int64_t{filter.schedule.query_tiles} * filter.capacity / part.capacity, 1);
-  for (int first = 0; first < filter.schedule.query_tiles; first += at_once) {
-    part.schedule = {Min(at_once, filter.schedule.query_tiles - first), tiles, false};
-    part.queries = filter.queries.from(first, part.schedule.query_tiles);
-    part.margins = filter.margins + first * kTileRows;
-    part.counts = filter.counts + first * kTileRows;
-    part.tightened_counts = filter.tightened_counts + first * kTileRows;
-    RunRounds(PartOf(device, 0, 0), part, part.capacity);
+  part.capacity = Max<int>(ListCapacity(filter.k), filter.capacity);
+  const int all = filter.schedule.query_tiles,
+            at_once = Max<int64_t>(int64_t{all} * filter.capacity / part.capacity, 1);
+  for (int first = 0; first < all; first += at_once) {
+    part.schedule.first_tile = first, part.schedule.query_tiles = Min(at_once, all - first);
+    body(part);
   }
+}
+
+// Gives each query the threshold of the data tiles around its own, and leaves its list empty.
+// Returns how many rows set the thresholds.
+int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
+  constexpr int kDoublings = 2;
+  const int capacity = Max<int>(ListCapacity(filter.k), filter.capacity);
+  const int first_round = capacity / kTileRows, tiles = first_round << kDoublings;
+  ForEachPart(filter, [&](const Filter<kPlatform>& part) {
+    for (int begin = 0, end = first_round; end <= tiles; begin = end, end *= 2) {
+      FilterRound(device, part, {begin, end, false, true});
+      Tighten(device, part);
+    }
+    Checkpoint(device, 0);
+  });
   ForEachIf(device, filter.condition, filter.queries.positions, [=] JAXOPS_HD(int64_t query) {
-    if (filter.counts[query] <= part.capacity) filter.counts[query] = 0;
+    if (filter.counts[query] <= capacity) filter.counts[query] = 0;
     filter.tightened_counts[query] = 0;
   });
-  return tiles * kTileRows;
+  return Min(tiles, filter.schedule.offsets()) * kTileRows;
 }
 
-}  // namespace
-
-int64_t ConditionalFilterBytes(const Device&, const SearchShape& shape) {
-  return Bytes(shape, kShortLists);
-}
-
-int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_bytes) {
-  if (!IsFaster(shape)) return 0;
-  // With few dimensions, the padding can make the rounded copy larger than the input.
-  constexpr int64_t kAlwaysAllowed = 8 << 20;
-  const int64_t bytes = Bytes(shape, OptionsThatFit(shape, free_bytes));
-  SearchShape padded = shape;
-  padded.queries = RoundUp(shape.queries, kTileRows);
-  return bytes <= Min(free_bytes, Max(Budget(padded), kAlwaysAllowed)) ? bytes : 0;
-}
-
+// Rounds the rows if `rounds` holds, and groups them if `groups` does, which becomes the filter's
+// condition.
 template <class T>
-void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena arena) {
+Filter<kPlatform> Prepare(const Device& device, const FilteredSearch<T>& job, FilterOptions options,
+                          Condition rounds, Condition groups, Arena arena) {
   const Search<T>& search = job.search;
-  const FilterOptions options =
-      job.condition.flag ? kShortLists : OptionsThatFit(job.shape, arena.left());
   FilterScratch scratch(arena, job.shape, options);
   Filter<kPlatform>& filter = scratch.filter;
   const Schedule schedule = filter.schedule;
-  filter.condition = job.condition;
   const auto model = ErrorModel::Of<T, kPlatform>(search.metric, search.data.dims);
   filter.slack_factor = model.slack_factor(search.metric);
   const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
@@ -197,26 +198,76 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
     round_side(filter.queries, job.unit_queries, search.query_mask, kQueries, query_order);
   };
 
+  filter.condition = rounds;
   round_rows(nullptr, nullptr);
+  filter.condition = groups;
   if (options.groups > 0) {
     FormGroups(device, filter, scratch.groups);
     round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
     SummarizeGroups(device, filter, scratch.groups, model.gamma);
   }
-  RunRounds(device, filter,
-            options.has_short_lists ? SeedThresholds(device, filter) * 3 / 4 : filter.capacity);
+  return filter;
+}
+
+template <class T>
+void Finish(const Device& device, const FilteredSearch<T>& job, const Filter<kPlatform>& filter) {
   const Pruning pruning = filter.pruning;
   int32_t* const fallback_count = job.fallback.count;
   float* const pruned = job.pruned;
-  ForEachIf(device, job.condition, 1, [=] JAXOPS_HD(int64_t) {
+  ForEachIf(device, filter.condition, filter.begin() == 0, [=] JAXOPS_HD(int64_t) {
     *fallback_count = 0;
     if (pruning.grouping) *pruned = pruning.PrunedFraction();
   });
-  Rerank(device,
-         Reranking<T, FilteredLists<kPlatform>>{{filter}, search, job.fallback, job.condition});
+  Rerank(device, Reranking<T, FilteredLists<kPlatform>>{
+                     {filter}, job.search, job.fallback, filter.condition});
+}
+
+}  // namespace
+
+int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_bytes) {
+  if (!IsFaster(shape)) return 0;
+  // With few dimensions, the padding can make the rounded copy larger than the input.
+  constexpr int64_t kAlwaysAllowed = 8 << 20;
+  const int64_t bytes = Bytes(shape, OptionsThatFit(shape, free_bytes));
+  SearchShape padded = shape;
+  padded.queries = RoundUp(shape.queries, kTileRows);
+  return bytes <= Min(free_bytes, Max(Budget(padded), kAlwaysAllowed)) ? bytes : 0;
+}
+
+template <class T>
+void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena scratch) {
+  const Filter<kPlatform> filter =
+      Prepare(device, job, OptionsThatFit(job.shape, scratch.left()), {}, {}, scratch);
+  RunRounds(device, filter, filter.capacity);
+  Finish(device, job, filter);
+}
+
+LeanSizes LeanFilterSizes(const Device&, const SearchShape& shape) {
+  const FilterOptions options = LeanOptions(shape);
+  return {options.groups, ShortCapacity(shape), Bytes(shape, options)};
+}
+
+template <class T>
+void RunLeanFilter(const Device& device, const FilteredSearch<T>& job, LeanConditions conditions,
+                   Arena scratch) {
+  Filter<kPlatform> filter = Prepare(device, job, LeanOptions(job.shape), conditions.either,
+                                     conditions.short_lists, scratch);
+  RunRounds(PartOf(device, 0, 0.5), filter, SeedThresholds(device, filter) / 2);
+  Finish(device, job, filter);
+
+  const int tiles = GroupPolicy::MaxTiles(job.shape.queries, 0);
+  filter.schedule = {tiles, GroupPolicy::MaxTiles(job.shape.rows, 0), false};
+  filter.pruning = {}, filter.condition = conditions.in_parts;
+  ForEachPart(filter, [&](const Filter<kPlatform>& part) {
+    const double first = tiles + part.schedule.first_tile, end = first + part.schedule.query_tiles;
+    RunRounds(PartOf(device, first / (2 * tiles), end / (2 * tiles)), part, part.capacity);
+    Finish(device, job, part);
+  });
 }
 
 template void FilterAndRerank(const Device&, const FilteredSearch<float>&, Arena);
 template void FilterAndRerank(const Device&, const FilteredSearch<double>&, Arena);
+template void RunLeanFilter(const Device&, const FilteredSearch<float>&, LeanConditions, Arena);
+template void RunLeanFilter(const Device&, const FilteredSearch<double>&, LeanConditions, Arena);
 
 }  // namespace jaxops::knn

@@ -1,6 +1,7 @@
 // The search by filter and re-ranking.
 #pragma once
 
+#include "common/condition.h"
 #include "ops/knn/plan.h"
 
 namespace jaxops::knn {
@@ -9,10 +10,6 @@ namespace jaxops::knn {
 int64_t FilteredBytes(const Cpu&, const SearchShape& shape, int64_t free_bytes);
 int64_t FilteredBytes(const Gpu&, const SearchShape& shape, int64_t free_bytes);
 
-// The scratch of a search with a condition.
-int64_t ConditionalFilterBytes(const Cpu&, const SearchShape& shape);
-int64_t ConditionalFilterBytes(const Gpu&, const SearchShape& shape);
-
 template <class T>
 struct FilteredSearch {
   SearchShape shape;
@@ -20,13 +17,32 @@ struct FilteredSearch {
   Points<T> unit_queries;  // With their inverse norms, which the filter needs under dot.
   FallbackQueries fallback;
   float* pruned;  // Receives the fraction of the tile pairs pruned, if pruning was tried.
-  // A search that may be idle has short lists and no groups, so that it reserves little scratch.
-  Condition condition = {};
 };
 
 template <class T>
 void FilterAndRerank(const Cpu&, const FilteredSearch<T>& job, Arena scratch);
 template <class T>
 void FilterAndRerank(const Gpu&, const FilteredSearch<T>& job, Arena scratch);
+
+// The lean filter reserves little scratch, and runs only if a flag on the device says so. It has
+// two forms. One has short lists. The other is for data with many near ties: it has lists of the
+// usual length for a part of the queries at a time, and so cannot use a product for both of its
+// rows.
+struct LeanConditions {
+  Condition either, short_lists, in_parts;
+};
+
+struct LeanSizes {
+  int groups, capacity;  // With short lists.
+  int64_t bytes;
+};
+
+LeanSizes LeanFilterSizes(const Cpu&, const SearchShape& shape);
+LeanSizes LeanFilterSizes(const Gpu&, const SearchShape& shape);
+
+template <class T>
+void RunLeanFilter(const Cpu&, const FilteredSearch<T>& job, LeanConditions, Arena scratch);
+template <class T>
+void RunLeanFilter(const Gpu&, const FilteredSearch<T>& job, LeanConditions, Arena scratch);
 
 }  // namespace jaxops::knn

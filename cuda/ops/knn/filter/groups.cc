@@ -23,10 +23,7 @@ struct Job {
   // Calls body(i) for i in [0, count), if grouping is enabled.
   template <class Body>
   void ForEachIfGrouping(int64_t count, Body body) const {
-    const Grouping* grouping = filter.pruning.grouping;
-    ForEach(device, count, [=] JAXOPS_HD(int64_t i) {
-      if (grouping->enabled) body(i);
-    });
+    ForEachIf(device, {&filter.pruning.grouping->enabled}, count, body);
   }
 
   Products Plan(Rows rows, int64_t first_tile, int64_t tiles, Adjacent adjacent) const {
@@ -40,7 +37,7 @@ struct Job {
             by_row ? 1 : count,
             by_row ? kTileRows : 1,
             reinterpret_cast<float*>(filter.lists),
-            filter.pruning.grouping};
+            {&filter.pruning.grouping->enabled}};
   }
 
   // Multiplies the first `tiles`, as many at a time as the lists have room for, and calls
@@ -82,9 +79,9 @@ void ChooseCentres(const Job& job) {
   const Rows data = job.filter.data;
   const Groups<kPlatform> groups = job.groups;
   const int count = job.filter.pruning.groups;
-  Copy(job.device, groups.centres.elements, data.elements,
-       groups.centres.positions * data.depth * sizeof(*data.elements));
-  ForEach(job.device, count + 2, [=] JAXOPS_HD(int64_t group) {
+  ForEachIf(job.device, job.filter.condition, groups.centres.positions * data.depth,
+            [=] JAXOPS_HD(int64_t i) { groups.centres.elements[i] = data.elements[i]; });
+  ForEachIf(job.device, job.filter.condition, count + 2, [=] JAXOPS_HD(int64_t group) {
     groups.row_counts[group] = 0;
     if (group >= count) return;
     const bool is_usable = IsActive(data.states[group]) && IsFinite(data.widths[group]);
@@ -100,11 +97,11 @@ void DecideWhetherToGroup(const Job& job) {
   const Rows data = job.filter.data;
   Products products =
       job.Plan(data, job.groups.centres.positions / kTileRows, kSampleTiles, Adjacent::kRows);
-  products.grouping = nullptr;
+  products.condition = job.filter.condition;
   Multiply(job.device, products);
   const float* offsets = job.groups.offsets;
   int32_t* sample_counts = job.groups.row_counts + products.groups;
-  ForEach(job.device, kSampleTiles * kTileRows, [=] JAXOPS_HD(int64_t i) {
+  ForEachIf(job.device, job.filter.condition, kSampleTiles * kTileRows, [=] JAXOPS_HD(int64_t i) {
     const int64_t position = products.first_tile * kTileRows + i;
     if (!IsActive(data.states[position])) return;
     const float half_norm = data.half_norms[position];
@@ -122,8 +119,9 @@ void DecideWhetherToGroup(const Job& job) {
   Schedule shuffled = job.filter.schedule;
   shuffled.query_tiles = job.groups.queries.shuffled / kTileRows;
   shuffled.data_tiles = job.groups.data.shuffled / kTileRows;
+  const Condition condition = job.filter.condition;
   ForEach(job.device, 1, [=] JAXOPS_HD(int64_t) {
-    *grouping = {sample_counts[0] > kFarFraction * sample_counts[1], shuffled};
+    *grouping = {condition.holds() && sample_counts[0] > kFarFraction * sample_counts[1], shuffled};
   });
 }
 

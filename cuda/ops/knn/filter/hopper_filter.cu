@@ -79,6 +79,7 @@ struct Block {
       GiveUpRegisters<24>();
       for (int turn = 0; turn < plan.turns; ++turn) {
         Sync();
+        if (threadIdx.x == kWarp && Tile(0) == 0) filter.pruning.CountVisited(tile_list.count);
         if (tile_list.count > 0) Fetch(filter);
         __syncwarp();
         Sync();

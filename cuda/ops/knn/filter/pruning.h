@@ -72,9 +72,11 @@ class TileSchedule {
         prunes_(pruning.is_on()),
         schedule_(pruning.grouping ? pruning.grouping->schedule : planned),
         round_(round),
-        tile_order_(tile_order) {
-    if (tile_order >= schedule_.query_tiles) return;
-    query_tile_ = schedule_.query_tile(round, tile_order);
+        tile_order_(planned.first_tile + tile_order) {
+    if (tile_order >= planned.query_tiles ||
+        (pruning.grouping && tile_order_ >= schedule_.query_tiles))
+      return;
+    query_tile_ = schedule_.query_tile(round, tile_order_);
     home_ = prunes_ && !schedule_.symmetric
                 ? pruning.home_tiles[pruning.queries.summaries[query_tile_].group]
                 : query_tile_ % schedule_.data_tiles;
@@ -84,7 +86,7 @@ class TileSchedule {
 
   JAXOPS_HD TilePair operator[](int offset) const {
     const int tile = query_tile_ < 0 ? -1 : schedule_.data_tile(round_, tile_order_, home_, offset);
-    const bool mirrored = schedule_.mirrored(offset);
+    const bool mirrored = schedule_.mirrored(round_, offset);
     const bool skips =
         tile < 0 || (prunes_ && round_.far && pruning_.CanSkip(query_tile_, tile, mirrored));
     return {skips ? -1 : tile, mirrored};

@@ -58,9 +58,9 @@ void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
 
 void Tighten(const Cpu& cpu, const CpuFilter& filter) {
   if (!filter.condition.holds()) return;
-  ParallelFor(cpu, filter.queries.positions, kTileRows, [&](int64_t begin, int64_t end) {
+  ParallelFor(cpu, filter.end() - filter.begin(), kTileRows, [&](int64_t begin, int64_t end) {
     std::vector<float> highs(filter.capacity);
-    for (int64_t query = begin; query < end; ++query) {
+    for (int64_t query = filter.begin() + begin; query < filter.begin() + end; ++query) {
       const int count = filter.counts[query];
       if (count > filter.capacity) filter.MarkForScan(query);
       if (!filter.CanTighten(query, count)) continue;

@@ -41,15 +41,19 @@ class Shuffle {
 struct Round {
   int begin, end;  // Offsets.
   bool far = false;
+  // Only sets thresholds. It is never mirrored, so it visits the tiles on both sides of the
+  // query's.
+  bool seeds = false;
 };
 
 struct Schedule {
   int query_tiles, data_tiles;
   // Whether the queries are the data. One dot product then serves a pair in both directions.
   bool symmetric;
-  double growth = 2;  // From round to round.
-  int near = 0;       // The offsets before the far rounds, which start again from 0. None if 0.
-  int stride = 1;     // Of the far rounds. It has no factor in common with data_tiles.
+  double growth = 2;   // From round to round.
+  int near = 0;        // The offsets before the far rounds, which start again from 0. None if 0.
+  int stride = 1;      // Of the far rounds. It has no factor in common with data_tiles.
+  int first_tile = 0;  // Of the queries, if only some take part.
 
   JAXOPS_HD int offsets() const { return symmetric ? data_tiles / 2 + 1 : data_tiles; }
 
@@ -62,27 +66,33 @@ struct Schedule {
   // offset that is to be skipped.
   JAXOPS_HD int data_tile(Round round, int tile_order, int home, int offset) const {
     if (offset >= offsets()) return -1;
+    if (round.seeds && symmetric)
+      return (home + (offset % 2 ? offset / 2 + 1 : data_tiles - offset / 2)) % data_tiles;
     if (!round.far) return (home + offset) % data_tiles;
     const int tile = Scatter(tile_order + offset), ahead = (tile - home + data_tiles) % data_tiles;
     return ahead < near || (symmetric && data_tiles - ahead < near) ? -1 : tile;
   }
 
   // Whether this offset also stands for its negative, which the schedule leaves out.
-  JAXOPS_HD bool mirrored(int offset) const {
-    return symmetric && offset > 0 && 2 * offset < data_tiles;
+  JAXOPS_HD bool mirrored(Round round, int offset) const {
+    return symmetric && !round.seeds && offset > 0 && 2 * offset < data_tiles;
   }
 
   // The first round, in which a query meets at most this many rows.
   Round first(int rows) const {
     const int tiles = rows / kTileRows;
-    return {0, Min(symmetric ? (tiles + 1) / 2 : tiles, offsets())};
+    return {0, Clamp(symmetric ? (tiles + 1) / 2 : tiles, 1, offsets())};
   }
 
-  // The next round, or an empty one after the last. The last round absorbs a short remainder.
+  // The next round, or an empty one after the last. Unless the growth is slow, to suit short lists,
+  // the last round absorbs a short remainder.
   Round after(Round round) const {
-    const int grown = std::ceil(growth * round.end);
-    const int end = 4 * offsets() <= 5 * grown ? offsets() : grown;
-    return round.end == near && !round.far ? Round{0, end, true} : Round{round.end, end, round.far};
+    const bool is_slow = growth < 2;
+    const int grown = Max<int>(growth * round.end, round.end + 1);
+    const int end = offsets() <= (is_slow ? grown : 1.25 * grown) ? offsets() : grown;
+    if (round.far || near == 0) return {round.end, end, round.far};
+    return round.end < near ? Round{round.end, Min(end, near)}
+                            : Round{0, is_slow ? end - near : end, true};
   }
 
   // A stride near the golden ratio spreads its multiples most evenly.

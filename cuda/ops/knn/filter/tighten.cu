@@ -49,7 +49,7 @@ __global__ void TightenKernel(const __grid_constant__ GpuFilter filter) {
   if (!filter.condition.holds()) return;
   const int stride = T::Stride(filter.capacity);
   uint32_t* keys = WarpShared<uint32_t>(kGroups * stride) + Lane() / kLanes * stride;
-  for (int64_t query = GlobalThread() / kLanes; query < filter.queries.positions;
+  for (int64_t query = filter.begin() + GlobalThread() / kLanes; query < filter.end();
        query += GlobalThreads() / kLanes) {
     const int listed = filter.counts[query];
     const int count = filter.CanTighten(query, listed) ? listed : 0;
@@ -82,10 +82,10 @@ template <int kLanes>
 void LaunchTighten(const Gpu& gpu, const GpuFilter& filter) {
   constexpr int kGroups = kWarp / kLanes;
   const int64_t group_bytes = LaneGroup<kLanes>::Stride(filter.capacity) * sizeof(uint32_t);
-  Launch(
-      gpu,
-      GridIf(filter.condition, WarpGrid(filter.queries.positions / kGroups, kGroups * group_bytes)),
-      TightenKernel<kLanes>, filter);
+  Launch(gpu,
+         GridIf(filter.condition,
+                WarpGrid((filter.end() - filter.begin()) / kGroups, kGroups * group_bytes)),
+         TightenKernel<kLanes>, filter);
 }
 
 }  // namespace

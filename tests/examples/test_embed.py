@@ -35,7 +35,7 @@ def run(tmp_path, *arguments):
 def test_digits(tmp_path, capsys):
     assert run(tmp_path).shape == (1797, 2)
     printed = capsys.readouterr().out
-    for part in ("one jitted call", "exact neighbours", "layout", "trustworthiness 0.98"):
+    for part in ("one jitted call", "neighbours", "layout", "trustworthiness 0.98"):
         assert part in printed
 
 

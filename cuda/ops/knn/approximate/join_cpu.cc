@@ -32,10 +32,11 @@ class Joiner {
         if (distance < limits_[receiver])
           join_.offers.Offer(rows_[receiver], {distance, rows_[other]});
       };
-      panel_.Sweep({quantized_.data(), units_, half_norms_}, Min(first + kWidth, count),
-                   first > 0 ? limits_ : nullptr, [&](int lane, int other, float distance) {
-                     offer(first + lane, other, distance);
-                     if (other < first) offer(other, first + lane, distance);
+      // The panel meets its own rows, and those of the later panels in both directions.
+      panel_.Sweep({&quantized_[first * depth_], units_ + first, half_norms_ + first},
+                   count - first, limits_ + first, [&](int lane, int other, float distance) {
+                     offer(first + lane, first + other, distance);
+                     if (other >= kWidth) offer(first + other, first + lane, distance);
                    });
     }
   }

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+import jaxops as jo
 from jaxops._ops.knn.local import APPROXIMATED
 from tests.support import oracles
 from tests.support.searching import search_in_detail
 
-CHECKED = 600
+CHECKED = 100
 
 
 def manifold(rng, rows, dims, intrinsic=6):
@@ -15,7 +16,7 @@ def manifold(rng, rows, dims, intrinsic=6):
 
 
 def recall_of(found, data, k, queries=None, metric="euclidean", include_self=False, where=None):
-    """Checks the lists, and returns their recall on a sample, against NumPy in float64."""
+    """Checks the lists, and returns their recall."""
     distances, indices = map(np.asarray, found)
     rows = data if queries is None else queries
     is_usable = np.isfinite(data).all(axis=1) & (True if where is None else where)
@@ -30,18 +31,19 @@ def recall_of(found, data, k, queries=None, metric="euclidean", include_self=Fal
         is_own = (indices == np.arange(len(data))[:, None])[is_active]
         assert (is_own == (np.arange(k) < include_self)).all()
 
+    # NumPy checks the distances of a sample, and those of the exact search that scores all rows.
+    options = {"queries": queries, "metric": metric, "include_self": include_self, "where": where}
+    radii = np.asarray(jo.knn(data, k, **options).distances)[:, -1]
     sample = np.random.default_rng(7).permutation(np.flatnonzero(is_active))[:CHECKED]
-    hits = []
-    for part in np.array_split(sample, 1 + len(data) // 20_000):
-        exact = oracles.distances(rows[part], data, metric).astype(distances.dtype)
-        listed = np.take_along_axis(exact, indices[part], axis=1)
-        tolerance = 1e-9 if distances.dtype == np.float64 else 2e-7
-        np.testing.assert_allclose(distances[part], listed, rtol=tolerance, atol=0)
-        exact[:, ~is_usable] = np.inf
-        if queries is None:
-            exact[np.arange(len(part)), part] = -np.inf if include_self else np.inf
-        hits.append(listed[:, include_self:] <= np.partition(exact, k - 1, axis=1)[:, k - 1 : k])
-    return np.concatenate(hits).mean()
+    matrix = oracles.distances(rows[sample], data, metric).astype(distances.dtype)
+    tolerance = 1e-9 if distances.dtype == np.float64 else 2e-7
+    listed = np.take_along_axis(matrix, indices[sample], axis=1)
+    np.testing.assert_allclose(distances[sample], listed, rtol=tolerance)
+    matrix[:, ~is_usable] = np.inf
+    if queries is None:
+        matrix[np.arange(len(sample)), sample] = -np.inf if include_self else np.inf
+    np.testing.assert_allclose(radii[sample], np.partition(matrix, k - 1)[:, k - 1], rtol=tolerance)
+    return np.mean((distances <= radii[:, None])[is_active, include_self:])
 
 
 def check_approximate(data, k, target=0.95, leaf_rows=48, max_share=0.35, **options):

@@ -10,21 +10,35 @@
 namespace jaxops::knn {
 namespace {
 
+// In few dimensions, the tree is exact and about as fast.
+bool Approximates(const Knn& op, const SearchShape& shape) {
+  constexpr double kQueryTime = Device::kPlatform == Platform::kGpu ? 40 : 8e3;
+  if (!approximate::Plan::IsWorthTrying(Device::kPlatform, shape, op.request)) return false;
+  return op.request.leaf_rows || !TreeSupports(shape) ||
+         TreeTime(Device::kPlatform, shape) >
+             kQueryTime * shape.batch * Max(shape.queries, shape.rows);
+}
+
 SearchShape ShapeOf(const Knn& op) {
-  const int64_t batch = op.distances.batch, queries = op.distances.dim(0);
+  const int64_t queries = op.distances.dim(0);
   const bool precomputed = IsPrecomputed(op.metric);
-  // A batch of queries against the same rows is folded into one search.
-  const bool folds = op.queries.present && op.data.batch == 1 && op.where.batch == 1;
   const int64_t rows = op.data.dim(precomputed ? 1 : 0);
-  return {.metric = op.metric,
-          .self = op.self,
-          .is_self_search = !op.queries.present && queries == rows,
-          .real_bytes = op.data.dtype.bytes,
-          .batch = folds ? 1 : batch,
-          .queries = folds ? batch * queries : queries,
-          .rows = rows,
-          .dims = precomputed ? 0 : op.data.dim(1),
-          .k = op.distances.dim(1)};
+  SearchShape shape{.metric = op.metric,
+                    .self = op.self,
+                    .is_self_search = !op.queries.present && queries == rows,
+                    .real_bytes = op.data.dtype.bytes,
+                    .batch = op.distances.batch,
+                    .queries = queries,
+                    .rows = rows,
+                    .dims = precomputed ? 0 : op.data.dim(1),
+                    .k = op.distances.dim(1)};
+  shape.is_approximate = Approximates(op, shape);
+  // A batch of queries against the same rows is folded into one search, unless each element has to
+  // meet a recall target.
+  if (op.queries.present && op.data.batch == 1 && op.where.batch == 1 && !shape.is_approximate) {
+    shape.queries *= shape.batch, shape.batch = 1;
+  }
+  return shape;
 }
 
 // The scratch that outlives the filter. The scan reuses all the scratch after it.
@@ -43,17 +57,9 @@ struct PersistentScratch {
 
 enum class Method { kApproximate, kTree, kFilter, kScan };
 
-// In few dimensions, the tree is exact and about as fast.
-bool Approximates(const Knn& op, const SearchShape& shape) {
-  constexpr double kQueryTime = Device::kPlatform == Platform::kGpu ? 40 : 8e3;
-  if (!approximate::Plan::IsWorthTrying(Device::kPlatform, shape, op.request)) return false;
-  return op.request.leaf_rows || !TreeSupports(shape) ||
-         TreeTime(Device::kPlatform, shape) >
-             kQueryTime * shape.batch * Max(shape.queries, shape.rows);
-}
-
 // The fastest method that fits in `free_bytes`. The scan always fits.
 Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t free_bytes) {
+  if (shape.is_approximate) return Method::kApproximate;
   if (TreeSearchBytes(device, shape, free_bytes) > 0) return Method::kTree;
   return FilteredBytes(device, shape, free_bytes) > 0 ? Method::kFilter : Method::kScan;
 }
@@ -91,8 +97,7 @@ void RunSearch(const Device& device, const Knn& op, Arena scratch) {
   }
 
   const PersistentScratch persistent(scratch, op, shape);
-  const Method method =
-      Approximates(op, shape) ? Method::kApproximate : ChooseMethod(device, shape, scratch.left());
+  const Method method = ChooseMethod(device, shape, scratch.left());
   // A scan for a few queries computes the rows' norms as it reads them, which saves a pass.
   constexpr int64_t kFewQueries = 32;
   const bool prefilters = Device::kPlatform == Platform::kCpu && PrefilterIsFaster(shape);
@@ -137,7 +142,7 @@ int64_t BytesFor(const Device& device, const Knn& op, const SearchShape& shape) 
   Arena counter;
   PersistentScratch(counter, op, shape);
   const ScanPlan scan{Device::kPlatform, shape.rows, k, shape.real_bytes};
-  if (Approximates(op, shape)) {
+  if (shape.is_approximate) {
     return counter.used() + Max(approximate::SearchBytes(device, shape, op.request), scan.Bytes(1));
   }
   const int64_t tree_bytes =

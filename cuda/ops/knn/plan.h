@@ -17,6 +17,7 @@ struct SearchShape {
   int64_t batch, queries, rows, dims, k;
   // Whether an unbatched search takes the scan where it is estimated to beat the filter.
   bool considers_scan = false;
+  bool is_approximate = false;
 
   // For one element of the batch: twice its input, and 2 KB for each query at k = 15.
   int64_t ScratchBudget() const {

@@ -15,7 +15,7 @@ template <class T, class Lists>
 struct Reranking {
   Lists lists;
   Search<T> search;
-  FallbackQueries fallback;
+  FallbackQueries fallback;  // Null if no list is too long, and every answer is to be written.
   Condition condition;
 
   // The rows to re-rank are the list, and then the query itself if it comes first.
@@ -29,7 +29,7 @@ struct Reranking {
 
   // Dot products that overflow all tie, or are NaN, which the filter's bounds do not allow for.
   JAXOPS_HD bool breaks_bounds(T distance) const {
-    return SumsProducts(search.metric) && !IsFinite(distance);
+    return fallback.count && SumsProducts(search.metric) && !IsFinite(distance);
   }
 
   JAXOPS_HD bool comes_first(int32_t query, int32_t row) const {

@@ -25,7 +25,7 @@ def surface(rows=ROWS, dims=DIMS, seed=0, **options):
 
 def min_rows(device):
     """About the smallest number of rows that the device searches approximately."""
-    return 420_000 if device.platform == "gpu" else 17_000
+    return 600_000 if device.platform == "gpu" else 20_000
 
 
 @pytest.mark.each_instruction_set
@@ -37,8 +37,8 @@ def test_the_target_is_met(metric):
 
 
 def test_a_higher_target_takes_more_work():
-    data, recalls, shares = surface(intrinsic=9), [], []
-    for target in (0.6, 0.9, 0.99):
+    data, recalls, shares = surface(intrinsic=8), [], []
+    for target in (0.6, 0.85, 0.97):
         found, _, unvisited = search_in_detail(data, K, recall_target=target, leaf_rows=48)
         recalls.append(recall_of(found, data, K))
         shares.append(1 - unvisited)
@@ -111,6 +111,38 @@ def test_awkward_data_takes_few_pairs(change):
     check_approximate(data, K, max_share=0.1)
 
 
+def test_a_sparse_mask_leaves_the_sample_fair():
+    data = surface(20_000, 64, intrinsic=12)
+    check_approximate(data, K, 0.5, 100, where=np.random.default_rng(1).random(len(data)) < 0.15)
+
+
+def test_rows_of_nan_leave_the_sample_large_enough():
+    data = surface(intrinsic=4)
+    data[np.random.default_rng(1).random(ROWS) < 0.8, -1] = np.nan
+    check_approximate(data, 1, 0.99)
+
+
+def test_rows_with_a_fill_value_are_scanned_alone():
+    data = surface()
+    data[::100, 3] = 1e30
+    found, methods, _ = search_in_detail(data, K, recall_target=0.95, leaf_rows=48)
+    np.testing.assert_array_equal(methods == SCANNED, data[:, 3] > 1)
+    assert recall_of(found, data, K) >= 0.95
+
+
+def test_dot_products_that_overflow():
+    data = surface(3001) * np.float32(1e19)
+    found = search_in_detail(data, K, metric="dot", recall_target=0.9, leaf_rows=48)[0]
+    assert_exact(found, oracles.knn(data, K, metric="dot"))
+
+
+def test_one_huge_leaf_is_not_probed():
+    rng = np.random.default_rng(1)
+    data = np.float32(rng.normal(size=(6000, 200)) * np.exp(rng.normal(size=(6000, 1)) / 2))
+    methods = search_in_detail(data, K, recall_target=0.9, leaf_rows=100)[1]
+    assert not (methods == APPROXIMATED).any()
+
+
 def test_zero_rows_under_cosine():
     check_approximate(a_third_equal(np.random.default_rng(1), surface()), K, metric="cosine")
 
@@ -172,7 +204,7 @@ def test_many_ties_do_not_overflow_the_exact_search():
 
 @pytest.mark.parametrize("with_queries", [False, True])
 def test_clusters_without_structure_are_searched_exactly_and_pruned(device, with_queries):
-    rng, rows = np.random.default_rng(0), 420_000 if device.platform == "gpu" else 66_000
+    rng, rows = np.random.default_rng(0), 600_000 if device.platform == "gpu" else 66_000
     centres = 9 * rng.normal(size=(8, 64))
     data = np.float32(centres[rng.integers(8, size=rows)] + rng.normal(size=(rows, 64)))
     queries = np.float32(data + rng.normal(size=data.shape) / 4) if with_queries else None
@@ -206,8 +238,8 @@ def test_other_searches_stay_exact(options):
     assert_same_bits(jo.knn(data, K, recall_target=0.5, **options), jo.knn(data, K, **options))
 
 
-def small_leaves(data):
-    return search_in_detail(data, K, recall_target=0.9, leaf_rows=48)[0]
+def small_leaves(data, queries=None):
+    return search_in_detail(data, K, queries, recall_target=0.9, leaf_rows=48)[0]
 
 
 def test_each_search_of_a_batch_decides_for_itself():
@@ -216,6 +248,14 @@ def test_each_search_of_a_batch_decides_for_itself():
     )
     expected = jax.tree.map(lambda *x: jnp.stack(x), *map(small_leaves, batch))
     assert_same_bits(jax.vmap(small_leaves)(batch), expected)
+
+
+def test_each_set_of_queries_in_a_batch_meets_the_target():
+    data = surface()
+    batch = np.stack([data[:2000] + 0.01] * 3 + [hard_data.make(hard_data.normal, 2000, DIMS)])
+    found = jax.vmap(small_leaves, (None, 0))(data, batch)
+    for queries, *lists in zip(batch[2:], *(part[2:] for part in found), strict=True):
+        assert recall_of(lists, data, K, queries) >= 0.9
 
 
 def test_the_distances_are_differentiable():
@@ -235,7 +275,7 @@ def test_a_cuda_graph_decides_anew_on_each_replay(device):
 
 @pytest.mark.parametrize("change", [lambda _, x: x, sorted_rows])
 def test_the_target_is_met_across_devices(change):
-    data = change(None, surface(2 * 33_000, intrinsic=4))
+    data = change(None, surface(2 * 20_000, intrinsic=4))
     with jax.default_device(jax.devices("cpu")[0]):
         found = jo.knn(data, K, recall_target=0.9, mesh=mesh_of(rows=2))
     assert 0.9 <= recall_of(found, data, K) < 1

@@ -140,7 +140,7 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
         visitors += counts[i], tasks += (counts[i] + kTileRows - 1) / kTileRows;
       }
     }
-    partition.queues[probe] = {tasks, 0};
+    partition.queues[probe] = {tasks, 0}, partition.pairs[probe] = 0;
   });
   ForEachIf(device, condition, queries * batch, [=] JAXOPS_HD(int64_t i) {
     const int32_t leaf = rankings.entries[i].row, probe = i % batch;
@@ -149,6 +149,8 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
   });
   ForEachIf(device, condition, batch * leaves, [=] JAXOPS_HD(int64_t i) {
     const int32_t probe = i / leaves, leaf = i % leaves, end = cursors(probe)[leaf + 1];
+    AtomicAdd(partition.pairs[probe],
+              int64_t{end - cursors(probe)[leaf]} * partition.leaves.size(leaf));
     Task* task = partition.tasks + probe * partition.max_tasks + partition.first_tasks[i];
     for (int32_t first = cursors(probe)[leaf]; first < end; first += kTileRows) {
       *task++ = {leaf, first, Min(end - first, kTileRows)};
@@ -158,13 +160,15 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
 
 }  // namespace
 
-void SampleRows(const Device& device, Mask mask, int64_t rows, int64_t offset, int64_t slots,
+template <class T>
+void SampleRows(const Device& device, Points<T> rows, Mask mask, Purpose purpose, int64_t slots,
                 int32_t* sample) {
-  const Shuffle shuffle(rows);
+  const Shuffle shuffle(rows.count);
   ForEach(device, slots, [=] JAXOPS_HD(int64_t slot) {
     sample[slot] = -1;
-    for (int64_t i = slot; i < rows && sample[slot] < 0; i += slots) {
-      if (const uint32_t row = shuffle((i + offset) % rows); mask[row]) sample[slot] = row;
+    for (int64_t i = slot; i < rows.count && sample[slot] < 0; i += slots) {
+      const uint32_t row = purpose == Purpose::kTraining ? shuffle(i) : shuffle(shuffle(i));
+      if (mask[row] && IsFiniteRow(rows, row)) sample[slot] = row;
     }
   });
 }
@@ -183,7 +187,7 @@ void TrainCentres(const Device& device, const Partition& partition, const Sides<
   const FloatRows<T> data = sides.data;
   const int64_t dims = data.points.dims, elements = int64_t{leaves.count} * leaves.depth;
   int32_t* const sample = scratch.training_rows;
-  SampleRows(device, sides.data_mask, data.points.count, 0, plan.leaves, sample);
+  SampleRows(device, data.points, sides.data_mask, Purpose::kTraining, plan.leaves, sample);
   ForEach(device, elements, [=] JAXOPS_HD(int64_t i) {
     const int64_t leaf = i / leaves.depth, j = i % leaves.depth;
     leaves.centres[i] = sample[leaf] < 0 ? kNaN<float>
@@ -193,7 +197,7 @@ void TrainCentres(const Device& device, const Partition& partition, const Sides<
     if (j == 0) root.members[leaf] = leaf;
     if (i < 2) root.starts[i] = i * leaves.count;
   });
-  SampleRows(device, sides.data_mask, data.points.count, 0, plan.training_rows, sample);
+  SampleRows(device, data.points, sides.data_mask, Purpose::kTraining, plan.training_rows, sample);
   const Lists nearest{scratch.rankings, kMinLength};
   const GroupSort sort = scratch.training_sort;
   for (int round = 0; round < plan.training_rounds; ++round) {
@@ -234,8 +238,16 @@ void MakeForecast(const Device& device, const Partition& partition, const Sides<
   RankLeaves(device, {}, partition, scratch, sides.queries, sample.queries, samples, rankings,
              sides.is_dot);
   Forecast* const forecast = sample.forecast;
+  const Leaves leaves = partition.leaves;
+  // The leaves still hold the rows that trained them.
+  ForEach(device, samples * rankings.length, [=] JAXOPS_HD(int64_t i) {
+    const int32_t leaf = rankings.entries[i].row, probe = i % rankings.length;
+    if (leaf >= 0) AtomicAdd(forecast->training_rows[probe], leaves.size(leaf));
+    if (leaf < 0 && probe == 0) sample.queries[i / rankings.length] = -1;
+    if (i == 0) forecast->all_training_rows = leaves.starts[leaves.count];
+  });
   ForEach(device, samples * others, [=] JAXOPS_HD(int64_t i) {
-    if (sample.neighbors[i] < 0) return;
+    if (sample.neighbors[i] < 0 || sample.queries[i / others] < 0) return;
     int probe = 0;
     while (probe < rankings.length &&
            (homes[i]->row < 0 || rankings[i / others][probe].row != homes[i]->row))
@@ -246,7 +258,6 @@ void MakeForecast(const Device& device, const Partition& partition, const Sides<
   // own.
   constexpr float kFarSquares = 8;
   constexpr int kComparisons = 1 << 13;
-  const Leaves leaves = partition.leaves;
   const FloatRows<T> queries = sides.queries;
   ForEach(device, sides.is_dot ? 0 : kComparisons, [=] JAXOPS_HD(int64_t i) {
     if (sample.queries[i % samples] < 0) return;
@@ -314,6 +325,8 @@ void PlanNextVisits(const Device& device, Condition condition, const Partition& 
   ListVisits(device, condition, partition, rankings);
 }
 
+template void SampleRows(const Device&, Points<float>, Mask, Purpose, int64_t, int32_t*);
+template void SampleRows(const Device&, Points<double>, Mask, Purpose, int64_t, int32_t*);
 template void TrainCentres(const Device&, const Partition&, const Sides<float>&, Arena);
 template void TrainCentres(const Device&, const Partition&, const Sides<double>&, Arena);
 template void MakeForecast(const Device&, const Partition&, const Sides<float>&, Sample, Arena);

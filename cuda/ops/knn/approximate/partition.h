@@ -23,6 +23,7 @@ struct Partition {
   int32_t *visitors, *cursors, *first_tasks;
   Task* tasks;
   TaskQueue* queues;
+  int64_t* pairs;
   // The visitors of the first probe, and then the queries that have no leaf to visit.
   int32_t* ordered_queries;
   int32_t *visitor_count, *leafless_count;
@@ -45,6 +46,7 @@ struct Partition {
             scratch.take<int32_t>(plan.batch * plan.leaves),
             scratch.take<Task>(plan.batch * max_tasks),
             scratch.take<TaskQueue>(plan.batch),
+            scratch.take<int64_t>(plan.batch),
             scratch.take<int32_t>(queries),
             scratch.take<int32_t>(1),
             scratch.take<int32_t>(1)};
@@ -64,12 +66,16 @@ struct Sides {
   bool is_symmetric;  // Whether a row's own leaf is also the first that it probes.
 };
 
-// A fixed pseudo-random sample of the active rows. Each slot looks through its own share of the
-// rows, and gets -1 if none of them is active. Samples at distant offsets are unrelated.
-void SampleRows(const Cpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots,
-                int32_t* sample);
-void SampleRows(const Gpu&, Mask mask, int64_t rows, int64_t offset, int64_t slots,
-                int32_t* sample);
+// The rows that train the centres are nearer to them than the others, so the two samples must be
+// independent.
+enum class Purpose { kTraining, kMeasuring };
+
+// A fixed pseudo-random sample of the rows that are active and finite. Each slot looks through its
+// own share of the rows, and gets -1 if there is none.
+template <class T>
+void SampleRows(const Cpu&, Points<T> rows, Mask mask, Purpose, int64_t slots, int32_t* sample);
+template <class T>
+void SampleRows(const Gpu&, Points<T> rows, Mask mask, Purpose, int64_t slots, int32_t* sample);
 
 // The scratch that the functions below need while they run.
 int64_t PartitionBytes(const Cpu&, const Partition& partition);
@@ -81,9 +87,11 @@ void TrainCentres(const Cpu&, const Partition&, const Sides<T>&, Arena scratch);
 template <class T>
 void TrainCentres(const Gpu&, const Partition&, const Sides<T>&, Arena scratch);
 
-// Counts what the first probes will find for a sample of the queries.
+// Counts what the first probes will do for a sample of the queries. A query that has no leaf will
+// be scanned, and so miss nothing. It is replaced by -1.
 struct Sample {
-  const int32_t *queries, *neighbors;  // (samples) and (samples, others), with -1 for none.
+  int32_t* queries;          // (samples), with -1 for none.
+  const int32_t* neighbors;  // (samples, others), likewise.
   Forecast* forecast;
 };
 

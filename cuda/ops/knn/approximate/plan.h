@@ -5,17 +5,10 @@
 // queries decides how many of each run. docs/internals/approximate-knn.md has the method.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/device.h"
 #include "ops/knn/plan.h"
 
 namespace jaxops::knn::approximate {
-
-inline double Knob(const char* name, double otherwise) {
-  const char* given = std::getenv(name);
-  return given ? std::atof(given) : otherwise;
-}
 
 struct Request {
   double recall_target = 1;
@@ -47,26 +40,23 @@ struct Plan {
     Plan plan;
     plan.recall_target = request.recall_target;
     plan.others = shape.k - (shape.self == Self::kFirst);
+    const int spare = plan.others / 16 + (request.recall_target > 0.995 ? 5 : 1);
     // Joins need lists of some length.
-    plan.list_length = RoundUp(
-        Max<int>(plan.others * 17 / 16 + Knob("SPARE", request.recall_target > 0.995 ? 5 : 1),
-                 symmetric ? 12 : 0),
-        4);
+    plan.list_length = RoundUp(Max(plan.others + spare, symmetric ? 12 : 0), 4);
     plan.leaves = request.leaf_rows ? CeilDiv(shape.rows, request.leaf_rows) : Leaves(gpu, shape);
     // The sample must be large enough to show a small share of queries that fail completely.
-    const double wanted =
-        Max<double>(Clamp<int64_t>(shape.queries / 256, Knob("SAMPLES", gpu ? 1024 : 256), 1024),
-                    4 / (1 - request.recall_target));
+    const double wanted = Max<double>(gpu ? 1024 : Clamp<int64_t>(shape.queries / 256, 256, 1024),
+                                      4 / (1 - request.recall_target));
     plan.samples = Min<double>(wanted, Min<int64_t>(shape.queries, kMaxSamples + 1));
-    plan.batch = Knob("BATCH", gpu || shape.dims > 128 ? kMaxBatch : 12);
+    plan.batch = gpu || shape.dims > 128 ? kMaxBatch : 12;
     plan.break_even = (gpu ? 0.25 : 0.8) / (symmetric ? 2 : 1);
     plan.max_probes = Min<int>(Max(1.25 * plan.break_even * plan.leaves, 16), plan.leaves);
-    plan.training_rows = Min<int64_t>(plan.leaves * Knob("TRAIN", gpu ? 48 : 16), shape.rows);
-    plan.training_rounds = Knob("ROUNDS", gpu ? 5 : 3);
+    plan.training_rows = Min<int64_t>(plan.leaves * (gpu ? 40 : 20), shape.rows);
+    plan.training_rounds = gpu ? 4 : 3;
     plan.can_join = symmetric;
-    plan.mirrors = symmetric && !gpu && Knob("MIRROR", 1);
+    plan.mirrors = symmetric && !gpu;
     plan.visit_cost = gpu ? 500 : 100;
-    plan.join_cost = Knob("JOIN", gpu ? 9000 : 2000);
+    plan.join_cost = gpu ? 10'000 : 4000;
     return plan;
   }
 
@@ -88,18 +78,19 @@ struct Plan {
     if (request.leaf_rows) return true;
     const double rows = shape.rows, queries = shape.queries;
     const double pairs_per_row = rows * queries / (rows + queries);
-    const double enough = platform == Platform::kCpu ? 8e3 : shape.dims <= 64 ? 2e5 : 1.25e5;
-    return pairs_per_row >= Knob("ENOUGH", enough) * Max(shape.k / 32.0, 1) &&
-           32 * plan.samples <= queries;
+    // An H100 then takes about 60 ms for the exact search.
+    const double on_gpu = Clamp(2.8e6 / std::sqrt(shape.dims), 1e5, 3e5);
+    const double enough = (platform == Platform::kGpu ? on_gpu : 1e4) * Max(shape.k / 32.0, 1);
+    return pairs_per_row >= enough && 32 * plan.samples <= queries;
   }
 
  private:
   // Ranking the leaves costs as much as a few probes at about sqrt(rows) rows to a leaf. Smaller
   // leaves, or leaves with few visitors, leave the tiles of the GEMM partly empty.
   static int Leaves(bool gpu, const SearchShape& shape) {
-    const double min_rows = Max<double>(Knob("LEAF", gpu ? 768 : 128), 8 * shape.k),
+    const double min_rows = Max<double>(gpu ? 768 : 128, 8 * shape.k),
                  min_visitors = gpu ? 256 : 32;
-    const double balanced = Knob("ROOT", gpu ? 3 : 2) * std::sqrt(shape.rows);
+    const double balanced = (gpu ? 2.5 : 2) * std::sqrt(shape.rows);
     return Max(Min(Min(shape.rows / min_rows, shape.queries / min_visitors), balanced), 1);
   }
 };

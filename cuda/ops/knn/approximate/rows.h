@@ -5,6 +5,15 @@
 
 namespace jaxops::knn::approximate {
 
+template <class T>
+JAXOPS_HD bool IsFiniteRow(const Points<T>& rows, int64_t row) {
+  const T* values = rows.values + row * rows.dims;
+  int others = 0;
+  JAXOPS_UNROLL_BY(8)
+  for (int64_t j = 0; j < rows.dims; ++j) others += !IsFinite(values[j]);
+  return others == 0;
+}
+
 // Rows are scaled so that their squares stay in range. float64 rows are centred first, so that a
 // large offset does not take all the bits of a float32.
 template <class T>

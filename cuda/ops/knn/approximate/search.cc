@@ -84,6 +84,13 @@ void RunMirroredProbe(const Device& device, Probe<T> probe, Offers offers, bool 
   });
 }
 
+void Afford(const Device& device, Controller* controller, const Partition partition, int probe) {
+  ForEachIf(device, {&controller->probes}, 1, [=] JAXOPS_HD(int64_t) {
+    controller->Afford(partition.plan, partition.pairs[probe], *partition.visitor_count,
+                       partition.leaves.starts[partition.leaves.count]);
+  });
+}
+
 void Decide(const Device& device, Condition condition, Controller* controller,
             const Partition partition, int done) {
   ForEachIf(device, condition, 1, [=] JAXOPS_HD(int64_t) {
@@ -126,6 +133,7 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
   for (int done = 0, next_decision = 1; done < plan.max_probes;) {
     const bool starts_batch = done > 0 && done % plan.batch == 0;
     if (starts_batch) PlanNextVisits(device, probes, partition, sides, scratch.temporary);
+    if (done < plan.batch) Afford(device, controller, partition, done);
     probe.visits = partition.visits(done), probe.may_repeat = plan.can_join && done > 1;
     // The first probe is of a row's own leaf, which has each pair in both directions anyway.
     if (plan.mirrors && done > 0) {
@@ -159,10 +167,7 @@ void Finish(const Device& device, const Scratch& scratch, const FilteredSearch<T
   ForEachIf(device, succeeded, partition.query_count, [=] JAXOPS_HD(int64_t i) {
     if (i < *partition.visitor_count) return;
     const int32_t query = partition.ordered_queries[i];
-    bool is_active = search.query_mask[query];
-    for (int64_t j = 0; is_active && j < search.queries.dims; ++j)
-      is_active = IsFinite(search.queries[query].values[j]);
-    if (is_active) return;
+    if (search.query_mask[query] && IsFiniteRow(search.queries, query)) return;
     for (int slot = 0; slot < search.k; ++slot) search.write_empty(query, slot);
     search.candidates[search.first_output + query] = kApproximated;
     partition.ordered_queries[i] = -1;
@@ -193,10 +198,10 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, co
   const Plan plan = Plan::Of(kPlatform, job.shape, request);
   const Scratch scratch(arena, job.shape, plan);
   Controller* const controller = scratch.controller;
-  const bool debug = Knob("DEBUG_KNN", 0);
-  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *controller = {}, controller->debug = debug; });
-  FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, horizons, controller,
-            scratch.rest);
+
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *controller = {}; });
+  FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, horizons,
+            &controller->samples, scratch.rest);
 
   const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
   const bool is_dot = SumsProducts(search.metric);

@@ -13,7 +13,7 @@ namespace jaxops::knn::approximate {
 
 struct Truth {
   int samples;
-  int32_t* queries;    // -1 in a slot that has no query, or whose query has no neighbours.
+  int32_t* queries;    // -1 in a slot that has no query, or whose query is not measured.
   int32_t* neighbors;  // (samples, others), with -1 for none.
   int32_t* counts;     // Of the true neighbours within the horizon, apart from the query itself.
   double* radii;       // The distance of the last.
@@ -56,11 +56,10 @@ inline int64_t TruthBytes(const Device& device, const SearchShape& shape, const 
 
 template <class T>
 void FindTruth(const Device& device, Truth truth, const SearchShape& shape, const Plan& plan,
-               const Search<T>& search, const T* horizons, Controller* controller, Arena scratch) {
+               const Search<T>& search, const T* horizons, SampleCounts* counts, Arena scratch) {
   const Knn exact =
       SampleSearch(scratch, shape, plan, search.data.values, search.data_mask.bytes.data);
-  // The rows that train the centres are nearer to them than the others, so they are no fair sample.
-  SampleRows(device, search.query_mask, shape.queries, shape.queries - truth.samples, truth.samples,
+  SampleRows(device, search.queries, search.query_mask, Purpose::kMeasuring, truth.samples,
              truth.queries);
   T* const gathered = exact.queries.as<T>();
   const Points<T> queries = search.queries;
@@ -97,10 +96,10 @@ void FindTruth(const Device& device, Truth truth, const SearchShape& shape, cons
       truth.queries[sample] = -1;
       return;
     }
-    AtomicAdd(controller->samples, 1);
-    if (count < others) AtomicAdd(controller->short_samples, 1);
-    if (filters && candidates[sample] == kScanned) AtomicAdd(controller->scanned_samples, 1);
-    if (candidates[sample] > roomy) AtomicAdd(controller->tied_samples, 1);
+    AtomicAdd(counts->all, 1);
+    if (count < others) AtomicAdd(counts->too_few, 1);
+    if (filters && candidates[sample] == kScanned) AtomicAdd(counts->scanned, 1);
+    if (candidates[sample] > roomy) AtomicAdd(counts->tied, 1);
   });
 }
 

@@ -39,12 +39,12 @@ struct FilterOptions {
   bool has_short_lists = false;
 };
 
-// The options that need the least scratch. A round adds k / 2 candidates to a list, and the first
+// The options that need the least scratch. A round adds 0.4 k candidates to a list, and the first
 // needs thresholds from SeedThresholds. Each group pads the rounded rows, so wide rows get fewer.
 FilterOptions LeanOptions(const SearchShape& shape) {
   const int groups = Min<int>(GroupPolicy::Groups(kPlatform, shape) / CeilDiv(shape.dims, 384),
                               GroupPolicy::kMaxGroups / 2);
-  return {groups < GroupPolicy::kMinGroups ? 0 : groups, 1.5, true};
+  return {groups < GroupPolicy::kMinGroups ? 0 : groups, 1.4, true};
 }
 
 // Near ties are more common in many dimensions, where the error bound is wide.
@@ -156,9 +156,10 @@ void ForEachPart(const Filter<kPlatform>& filter, Body body) {
 // Gives each query the threshold of the data tiles around its own, and leaves its list empty.
 // Returns how many rows set the thresholds.
 int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
-  constexpr int kDoublings = 2;
+  // Better thresholds make overflows rarer, but would be a large part of a small search.
+  const int doublings = filter.schedule.data_tiles < 512 ? 2 : 3;
   const int capacity = Max<int>(ListCapacity(filter.k), filter.capacity);
-  const int first_round = capacity / kTileRows, tiles = first_round << kDoublings;
+  const int first_round = capacity / kTileRows, tiles = first_round << doublings;
   ForEachPart(filter, [&](const Filter<kPlatform>& part) {
     for (int begin = 0, end = first_round; end <= tiles; begin = end, end *= 2) {
       FilterRound(device, part, {begin, end, false, true});

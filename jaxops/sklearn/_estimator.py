@@ -17,9 +17,9 @@ from jaxops._core.integers import INT32_MAX
 from jaxops._ops.distances.points import is_64_bit_integer
 from jaxops._ops.knn.local import Search
 from jaxops.sklearn._background import interruptibly, to_device
-from jaxops.sklearn._blocks import scan
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._memory import can_serve, largest_block, search_dtype
+from jaxops.sklearn._streaming.blocks import scan
+from jaxops.sklearn._streaming.host_rows import HostRows
 
 FORMAT_VERSION = 4
 """The version of the pickled state. See docs/sklearn.md. tests/data has a pickle of each."""

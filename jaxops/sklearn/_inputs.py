@@ -26,10 +26,10 @@ from jaxops._ops.distances.points import (
 from jaxops._ops.umap.weights import UNKNOWN_CLASS
 from jaxops.sklearn._background import interruptibly, to_device, to_host
 from jaxops.sklearn._estimator import Estimator
-from jaxops.sklearn._host_rows import HostRows, check_finite
 from jaxops.sklearn._memory import search_dtype
 from jaxops.sklearn._programs import run
 from jaxops.sklearn._sparse import densify
+from jaxops.sklearn._streaming.host_rows import HostRows, check_finite
 
 _DLPACK_HOSTS = (1, 3)  # kDLCPU, and kDLCUDAHost for pinned memory.
 _XLA_BUFFER_ALIGNMENT = 256

@@ -19,7 +19,6 @@ from jaxops._ops.knn.local import Search, check_recall_target
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
 from jaxops.sklearn._background import interruptibly, to_host
-from jaxops.sklearn._blocks import scan
 from jaxops.sklearn._estimator import (
     Estimator,
     check_n_jobs,
@@ -29,12 +28,13 @@ from jaxops.sklearn._estimator import (
     resolve_metric,
     restricted,
 )
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import read_rows
 from jaxops.sklearn._memory import can_serve, fits, largest_block
 from jaxops.sklearn._programs import pad_rows, run
 from jaxops.sklearn._sparse import NumPyArray, nearest_stored, to_csr_graph
-from jaxops.sklearn._streamed_search import search_in_blocks
+from jaxops.sklearn._streaming.blocks import scan
+from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._streaming.search import search_in_blocks
 
 _MODES = ("connectivity", "distance")
 

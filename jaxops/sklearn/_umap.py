@@ -25,9 +25,7 @@ from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.prepare import Request
 from jaxops._ops.umap.weights import check_classes
 from jaxops.sklearn._background import interruptibly, to_host
-from jaxops.sklearn._blocks import scan
 from jaxops.sklearn._estimator import resolve_metric
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import read_labels, read_rows, to_numpy
 from jaxops.sklearn._memory import (
     fits,
@@ -38,7 +36,9 @@ from jaxops.sklearn._memory import (
 from jaxops.sklearn._programs import run
 from jaxops.sklearn._progress import stages
 from jaxops.sklearn._sparse import nearest_stored
-from jaxops.sklearn._streamed_umap import find_neighbors_in_blocks
+from jaxops.sklearn._streaming.blocks import scan
+from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._streaming.umap import find_neighbors_in_blocks
 from jaxops.sklearn._umap_inputs import (
     first_copies,
     first_streamed_copies,

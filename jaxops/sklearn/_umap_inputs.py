@@ -9,8 +9,8 @@ from jaxops._core.narrowing import HostArray
 from jaxops._ops.distances.points import float32_if_lossless
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import in_slices, interruptibly
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._inputs import to_numpy
+from jaxops.sklearn._streaming.host_rows import HostRows
 
 _NEGATIVE_TOLERANCE = 1e-5  # Rounding takes other libraries' cosine distances this far below 0.
 

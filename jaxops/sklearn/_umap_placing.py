@@ -10,10 +10,10 @@ from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.knn.local import Search
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import to_host
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._memory import fits, placement_rows, search_dtype
 from jaxops.sklearn._programs import Report, pad_rows, run
-from jaxops.sklearn._streamed_search import search_in_blocks
+from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._streaming.search import search_in_blocks
 from jaxops.sklearn._umap_stages import embed_new_rows, placeholder_rows
 
 

@@ -18,11 +18,11 @@ from jaxops._ops.umap.pca import PIVOTS, Projection, to_pivots
 from jaxops._ops.umap.prepare import Prepared, Request, among, draw_shuffle, with_start
 from jaxops._ops.umap.shuffle import Shuffle
 from jaxops.sklearn._background import to_device, to_host
-from jaxops.sklearn._blocks import Block, read, scan
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._memory import largest_block
 from jaxops.sklearn._programs import Report, run
-from jaxops.sklearn._streamed_search import StreamedSearch, search_precomputed
+from jaxops.sklearn._streaming.blocks import Block, read, scan
+from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._streaming.search import StreamedSearch, search_precomputed
 from jaxops.sklearn._umap_stages import sort_given
 
 

@@ -20,14 +20,14 @@ from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.knn.local import Search, Self
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import to_host
-from jaxops.sklearn._block_search import search_block
-from jaxops.sklearn._blocks import Block, Order, Rows, Use, orders_for, scan, stream
-from jaxops.sklearn._host_lists import HostLists, without_self
-from jaxops.sklearn._host_rows import HostRows
 from jaxops.sklearn._memory import largest_block, search_dtype
-from jaxops.sklearn._parts import Parts
-from jaxops.sklearn._probes import PROBES, Probes
 from jaxops.sklearn._programs import Report, run
+from jaxops.sklearn._streaming.block_search import search_block
+from jaxops.sklearn._streaming.blocks import Block, Order, Rows, Use, orders_for, scan, stream
+from jaxops.sklearn._streaming.host_lists import HostLists, without_self
+from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._streaming.parts import Parts
+from jaxops.sklearn._streaming.probes import PROBES, Probes
 
 # The share of 1 - recall_target that each attempt may lose. The last one is exact.
 _ATTEMPTS = (1, 1 / 8, 0)

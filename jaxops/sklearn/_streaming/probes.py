@@ -5,11 +5,11 @@ import numpy as np
 from jaxops._core.narrowing import HostArray
 from jaxops._ops.knn.local import Search
 from jaxops.sklearn._background import to_device
-from jaxops.sklearn._block_search import search_block
-from jaxops.sklearn._blocks import Block, Rows, read
-from jaxops.sklearn._host_lists import HostLists, without_self
 from jaxops.sklearn._memory import search_dtype
 from jaxops.sklearn._programs import run
+from jaxops.sklearn._streaming.block_search import search_block
+from jaxops.sklearn._streaming.blocks import Block, Rows, read
+from jaxops.sklearn._streaming.host_lists import HostLists, without_self
 
 PROBES = 2048
 

@@ -18,11 +18,11 @@ from jax import Array
 from jaxops._core.narrowing import HostArray
 from jaxops._ops.knn.local import Search
 from jaxops.sklearn._background import interruptibly, to_device, to_host
-from jaxops.sklearn._block_search import search_block
-from jaxops.sklearn._blocks import Block, Rows, read
 from jaxops.sklearn._memory import search_dtype
-from jaxops.sklearn._probes import Probes, sample_of
 from jaxops.sklearn._programs import run
+from jaxops.sklearn._streaming.block_search import search_block
+from jaxops.sklearn._streaming.blocks import Block, Rows, read
+from jaxops.sklearn._streaming.probes import Probes, sample_of
 
 EVERYWHERE = 255
 """The level of a part that has none of a row's nearest centres, and so the greatest reach."""

@@ -19,9 +19,9 @@ from jaxops.sklearn._background import (
     thread_pool,
     to_host,
 )
-from jaxops.sklearn._host_rows import HostRows, Summary, summarize
 from jaxops.sklearn._memory import BlockShape
 from jaxops.sklearn._programs import run
+from jaxops.sklearn._streaming.host_rows import HostRows, Summary, summarize
 
 Rows = HostRows | Array
 

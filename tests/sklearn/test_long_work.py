@@ -121,7 +121,7 @@ def test_ctrl_c_during_a_garbage_collection_is_not_lost():
 def test_the_bar_moves_within_a_stage():
     class Screen(io.StringIO):
         def write(self, text):
-            positions.update(re.findall(r"(2\.\d+)/3.*layout", text))
+            positions.update(re.findall(r"(1\.\d+)/3.*layout", text))
             if len(positions) > 3 and not pressed:
                 pressed.append(_thread.interrupt_main())
 

@@ -18,6 +18,8 @@ from jaxops._ops.knn.local import Search, Self, row_count
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.top_k import top_k
 
+_STEP_ELEMENTS = 1 << 24
+
 
 def estimate_recall(
     data: ArrayLike,
@@ -99,12 +101,16 @@ def _estimate(
     # Both distances come from one computation, since the last bits of a sum depend on its order.
     both = jnp.clip(jnp.hstack([listed, truth.indices]), 0, rows - 1)
     measure = functools.partial(_distances, data, metric, implementation)
-    distances, true_distances = jnp.hsplit(jax.vmap(measure)(chosen, both), [k])
+    size = both.shape[1] * (1 if metric == Metric.PRECOMPUTED else data.shape[1])
+    step = min(max(_STEP_ELEMENTS // max(size, 1), 1), samples)
+    # checkify fails on a gather inside the checkpoint that map_rows would add.
+    measured = lax.map(lambda pair: measure(*pair), (chosen, both), batch_size=step)
+    distances, true_distances = jnp.split(measured, [k], axis=1)
 
     own = sample[:, None] if is_self_search else jnp.full((samples, 1), -1)
     lists_itself = ((listed == own) & (own >= 0)).any(axis=1, keepdims=True)
     is_true = (truth.indices >= 0) & (truth.indices != own) & look_up(is_active, sample)[:, None]
-    is_true &= jnp.cumsum(is_true, axis=1, dtype=jnp.int32) <= k - lists_itself
+    is_true &= jnp.cumsum(is_true, axis=1, dtype=jnp.int32) <= jnp.where(lists_itself, k - 1, k)
     radius = jnp.max(true_distances, axis=1, keepdims=True, where=is_true, initial=-jnp.inf)
     is_usable = (listed >= 0) & (listed < rows) & (listed != own) & look_up(mask, both[:, :k])
     is_found = is_usable & (distances <= radius)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxops as jo
 from tests.support import oracles
@@ -83,3 +84,21 @@ def test_under_jit_and_vmap():
     found = jax.vmap(lambda x: jo.knn(x, K))(batch)
     found = found._replace(indices=found.indices.at[1, :, :2].set(-1))
     np.testing.assert_array_equal(jax.jit(jax.vmap(jo.estimate_recall))(batch, found), [1, 0.75])
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_strict_promotion(x64):
+    given = lists(oracles.knn(DATA, K)[1])
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(jo.estimate_recall, DATA, given).dtype == jnp.float32
+
+
+def test_a_large_sample_is_measured_in_steps(monkeypatch):
+    data, indices = (jax.ShapeDtypeStruct((20_000, n), t) for n, t in [(768, "f"), (100, "i")])
+    estimate = jax.jit(lambda x, i: jo.estimate_recall(x, jo.Neighbors(i, i), samples=20_000))
+    # All the listed rows at once would take 12 GB.
+    assert estimate.lower(data, indices).compile().memory_analysis().temp_size_in_bytes < 2e9
+    monkeypatch.setattr("jaxops._ops.knn.recall._STEP_ELEMENTS", 1000)
+    checked = checkify.checkify(lambda *x: jo.estimate_recall(*x, samples=77), checkify.all_checks)
+    error, recall = checked(DATA, lists(oracles.knn(DATA, K + 2)[1][:, 2:]))
+    assert (error.get(), recall) == (None, 0.75)

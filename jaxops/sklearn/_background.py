@@ -122,7 +122,9 @@ def to_device(x: HostArray) -> Array:
         on_device = jax.device_put(x).block_until_ready()
         # The CPU backend aliases an aligned array, even with may_alias=False.
         is_shared = is_on_cpu and on_device.unsafe_buffer_pointer() == x.ctypes.data
-        return jax.device_put(x.copy()).block_until_ready() if is_shared else on_device
+        if is_shared:  # A copy by NumPy may not be aligned, and XLA would then copy that too.
+            on_device = jax.device_put(on_device, may_alias=False).block_until_ready()
+        return on_device
 
     return interruptibly(copy)
 

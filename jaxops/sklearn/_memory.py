@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ SMALL_BYTES = 1 << 24
 """A call that needs less is not checked, since that would take longer than the call."""
 
 _SMALL_SCRATCH = 1 << 23  # Even a small search may take this much.
+_UMAP_ROW_BYTES = 80
 _BATCH = 1024
 _PIECES = 32
 # A GPU's pool fragments, and on a CPU the page cache of a memory map needs room too.
@@ -103,14 +105,25 @@ def _search_bytes(search: Search, device: Any, *shapes: jax.ShapeDtypeStruct) ->
         data, queries = jax.tree.map(lambda x: x.astype(dtype), (data, queries))
         return search.locally(data, queries, None)
 
-    sizes: Any = interruptibly(lambda: jax.jit(program).lower(*shapes).compile().memory_analysis())
-    # UMAP's shuffle and features, which the same program returns, take about as much as the lists.
-    return sizes.temp_size_in_bytes + 2 * sizes.output_size_in_bytes
+    sizes = compiled_sizes(program, *shapes)
+    lists = sizes.output_size_in_bytes
+    # UMAP's program also returns a shuffle and features, and may convert the lists.
+    return sizes.temp_size_in_bytes + lists + max(lists, _UMAP_ROW_BYTES * shapes[-1].shape[0])
 
 
-def layout_bytes(rows: int, others: int, components: int) -> int:
-    """What UMAP's stages after the search need. It is 700 bytes a row by default."""
-    return rows * (100 + 40 * others + 20 * components)
+def compiled_sizes(program: Callable[..., Any], *shapes: Any) -> Any:
+    """The ``memory_analysis`` of a program on the default device. It allocates nothing."""
+    return interruptibly(lambda: jax.jit(program).lower(*shapes).compile().memory_analysis())
+
+
+def layout_bound(rows: int, others: int, components: int) -> int:
+    """A generous bound on what UMAP's stages after the search need. They take about half."""
+    return rows * (400 + 70 * others + 60 * components)
+
+
+def has_room_for(x: Any, later: int) -> bool:
+    """Whether a host array can be held on the device while a stage takes ``later`` bytes."""
+    return (needed := _bytes(x) + later) <= SMALL_BYTES or needed <= free_bytes()
 
 
 def require_layout_bytes(rows: int, needed: int) -> None:
@@ -124,7 +137,7 @@ def require_layout_bytes(rows: int, needed: int) -> None:
 
 def placement_rows(others: int, components: int) -> int:
     """How many new rows ``transform`` places at a time. It is a power of two."""
-    rows = min(free_bytes() * _CPU_SHARE / layout_bytes(1, 2 * others, components), 1 << 22)
+    rows = min(free_bytes() * _CPU_SHARE / layout_bound(1, others, components), 1 << 22)
     return 1 << (max(int(rows), 1).bit_length() - 1)
 
 

@@ -24,13 +24,14 @@ from jaxops._ops.umap.arguments import (
 from jaxops._ops.umap.layout import LayoutSettings
 from jaxops._ops.umap.prepare import Request
 from jaxops._ops.umap.weights import check_classes
-from jaxops.sklearn._background import interruptibly, to_host
+from jaxops.sklearn._background import default_device, interruptibly, to_host
 from jaxops.sklearn._estimator import resolve_metric
 from jaxops.sklearn._inputs import read_labels, read_rows, to_numpy
 from jaxops.sklearn._memory import (
     fits,
+    has_room_for,
     largest_block,
-    layout_bytes,
+    layout_bound,
     require_layout_bytes,
 )
 from jaxops.sklearn._programs import run
@@ -51,6 +52,7 @@ from jaxops.sklearn._umap_stages import (
     compute_layout,
     find_graph,
     find_neighbors,
+    layout_bytes,
     placeholder_rows,
 )
 
@@ -150,7 +152,7 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         check, settings, seed = self._check, self._checked_settings(), self._seed("random_state")
         metric = settings["metric"]
         options: Any = {"fitting": True, "prefer_float32": True, "finite": finite}
-        is_held = functools.partial(self._can_hold, _search_of(settings))
+        is_held = functools.partial(self._can_hold, _search_of(settings), y is not None)
         x, dtype = read_rows(self, X, metric, fits=is_held, **options)
         rows = x.shape[0]
         originals = self._first_copies(x, metric)
@@ -158,10 +160,10 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         distinct = rows if where is None else int(where.sum())
         n_neighbors = settings["n_neighbors"] = fitting_neighbors(settings["n_neighbors"], distinct)
         labels = None if y is None else read_labels(check, y, rows)
-        init = self.init if isinstance(self.init, str) else None
         given_init = self._given_initialization(rows)
         search = _search_of(settings)
-        request = Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
+        request = self._request(search, rows)
+        init = request.init
         check_pca(check, init, search.metric, x.shape, request.shape[1])
         layout = self._layout()
         given, weight = self._given_neighbors(x, n_neighbors - 1), float(self.target_weight)
@@ -188,12 +190,20 @@ class UMAP(ClassNamePrefixFeaturesOutMixin, TransformerMixin, UmapParameters):  
         self._rows = placeholder_rows(rows) if metric == "precomputed" else x
         return dtype
 
-    def _can_hold(self, search: local.Search, x: Any) -> bool:
+    def _request(self, search: local.Search, rows: int) -> Request:
+        init = self.init if isinstance(self.init, str) else None
+        return Request(search, init, (rows, int(self.n_components)), np.dtype("f"), None)
+
+    def _can_hold(self, search: local.Search, has_labels: bool, x: Any) -> bool:
         """Whether the device has room for the rows. Raises if it has none for the layout."""
-        rows = x.shape[0]
+        rows = self._check.integer("the number of rows of X", x.shape[0], 1)
         search = search._replace(k=min(search.k, rows))
-        later = layout_bytes(rows, search.k, int(self.n_components))
-        require_layout_bytes(rows, later)
+        later = layout_bound(rows, search.k, int(self.n_components))
+        # Most fits have room to spare, and need no compilation to tell.
+        if not has_room_for(x, later):
+            request, width = self._request(search, rows), x.shape[1]
+            later = layout_bytes(request, self._layout(), width, has_labels, default_device())
+            require_layout_bytes(rows, later)
         is_given = has_precomputed_knn(self._check, self.precomputed_knn)
         return fits(None if is_given else search, x, later=later)
 

@@ -13,6 +13,7 @@ from jaxops.sklearn._inputs import to_numpy
 from jaxops.sklearn._streaming.host_rows import HostRows
 
 _NEGATIVE_TOLERANCE = 1e-5  # Rounding takes other libraries' cosine distances this far below 0.
+_SLICE_BYTES = 1 << 20
 
 
 def has_precomputed_knn(check: Checks, given: Any) -> bool:
@@ -57,7 +58,7 @@ def read_precomputed_knn(check: Checks, given: Any, rows: int, others: int) -> N
 
 
 def first_copies(x: HostArray) -> HostArray:
-    """The index of the first row that equals each row."""
+    """The index of the first row that equals each row. It may turn each -0 in ``x`` into 0."""
     return _first_equal(_packed(x))
 
 
@@ -78,9 +79,18 @@ def first_streamed_copies(x: HostRows) -> HostArray:
 
 def _packed(x: HostArray) -> HostArray:
     # Comparing rows as bytes is much faster than by axis. Adding 0 turns -0 into 0.
-    return np.ascontiguousarray(x + 0).view(f"V{x.shape[1] * x.itemsize}")[:, 0]
+    x = np.ascontiguousarray(x)
+    x += 0
+    return x.view(f"V{x.shape[1] * x.itemsize}")[:, 0]
 
 
 def _first_equal(keys: HostArray) -> HostArray:
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return first[inverse]
+    # np.unique would make three copies of the keys, which may be whole rows.
+    order, step = np.argsort(keys, kind="stable"), max(_SLICE_BYTES // keys.itemsize, 1)
+    is_first = np.ones(len(keys), bool)
+    for start in range(0, len(keys), step):
+        ordered = keys[order[start : start + step + 1]]
+        is_first[start + 1 : start + step + 1] = ordered[1:] != ordered[:-1]
+    first = np.empty_like(order)
+    first[order] = order[is_first][np.cumsum(is_first) - 1]
+    return first

@@ -21,7 +21,8 @@ from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.local import Search, Self
 from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors, _memory, _programs
-from jaxops.sklearn._streaming import probes
+from jaxops.sklearn._background import to_device
+from jaxops.sklearn._streaming import parts, probes
 from jaxops.sklearn._streaming.host_rows import HostRows
 from jaxops.sklearn._streaming.search import StreamedSearch
 from jaxops.sklearn._umap_inputs import first_copies, first_streamed_copies
@@ -341,6 +342,20 @@ def test_equal_fingerprints_do_not_make_rows_equal():
     assert_close(first_streamed_copies(rows), first_copies(X))
 
 
+def test_rows_that_fit_are_not_copied_again_to_find_repeats():
+    kinds = np.random.default_rng(3).integers(2000, size=4000)
+    x = np.zeros((len(kinds), 1000), np.float32)
+    x[:, -1], x[::2, 0] = kinds, -0.0
+    tracemalloc.start()
+    try:
+        first = first_copies(x)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 4
+    np.testing.assert_array_equal(first, (kinds[:, None] == kinds).argmax(axis=1))
+
+
 def test_only_what_does_not_fit_is_streamed(device, free, crossings):
     search = Search(5, Metric.EUCLIDEAN, Self.COMPETES, None)
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
@@ -348,6 +363,63 @@ def test_only_what_does_not_fit_is_streamed(device, free, crossings):
     for spare in (0, -1):
         free(needed + spare)
         assert is_streamed(NearestNeighbors().fit(X)) == bool(crossings) == (spare < 0)
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"n_neighbors": 5}, {"n_neighbors": 50, "init": "pca", "n_components": 10}]
+)
+def test_a_fit_is_refused_only_if_its_layout_does_not_fit(device, free, monkeypatch, parameters):
+    def measured(program, operands):
+        work = prepare(program, operands)
+        if program._function.__name__ in ("compute_layout", "find_graph"):
+            sizes = program._compiled.memory_analysis()
+            held = sum(x.nbytes for x in jax.tree.leaves(operands))
+            needs.append(held + sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+        return work
+
+    needs, prepare, labels = [], _programs._Program.prepare, X[:, 0]
+    monkeypatch.setattr(_programs._Program, "prepare", measured)
+    model = small_umap(**parameters).fit(X, labels)
+    needed = max(needs)
+    search = Search(model.n_neighbors - 1, Metric.EUCLIDEAN, Self.LEFT_OUT, None)
+    monkeypatch.setattr(_memory, "_has_room", lambda *_: True)
+    for spare in (X.nbytes, X.nbytes - 1, 0):
+        free(needed + spare)
+        assert model._can_hold(search, True, X) == (spare == X.nbytes)
+    free(needed - 1)
+    with pytest.raises(MemoryError, match="The graph and the layout of 500 rows"):
+        model.fit(X, labels)
+
+
+def test_rows_are_streamed_if_the_host_cannot_convert_them(device, free, monkeypatch):
+    free(10**9)
+    monkeypatch.setattr("jaxops.sklearn._streaming.host_rows.SMALL_BYTES", 0)
+    monkeypatch.setattr(host_memory, "free_host_bytes", lambda: 1.5 * X.nbytes)
+    # On a CPU, the converted rows and the device's copy of them share the host's memory.
+    assert is_streamed(NearestNeighbors().fit(np.uint8(X))) == (device.platform == "cpu")
+
+
+def test_a_memory_map_that_fits_is_copied_once(device, tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (4096, 256))
+    tracemalloc.start()
+    try:
+        on_device = to_device(x)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    x[:] = 1
+    assert peak < x.nbytes / 2
+    assert not np.asarray(on_device).any()
+
+
+def test_locating_rows_among_many_parts_fits_in_a_blocks_share(device):
+    search, rows = Search(32, Metric.EUCLIDEAN, Self.COMPETES, None), 10**6
+    shapes = [((rows, 50), "f"), ((2048, 50), "f"), ((2048,), "i")]
+    sizes = _memory.compiled_sizes(
+        lambda *operands: parts._levels(*operands, search=search, parts=128),
+        *(jax.ShapeDtypeStruct(*shape) for shape in shapes),
+    )
+    assert sizes.temp_size_in_bytes < rows * _memory._bytes_per_query(search.k)
 
 
 def test_free_memory_is_that_of_the_pool_or_of_the_host(monkeypatch):
@@ -362,8 +434,10 @@ def test_free_memory_is_that_of_the_pool_or_of_the_host(monkeypatch):
 def test_what_cannot_fit_is_refused_at_once(device, free):
     free(8 * 10**9)
     compiled = _programs._program.cache_info()
-    with pytest.raises(MemoryError, match=r"100,000,000 rows need about 70\.00 GB.* 8\.00 GB free"):
-        UMAP().fit(np.broadcast_to(np.float64(1), (10**8, 10**5)))
+    with pytest.raises(MemoryError, match=r"50,000,000 rows need about [\d.]+ GB.* 8\.00 GB free"):
+        UMAP().fit(np.broadcast_to(np.float64(1), (5 * 10**7, 10**5)))
+    with pytest.raises(ValueError, match="the number of rows of X"):
+        UMAP()._can_hold(None, False, jax.ShapeDtypeStruct((2**31, 2), np.float32))
     assert _programs._program.cache_info() == compiled
     with pytest.raises(MemoryError, match=r"block of 32 rows of X needs .* 8\.000 GB free"):
         NearestNeighbors().fit(np.broadcast_to(np.float32(1), (10**4, 10**8)))

@@ -12,7 +12,7 @@ from jaxops._core.checks import Checks
 from jaxops._core.narrowing import HostArray, losslessly
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import check_float64_holds, check_squares, is_64_bit_integer
-from jaxops.sklearn._background import in_slices, interruptibly
+from jaxops.sklearn._background import default_device, in_slices, interruptibly
 from jaxops.sklearn._memory import SMALL_BYTES, search_dtype
 
 _SLICE_BYTES = 1 << 20
@@ -95,6 +95,8 @@ class HostRows:
     def host_can_convert(self, dtype: np.dtype[Any]) -> bool:
         """Whether the host has room for the whole array in ``dtype``, on its way to the device."""
         needed = 0 if self.array.dtype == dtype else self.array.size * dtype.itemsize
+        if needed and default_device().platform == "cpu":
+            needed *= 2  # The device's copy is in the same memory.
         return needed <= SMALL_BYTES or needed <= host_memory.free_host_bytes()
 
     @property

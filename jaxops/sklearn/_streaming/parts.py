@@ -91,9 +91,9 @@ def _levels(rows: Array, centres: Array, part_of: Array, *, search: Search, part
     levels = jnp.where(nearest < 0, EVERYWHERE, levels)
     # If all of a row's distances overflow, it belongs to an arbitrary part and visits the others.
     levels = jnp.where(jnp.arange(search.k)[None] == 0, 0, levels)
-    is_in_part = part_of[nearest][None] == jnp.arange(parts)[:, None, None]
-    otherwise = jnp.where(nearest[None, :, :1] < 0, 1, EVERYWHERE).astype(np.uint8)
-    return jnp.where(is_in_part, levels[None], otherwise).min(axis=2)
+    otherwise = jnp.where(nearest[None, :, 0] < 0, 1, EVERYWHERE).astype(np.uint8)
+    slots = part_of[nearest], jnp.arange(len(rows))[:, None]
+    return jnp.broadcast_to(otherwise, (parts, len(rows))).at[slots].min(levels)
 
 
 def _k_means(search: Search, sample: HostArray, count: int) -> tuple[HostArray, HostArray]:

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 import jaxops as jo
-from benchmarks import harness
 from benchmarks.graphs.entries import Call, Entry
 from benchmarks.graphs.scores import K
 

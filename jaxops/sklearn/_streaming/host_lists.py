@@ -2,13 +2,21 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxops._core.batches import look_up
 from jaxops._core.host_memory import require_host_bytes
 from jaxops._core.integers import INT32_MAX
 from jaxops._core.narrowing import HostArray
+from jaxops._ops.knn.lists import k_nearest
+from jaxops._ops.knn.local import Search
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import in_slices, interruptibly
+from jaxops.sklearn._programs import run
+from jaxops.sklearn._streaming.block_search import search_block
+from jaxops.sklearn._streaming.blocks import Block
 
 _SLICE_SLOTS = 1 << 17
 
@@ -31,27 +39,37 @@ class HostLists:
 
         in_slices(clear, len(self.indices), self._step)
 
-    def merge(self, queries: HostArray, found: Neighbors, rows: HostArray) -> None:
-        """Adds the neighbours that ``queries`` have among ``rows``, which are new to them."""
-        distances, places = interruptibly(lambda: [np.asarray(x)[: len(queries)] for x in found])
-        numbers = np.append(rows, -1).astype(self.indices.dtype)
+    def extend(self, search: Search, data: Block, queries: HostArray, rows: Array | None) -> None:
+        """Adds the neighbours that ``queries`` have in a block that is new to them.
 
-        def merge(part: slice) -> None:
-            self._merge(queries[part], distances[part], numbers[places[part]])
+        ``rows`` are their padded rows on the device, or None if they are the block's own.
+        """
+        padded = np.resize(queries, len(data.rows if rows is None else rows))
+        lists = self.distances, self.indices
+        best = interruptibly(lambda: Neighbors._make(x.take(padded, axis=0) for x in lists))
+        numbers = np.resize(data.indices.astype(self.indices.dtype), len(data.rows))
+        found = run(_search_and_merge, data.rows, rows, data.where, numbers, best, search=search)
 
-        in_slices(merge, len(queries), self._step)
+        def store() -> None:
+            for whole, part in zip(lists, found, strict=True):
+                whole[queries] = np.asarray(part)[: len(queries)]
 
-    def _merge(self, queries: HostArray, distances: HostArray, indices: HostArray) -> None:
-        # Sorting is slow, and most lists are either still empty or gain nothing.
-        is_empty = self.indices[queries, 0] < 0
-        gains = ~is_empty & (distances[:, 0] <= self.distances[queries, -1])
-        first, later = queries[is_empty], queries[gains]
-        self.distances[first], self.indices[first] = distances[is_empty], indices[is_empty]
-        distances = np.hstack([self.distances[later], distances[gains]])
-        indices = np.hstack([self.indices[later], indices[gains]])
-        order = np.lexsort((indices, distances))[:, : self.indices.shape[1]]
-        self.distances[later] = np.take_along_axis(distances, order, axis=1)
-        self.indices[later] = np.take_along_axis(indices, order, axis=1)
+        interruptibly(store)
+
+
+def _search_and_merge(
+    data: Array,
+    queries: Array | None,
+    where: Array,
+    numbers: Array,
+    best: Neighbors,
+    *,
+    search: Search,
+) -> Neighbors:
+    # Most visitors already have nearer neighbours than any here, so the search can stop early.
+    distances, places = search_block(data, queries, where, best.distances[:, -1], search=search)
+    found = distances, jnp.where(places < 0, -1, look_up(numbers, places))
+    return k_nearest(Neighbors(*map(jnp.hstack, zip(best, found, strict=True))), search.k)
 
 
 def without_self(distances: HostArray, indices: HostArray, queries: HostArray) -> list[HostArray]:

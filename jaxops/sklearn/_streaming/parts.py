@@ -22,7 +22,7 @@ from jaxops.sklearn._memory import search_dtype
 from jaxops.sklearn._programs import run
 from jaxops.sklearn._streaming.block_search import search_block
 from jaxops.sklearn._streaming.blocks import Block, Rows, read
-from jaxops.sklearn._streaming.probes import Probes, sample_of
+from jaxops.sklearn._streaming.sample import RecallSample, sample_of
 
 EVERYWHERE = 255
 """The level of a part that has none of a row's nearest centres, and so the greatest reach."""
@@ -59,14 +59,14 @@ class Parts:
         for part, found in zip(self._levels, levels, strict=True):
             part[block.indices] = found[: len(block.indices)]
 
-    def reach(self, probes: Probes, loss: float) -> int:
-        """The least reach that misses at most this share of the probes' true neighbours."""
-        _, neighbors = probes.true_neighbors()
+    def reach(self, sample: RecallSample, loss: float) -> int:
+        """The least reach that misses at most this share of the sample's true neighbours."""
+        _, neighbors = sample.true_neighbors()
         queries, slots = np.nonzero(neighbors >= 0)
         if loss * len(queries) < _MIN_MISSES:
             return EVERYWHERE
         homes = self._levels[:, neighbors[queries, slots]].argmin(axis=0)
-        needed = self._levels[homes, probes.queries[queries]]
+        needed = self._levels[homes, sample.queries[queries]]
         return int(np.quantile(needed, 1 - loss, method="higher"))
 
     def members(self, included: HostArray) -> list[HostArray]:

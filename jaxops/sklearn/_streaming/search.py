@@ -22,12 +22,11 @@ from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import to_host
 from jaxops.sklearn._memory import largest_block, search_dtype
 from jaxops.sklearn._programs import Report, run
-from jaxops.sklearn._streaming.block_search import search_block
 from jaxops.sklearn._streaming.blocks import Block, Order, Rows, Use, orders_for, scan, stream
 from jaxops.sklearn._streaming.host_lists import HostLists, without_self
 from jaxops.sklearn._streaming.host_rows import HostRows
 from jaxops.sklearn._streaming.parts import Parts
-from jaxops.sklearn._streaming.probes import PROBES, Probes
+from jaxops.sklearn._streaming.sample import SAMPLED_QUERIES, RecallSample
 
 # The share of 1 - recall_target that each attempt may lose. The last one is exact.
 _ATTEMPTS = (1, 1 / 8, 0)
@@ -76,46 +75,46 @@ class StreamedSearch:
         self._largest = largest_block(search.k, data, self._asking)
         self._query_shape = self._largest.halved().shrunk_for(count)
         self._included = np.ones(rows, bool) if where is None else where
-        self._probes: Probes | None = None
+        self._sample: RecallSample | None = None
         self._parts: Parts | None = None
         self._held: Block | None = None
         among = np.flatnonzero(self._included) if queries is None else np.arange(count)
-        # The probes would be most of the work of a smaller search.
-        is_large = len(among) > 2 * PROBES
+        # The sample would be most of the work of a smaller search.
+        is_large = len(among) > 2 * SAMPLED_QUERIES
         if is_large and search.recall_target < 1 and search.metric != Metric.MANHATTAN:
-            self._probes = Probes(search, data, queries, among)
+            self._sample = RecallSample(search, data, queries, among)
         if queries is None:
             self._survey(among)
 
     def run(self, also: Use = lambda _: None) -> list[HostArray]:
         """Returns the distances and the indices. ``also`` sees each included row of the data."""
-        target, probes, uses = self._search.recall_target, self._probes, [also]
-        if probes and not self._parts:
-            uses.append(probes.search)
-        for share in _ATTEMPTS if probes else _ATTEMPTS[-1:]:
+        target, sample, uses = self._search.recall_target, self._sample, [also]
+        if sample and not self._parts:
+            uses.append(sample.search)
+        for share in _ATTEMPTS if sample else _ATTEMPTS[-1:]:
             try:
                 stream(self._orders(share * (1 - target), uses))
             finally:
                 self._held = None
-            if not (probes and share) or probes.confirm(self._lists, target):
+            if not (sample and share) or sample.confirm(self._lists, target):
                 break
             self._lists.clear()
             uses = []
         return [self._lists.distances, self._lists.indices]
 
     def _survey(self, among: HostArray) -> None:
-        """One pass that validates the rows, searches for the probes, and locates each row."""
-        data, probes = self._data, self._probes
-        if probes:
+        """One pass that validates the rows, searches for the sample, and locates each row."""
+        data, sample = self._data, self._sample
+        if sample:
             self._parts = Parts(self._search, data, among, self._largest.rows)
 
         def survey(block: Block) -> None:
-            if probes and self._parts:
-                probes.search(block)
+            if sample and self._parts:
+                sample.search(block)
                 self._parts.locate(block)
             self._move_to(_SURVEY_PROGRESS * block.indices[-1] / data.shape[0])
 
-        if probes or (isinstance(data, HostRows) and not data.is_validated):
+        if sample or (isinstance(data, HostRows) and not data.is_validated):
             stream(orders_for(data, among, self._query_shape, survey))
         if isinstance(data, HostRows):
             self._included = self._included & data.usable()
@@ -124,9 +123,9 @@ class StreamedSearch:
         """The blocks of an attempt that may miss this share of the neighbours."""
         search = self._search._replace(recall_target=1 - _LOST_IN_BLOCKS * loss)
         visitors: Any
-        if self._parts and self._probes and loss:
+        if self._parts and self._sample and loss:
             members = self._parts.members(self._included)
-            reach = self._parts.reach(self._probes, _LOST_AT_BORDERS * loss)
+            reach = self._parts.reach(self._sample, _LOST_AT_BORDERS * loss)
             visitors = self._parts.visitors(members, reach)
         else:
             members = [np.flatnonzero(self._included)]
@@ -156,13 +155,11 @@ class StreamedSearch:
         for use in uses:
             use(block)
         if self._queries is None:
-            found = run(search_block, block.rows, None, block.where, search=search)
-            self._lists.merge(block.indices, found, block.indices)
+            self._lists.extend(search, block, block.indices, None)
 
     def _visit(self, search: Search, span: HostArray, block: Block) -> None:
         assert self._held is not None
-        found = run(search_block, self._held.rows, block.rows, self._held.where, search=search)
-        self._lists.merge(block.indices, found, self._held.indices)
+        self._lists.extend(search, self._held, block.indices, block.rows)
         self._move_to(np.interp(block.indices[-1], (0, self._asking.shape[0]), span))
 
     def _move_to(self, fraction: float) -> None:

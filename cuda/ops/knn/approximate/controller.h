@@ -136,7 +136,7 @@ class Controller {
   // A gain is the fall in the logarithm of the misses. Once most neighbours are known, a join gains
   // less than the one before it.
   JAXOPS_HD void LearnFromJoin(float miss) {
-    join_yield_ = (miss > 0.3f ? 1 : 0.5f) * std::log(miss_ / miss) / (1 - miss_);
+    join_yield_ = (miss > 0.3f ? 1 : 0.65f) * std::log(miss_ / miss) / (1 - miss_);
     hope_ = kHopeAfterJoin;
   }
 

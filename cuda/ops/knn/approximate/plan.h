@@ -56,7 +56,7 @@ struct Plan {
     plan.can_join = symmetric;
     plan.mirrors = symmetric && !gpu;
     plan.visit_cost = gpu ? 500 : 100;
-    plan.join_cost = gpu ? 10'000 : 4000;
+    plan.join_cost = gpu ? 10'000 : 2500;
     return plan;
   }
 

@@ -6,12 +6,10 @@ from jaxops._core.narrowing import HostArray
 from jaxops._ops.knn.local import Search
 from jaxops.sklearn._background import to_device
 from jaxops.sklearn._memory import search_dtype
-from jaxops.sklearn._programs import run
-from jaxops.sklearn._streaming.block_search import search_block
 from jaxops.sklearn._streaming.blocks import Block, Rows, read
 from jaxops.sklearn._streaming.host_lists import HostLists, without_self
 
-PROBES = 2048
+SAMPLED_QUERIES = 2048
 
 
 def sample_of(indices: HostArray, count: int, seed: int) -> HostArray:
@@ -19,19 +17,18 @@ def sample_of(indices: HostArray, count: int, seed: int) -> HostArray:
     return np.random.default_rng(seed).choice(indices, min(count, len(indices)), replace=False)
 
 
-class Probes:
+class RecallSample:
     def __init__(self, search: Search, data: Rows, queries: Rows | None, among: HostArray) -> None:
         self._is_self_search = queries is None
         self._search = search._replace(k=search.k + self._is_self_search, recall_target=1.0)
-        self.queries = sample_of(among, PROBES, seed=0)
+        self.queries = sample_of(among, SAMPLED_QUERIES, seed=0)
         self._rows = to_device(read(data if queries is None else queries, self.queries))
         dtype = search_dtype(data, self._rows)
         self._lists = HostLists(len(self.queries), self._search.k, dtype, data.shape[0])
 
     def search(self, block: Block) -> None:
         """Must be called once for every block of the data."""
-        found = run(search_block, block.rows, self._rows, block.where, search=self._search)
-        self._lists.merge(np.arange(len(self.queries)), found, block.indices)
+        self._lists.extend(self._search, block, np.arange(len(self.queries)), self._rows)
 
     def true_neighbors(self) -> list[HostArray]:
         lists = [self._lists.distances, self._lists.indices]

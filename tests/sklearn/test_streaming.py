@@ -22,7 +22,7 @@ from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.local import Search, Self
 from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors, _memory, _programs
 from jaxops.sklearn._background import to_device
-from jaxops.sklearn._streaming import parts, probes
+from jaxops.sklearn._streaming import parts, sample
 from jaxops.sklearn._streaming.host_rows import HostRows
 from jaxops.sklearn._streaming.search import StreamedSearch
 from jaxops.sklearn._umap_inputs import first_copies, first_streamed_copies
@@ -250,7 +250,7 @@ def test_no_second_copy_is_made(device, free, monkeypatch, tmp_path):
     small = small_umap(**parameters).fit(x[:100])
     needs, prepare, before = [], _programs._Program.prepare, live_bytes()
     monkeypatch.setattr(_programs._Program, "prepare", measured)
-    monkeypatch.setattr(probes, "PROBES", 256)
+    monkeypatch.setattr(sample, "SAMPLED_QUERIES", 256)
     # This is the size of the rows in float32, which holds them.
     free(limit := x.nbytes // 2)
     tracemalloc.start()

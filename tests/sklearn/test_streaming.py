@@ -20,7 +20,14 @@ from jaxops._core import host_memory
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.local import Search, Self
-from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors, _memory, _programs
+from jaxops.sklearn import (
+    UMAP,
+    KNeighborsTransformer,
+    NearestNeighbors,
+    _background,
+    _memory,
+    _programs,
+)
 from jaxops.sklearn._background import to_device
 from jaxops.sklearn._streaming import parts, sample
 from jaxops.sklearn._streaming.host_rows import HostRows
@@ -251,6 +258,8 @@ def test_no_second_copy_is_made(device, free, monkeypatch, tmp_path):
     needs, prepare, before = [], _programs._Program.prepare, live_bytes()
     monkeypatch.setattr(_programs._Program, "prepare", measured)
     monkeypatch.setattr(sample, "SAMPLED_QUERIES", 256)
+    # Each thread holds a megabyte or two, whatever the size of the data.
+    monkeypatch.setattr(_background, "_MAX_THREADS", 2)
     # This is the size of the rows in float32, which holds them.
     free(limit := x.nbytes // 2)
     tracemalloc.start()

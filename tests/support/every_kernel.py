@@ -69,7 +69,9 @@ def approximate(rng):
         data = manifold(rng, 5001, dims).astype(dtype)
         data[:900], data[1000] = data[0], np.nan
         check_approximate(data, 5, 0.97, leaf_rows=30, **options)
-    check_approximate(data[900:], 30, 0.9, leaf_rows=150, queries=data[2000:2701] + 0.01)
+    sheet = np.float32(manifold(rng, 7001, 20, 2))
+    for k in (30, 60):  # The longer lists do not fit in shared memory.
+        check_approximate(sheet[701:], k, 0.8, leaf_rows=150, queries=sheet[:701])
     # These give up, and run the exact filter with short lists.
     for dims, isa in [(37, ""), (200, ""), (200, "sm_80")]:
         data = rng.normal(size=(3001, dims)).astype("float32")

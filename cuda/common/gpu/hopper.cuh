@@ -23,7 +23,7 @@ __device__ inline void SyncCluster() {
 // A named barrier of whole warps, which may reach it from different places in the code.
 template <int kId, int kThreads>
 __device__ void SyncThreads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
 // ClusterArrive and ClusterWait form a split barrier. It guarantees only that every block is

@@ -36,6 +36,10 @@ def test_the_target_is_met(metric):
     check_approximate(data[:9001], K, metric=metric, queries=data[9001:])
 
 
+def test_a_high_target_is_not_given_up_after_the_first_probe():
+    check_approximate(surface(40_000), K, 0.999, max_share=0.1)
+
+
 def test_a_higher_target_takes_more_work():
     data, recalls, shares = surface(intrinsic=8), [], []
     for target in (0.6, 0.85, 0.97):
@@ -186,10 +190,10 @@ def test_float64_keeps_its_precision():
         (100, "", {"metric": "cosine", "queries": hard_data.make(hard_data.normal, 700, 100)}),
     ],
 )
-def test_data_without_structure_is_searched_exactly(dims, isa, options):
+def test_a_target_that_the_sample_cannot_confirm_is_met_exactly(dims, isa, options):
     data = hard_data.make(hard_data.normal, 3001, dims)
     with gpu_isa(isa):
-        found, methods, _ = search_in_detail(data, K, recall_target=0.999, leaf_rows=48, **options)
+        found, methods, _ = search_in_detail(data, K, recall_target=0.9999, leaf_rows=48, **options)
     assert_exact(found, oracles.knn(data, K, **options))
     assert not (methods == APPROXIMATED).any()
     assert np.mean(methods == SCANNED) < 0.01
@@ -202,13 +206,24 @@ def test_many_ties_do_not_overflow_the_exact_search():
     assert (methods >= K).all()
 
 
-@pytest.mark.parametrize("with_queries", [False, True])
-def test_clusters_without_structure_are_searched_exactly_and_pruned(device, with_queries):
-    rng, rows = np.random.default_rng(0), 600_000 if device.platform == "gpu" else 66_000
-    centres = 9 * rng.normal(size=(8, 64))
-    data = np.float32(centres[rng.integers(8, size=rows)] + rng.normal(size=(rows, 64)))
-    queries = np.float32(data + rng.normal(size=data.shape) / 4) if with_queries else None
-    found, methods, pruned = search_in_detail(data, K, queries, recall_target=0.995)
+@pytest.mark.parametrize("clusters", [1, 40])
+def test_gaussian_clusters_are_searched_exactly(device, clusters):
+    rng, rows = np.random.default_rng(0), max(min_rows(device), 200_000 * (clusters > 1))
+    centres = 3 * rng.normal(size=(clusters, 64))
+    data = np.float32(centres[rng.integers(clusters, size=rows)] + rng.normal(size=(rows, 64)))
+    assert not (search_in_detail(data, K, recall_target=0.995)[1] == APPROXIMATED).any()
+
+
+@pytest.mark.parametrize("case", ["plain", "queries", "many ties"])
+def test_the_exact_search_prunes_after_giving_up(device, case):
+    rng, rows = np.random.default_rng(0), 180_000 if device.platform == "gpu" else 66_000
+    noise = (
+        rng.integers(2, size=(rows, 64)) * 2 if case == "many ties" else rng.normal(size=(rows, 64))
+    )
+    data = np.float32(rng.integers(-6, 7, (8, 64))[rng.integers(8, size=rows)] + noise)
+    queries = np.float32(data + rng.normal(size=data.shape) / 4) if case == "queries" else None
+    # One leaf holds all the rows, so the search gives up before its first probe.
+    found, methods, pruned = search_in_detail(data, K, queries, recall_target=0.9, leaf_rows=rows)
     assert recall_of(found, data, K, queries) == 1
     assert not (methods == APPROXIMATED).any()
     assert np.mean(methods == SCANNED) < 0.01

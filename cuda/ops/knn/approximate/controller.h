@@ -51,6 +51,7 @@ class Controller {
       if (with_next > unpruned_ * plan.break_even / 2) break;
       share = with_next;
     }
+    foreseen_probes_ = probe;
     for (; probe <= plan.batch; ++probe) misses += forecast.neighbors[probe];
     const bool can_confirm =
         samples.all > 0 && samples.too_few == 0 && MaxMiss(plan, {}) <= 1 - plan.recall_target;
@@ -80,7 +81,7 @@ class Controller {
     // A short list is scanned, which is slow, and a second probe fills those of tiny leaves.
     const bool lists_are_full = tally.short_lists == 0 && (done > 1 || share > kLargeShare);
     has_succeeded = needed <= 0 && lists_are_full;
-    has_given_up = !has_succeeded && IsHopeless(plan, 1 - miss, share);
+    has_given_up = !has_succeeded && done >= foreseen_probes_ && IsHopeless(plan, 1 - miss, share);
     joins = !has_succeeded && !has_given_up && !has_joined && plan.can_join && done > 1 &&
             JoinPays(plan, needed);
     has_given_up |= !has_succeeded && !joins && done == plan.max_probes;
@@ -162,7 +163,7 @@ class Controller {
   // Whether the probes that remain would take longer than the exact search. Recall against the
   // share of pairs is an ROC curve, and on probit axes such a curve is nearly a line.
   JAXOPS_HD bool IsHopeless(const Plan& plan, float recall, float share) const {
-    const float slope = Clamp(recall_rise_ / share_rise_, 0, 1), spent = share / unpruned_;
+    const float slope = Clamp(recall_rise_ / share_rise_, 0, 1.5f), spent = share / unpruned_;
     const float reach = slope * (Probit(spent + plan.break_even) - Probit(spent));
     const float distance = Probit(plan.recall_target) - Probit(recall);
     return distance > reach + (plan.can_join ? hope_ : 0) && !ExactSearchScans();
@@ -172,7 +173,8 @@ class Controller {
   static constexpr float kHopeAfterJoin = 0.4f;
   float hope_ = 0.9f;
 
-  float unpruned_ = 1;  // The share of the pairs that the exact search would have to multiply.
+  float unpruned_ = 1;       // The share of the pairs that the exact search would have to multiply.
+  int foreseen_probes_ = 0;  // Until then, the forecast knows better than any extrapolation.
   float miss_ = 1, share_ = 0;
   float join_yield_ = 1.6f;  // The gain of a join, over the recall before it.
   float probe_gain_ = 0, probe_cost_ = 0, total_cost_ = 0;

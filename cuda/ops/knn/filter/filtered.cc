@@ -174,11 +174,10 @@ int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
   return Min(tiles, filter.schedule.offsets()) * kTileRows;
 }
 
-// Rounds the rows if `rounds` holds, and groups them if `groups` does, which becomes the filter's
-// condition.
+// Rounds and groups the rows.
 template <class T>
 Filter<kPlatform> Prepare(const Device& device, const FilteredSearch<T>& job, FilterOptions options,
-                          Condition rounds, Condition groups, Arena arena) {
+                          Condition condition, Arena arena) {
   const Search<T>& search = job.search;
   FilterScratch scratch(arena, job.shape, options);
   Filter<kPlatform>& filter = scratch.filter;
@@ -199,9 +198,9 @@ Filter<kPlatform> Prepare(const Device& device, const FilteredSearch<T>& job, Fi
     round_side(filter.queries, job.unit_queries, search.query_mask, kQueries, query_order);
   };
 
-  filter.condition = rounds;
+  filter.condition = condition;
   round_rows(nullptr, nullptr);
-  filter.condition = groups;
+
   if (options.groups > 0) {
     FormGroups(device, filter, scratch.groups);
     round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
@@ -215,8 +214,9 @@ void Finish(const Device& device, const FilteredSearch<T>& job, const Filter<kPl
   const Pruning pruning = filter.pruning;
   int32_t* const fallback_count = job.fallback.count;
   float* const pruned = job.pruned;
-  ForEachIf(device, filter.condition, filter.begin() == 0, [=] JAXOPS_HD(int64_t) {
-    *fallback_count = 0;
+  const bool is_first_part = filter.begin() == 0;
+  ForEachIf(device, filter.condition, 1, [=] JAXOPS_HD(int64_t) {
+    if (is_first_part) *fallback_count = 0;
     if (pruning.grouping) *pruned = pruning.PrunedFraction();
   });
   Rerank(device, Reranking<T, FilteredLists<kPlatform>>{
@@ -238,7 +238,7 @@ int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_byte
 template <class T>
 void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena scratch) {
   const Filter<kPlatform> filter =
-      Prepare(device, job, OptionsThatFit(job.shape, scratch.left()), {}, {}, scratch);
+      Prepare(device, job, OptionsThatFit(job.shape, scratch.left()), {}, scratch);
   RunRounds(device, filter, filter.capacity);
   Finish(device, job, filter);
 }
@@ -251,14 +251,18 @@ LeanSizes LeanFilterSizes(const Device&, const SearchShape& shape) {
 template <class T>
 void RunLeanFilter(const Device& device, const FilteredSearch<T>& job, LeanConditions conditions,
                    Arena scratch) {
-  Filter<kPlatform> filter = Prepare(device, job, LeanOptions(job.shape), conditions.either,
-                                     conditions.short_lists, scratch);
+  Filter<kPlatform> filter =
+      Prepare(device, job, LeanOptions(job.shape), conditions.either, scratch);
+  filter.condition = conditions.short_lists;
   RunRounds(PartOf(device, 0, 0.5), filter, SeedThresholds(device, filter) / 2);
   Finish(device, job, filter);
 
-  const int tiles = GroupPolicy::MaxTiles(job.shape.queries, 0);
-  filter.schedule = {tiles, GroupPolicy::MaxTiles(job.shape.rows, 0), false};
-  filter.pruning = {}, filter.condition = conditions.in_parts;
+  const int tiles = filter.schedule.query_tiles;
+  filter.schedule.symmetric = false, filter.schedule.growth = 2,
+  filter.condition = conditions.in_parts;
+  Grouping* const grouping = filter.pruning.grouping;
+  ForEachIf(device, filter.condition, grouping != nullptr,
+            [=] JAXOPS_HD(int64_t) { grouping->schedule.symmetric = false; });
   ForEachPart(filter, [&](const Filter<kPlatform>& part) {
     const double first = tiles + part.schedule.first_tile, end = first + part.schedule.query_tiles;
     RunRounds(PartOf(device, first / (2 * tiles), end / (2 * tiles)), part, part.capacity);

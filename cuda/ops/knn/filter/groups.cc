@@ -253,8 +253,10 @@ void SummarizeGroups(const Device& device, const Filter<kPlatform>& filter,
 void UpdateQueryBounds(const Device& device, const Filter<kPlatform>& filter) {
   const Pruning pruning = filter.pruning;
   const Rows queries = filter.queries;
-  ForEach(device, filter.schedule.query_tiles, [=] JAXOPS_HD(int64_t tile) {
+  const int first_tile = filter.schedule.first_tile;
+  ForEachIf(device, filter.condition, filter.schedule.query_tiles, [=] JAXOPS_HD(int64_t i) {
     if (!pruning.is_on()) return;
+    const int64_t tile = first_tile + i;
     float query_bound = -kLargest<float>;
     JAXOPS_UNROLL_BY(16)
     for (int64_t position = tile * kTileRows; position < (tile + 1) * kTileRows; ++position) {

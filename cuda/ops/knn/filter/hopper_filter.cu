@@ -53,13 +53,13 @@ struct Block {
     }
   }
 
-  __device__ static void Sync() { kBlocks > 1 ? SyncCluster() : SyncThreads<0, kThreads>(); }
+  __device__ static void SyncRoles() { kBlocks > 1 ? SyncCluster() : SyncThreads<2, kThreads>(); }
 
   __device__ void Work(const GpuFilter& filter, const RoundPlan& plan) {
     tile_list.Build<kThreads>(filter, plan, blockIdx.x / kBlocks, [] { __syncthreads(); });
     if (tile_list.count == 0) return;
     if (threadIdx.x < kTileRows) Init(filter, threadIdx.x);
-    Sync();
+    kBlocks > 1 ? SyncCluster() : __syncthreads();
     if (Uniform(threadIdx.x < kWarpgroupThreads)) {
       GiveUpRegisters<24>();
       if (threadIdx.x == kWarp && Tile(0) == 0) filter.pruning.CountVisited(tile_list.count);
@@ -78,11 +78,11 @@ struct Block {
     if (Uniform(threadIdx.x < kWarpgroupThreads)) {
       GiveUpRegisters<24>();
       for (int turn = 0; turn < plan.turns; ++turn) {
-        Sync();
+        SyncRoles();
         if (threadIdx.x == kWarp && Tile(0) == 0) filter.pruning.CountVisited(tile_list.count);
         if (tile_list.count > 0) Fetch(filter);
         __syncwarp();
-        Sync();
+        SyncRoles();
       }
     } else {
       TakeRegisters<232>();
@@ -91,9 +91,9 @@ struct Block {
                                            [] { SyncThreads<1, kWarpgroupThreads>(); });
         const bool has_work = Uniform(tile_list.count > 0);
         if (has_work) Init(filter, threadIdx.x % kTileRows);
-        Sync();
+        SyncRoles();
         if (has_work) MultiplyAndTest(filter);
-        Sync();
+        SyncRoles();
         if (has_work && threadIdx.x % kTileRows == 0) gemm.Invalidate();
       }
     }

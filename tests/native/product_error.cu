@@ -77,7 +77,8 @@ double WorstFraction(int dims, const Pattern& pattern, Method method, Arena memo
     tile.states[a].bias = has_biases ? exact(a, a) / 2 : 0;
   }
   if (method == Method::kMmaSync) {
-    Launch(Gpu{}, {1, PortableGemm::kThreads, PortableGemm::kSharedBytes}, StoreProducts, tile, scores);
+    Launch(Gpu{}, {1, PortableGemm::kThreads, PortableGemm::kSharedBytes}, StoreProducts, tile,
+           scores);
   } else {
     Launch(Gpu{}, {1, kWarpgroupThreads + kWarp, sizeof(HopperGemm<1>)}, StoreHopperScores, tile,
            scores);

@@ -1,6 +1,7 @@
 import gc
 import math
 import os
+import signal
 import tempfile
 import types
 
@@ -87,6 +88,14 @@ def any_gpu(request):
     chosen = first_device(platform)
     with jax.default_device(chosen), gpu_isa(isa):
         yield chosen
+
+
+@pytest.fixture
+def ctrl_c_is_handled():
+    """Installs the SIGINT handler, which a process started in the background lacks."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(params=["native", "xla"])

@@ -70,7 +70,7 @@ def test_includes_point_down():
 def test_each_family_has_its_namespace():
     for path, text in native_sources().items():
         if path.startswith("ops/"):
-            opened = set(re.findall(r"^namespace (jaxops\S*)", text, re.MULTILINE))
+            opened = set(re.findall(r"^namespace (jaxops(?:::\w+)?)", text, re.MULTILINE))
             assert opened <= {f"jaxops::{path.split('/')[1]}"}, path
 
 

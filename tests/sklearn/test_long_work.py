@@ -26,12 +26,7 @@ ENDLESS = 2**31 - 1
 X = np.random.default_rng(0).normal(size=(150, 6)).astype(np.float32)
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_is_handled():
-    """Installs the SIGINT handler, which a process started in the background lacks."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
+pytestmark = pytest.mark.usefixtures("ctrl_c_is_handled")
 
 
 def normal(*shape):

@@ -324,6 +324,7 @@ def test_bad_rows_raise_and_keep_the_previous_fit(device, streamed, make, value,
     assert all(value is before[name] for name, value in vars(fitted).items())
 
 
+@pytest.mark.usefixtures("ctrl_c_is_handled")
 def test_the_bar_moves_and_ctrl_c_keeps_the_previous_fit(device, streamed, monkeypatch):
     class Screen(io.StringIO):
         def write(self, text):

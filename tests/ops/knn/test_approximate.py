@@ -25,7 +25,7 @@ def surface(rows=ROWS, dims=DIMS, seed=0, **options):
 
 def min_rows(device):
     """About the smallest number of rows that the device searches approximately."""
-    return 600_000 if device.platform == "gpu" else 20_000
+    return 600_000 if device.platform == "gpu" else 16_000
 
 
 @pytest.mark.each_instruction_set

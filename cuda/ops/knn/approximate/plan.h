@@ -49,7 +49,10 @@ struct Plan {
                                       4 / (1 - request.recall_target));
     plan.samples = Min<double>(wanted, Min<int64_t>(shape.queries, kMaxSamples + 1));
     plan.batch = gpu || shape.dims > 128 ? kMaxBatch : 12;
-    plan.break_even = (gpu ? 0.25 : 0.8) / (symmetric ? 2 : 1);
+    // A CPU gains from int16 only if the rows are wide enough to outweigh the handling of the
+    // lists.
+    const double on_cpu = Max(0.8 * shape.dims / (shape.dims + 64), 0.25);
+    plan.break_even = (gpu ? 0.25 : on_cpu) / (symmetric ? 2 : 1);
     plan.max_probes = Min<int>(Max(1.25 * plan.break_even * plan.leaves, 16), plan.leaves);
     plan.training_rows = Min<int64_t>(plan.leaves * (gpu ? 40 : 20), shape.rows);
     plan.training_rounds = gpu ? 4 : 3;
@@ -80,7 +83,7 @@ struct Plan {
     const double pairs_per_row = rows * queries / (rows + queries);
     // An H100 then takes about 60 ms for the exact search.
     const double on_gpu = Clamp(2.8e6 / std::sqrt(shape.dims), 1e5, 3e5);
-    const double enough = (platform == Platform::kGpu ? on_gpu : 1e4) * Max(shape.k / 32.0, 1);
+    const double enough = (platform == Platform::kGpu ? on_gpu : 8e3) * Max(shape.k / 32.0, 1);
     return pairs_per_row >= enough && 32 * plan.samples <= queries;
   }
 

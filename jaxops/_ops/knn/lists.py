@@ -41,3 +41,11 @@ def k_nearest(found: Neighbors, k: int, self_indices: Array | None = None) -> Ne
         keys = jnp.where(indices == self_indices, integer.min, keys)
     _, indices, distances = lax.sort((keys, indices, distances), num_keys=2, is_stable=False)
     return Neighbors(distances[:, :k], indices[:, :k])
+
+
+def merge_lists(
+    best: Neighbors, found: Neighbors, k: int, self_indices: Array | None = None
+) -> Neighbors:
+    """The ``k`` nearest of two lists that share no rows."""
+    both = Neighbors(*map(jnp.hstack, zip(best, found, strict=True)))
+    return k_nearest(both, k, self_indices)

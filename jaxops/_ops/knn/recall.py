@@ -57,10 +57,8 @@ def estimate_recall(
             )
         query_rows = check_points(check, "queries", queries)
         check_columns(check, ("data", "queries"), points, query_rows)
-    count, indices = (
-        len(points if query_rows is None else query_rows),
-        check_indices(check, neighbors),
-    )
+    count = len(points if query_rows is None else query_rows)
+    indices = check_indices(check, neighbors)
     if indices.ndim != 2 or len(indices) != count:
         raise check.value_error(
             f"neighbors has indices of shape {indices.shape}, and there are {count} queries; "

@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxops._core.batches import match_varying_axes, replicated
 from jaxops._ops.distances.metrics import Metric, distance
 from jaxops._ops.distances.row_sharding import RowSharding, row_axes
-from jaxops._ops.knn.lists import k_nearest, mask_slots
+from jaxops._ops.knn.lists import k_nearest, mask_slots, merge_lists
 from jaxops._ops.knn.local import Search, Self
 from jaxops._ops.knn.neighbors import Neighbors
 
@@ -167,8 +167,8 @@ def _search_ring(
     def ring_step(_: Array, state: tuple[_Shard, Neighbors]) -> tuple[_Shard, Neighbors]:
         shard, best = state[0].from_previous_device(sharding), state[1]
         horizons = best.distances[:, -1] if search.recall_target < 1 else None
-        both = map(jnp.hstack, zip(best, shard.search(search, query_rows, horizons), strict=True))
-        return shard, k_nearest(Neighbors(*both), search.k, self_indices)
+        found = shard.search(search, query_rows, horizons)
+        return shard, merge_lists(best, found, search.k, self_indices)
 
     best = local.search(search, queries)
     if sharding.size > 1:

@@ -10,7 +10,7 @@ from jaxops._core.batches import look_up
 from jaxops._core.host_memory import require_host_bytes
 from jaxops._core.integers import INT32_MAX
 from jaxops._core.narrowing import HostArray
-from jaxops._ops.knn.lists import k_nearest
+from jaxops._ops.knn.lists import merge_lists
 from jaxops._ops.knn.local import Search
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops.sklearn._background import in_slices, interruptibly
@@ -68,8 +68,8 @@ def _search_and_merge(
 ) -> Neighbors:
     # Most visitors already have nearer neighbours than any here, so the search can stop early.
     distances, places = search_block(data, queries, where, best.distances[:, -1], search=search)
-    found = distances, jnp.where(places < 0, -1, look_up(numbers, places))
-    return k_nearest(Neighbors(*map(jnp.hstack, zip(best, found, strict=True))), search.k)
+    found = Neighbors(distances, jnp.where(places < 0, -1, look_up(numbers, places)))
+    return merge_lists(best, found, search.k)
 
 
 def without_self(distances: HostArray, indices: HostArray, queries: HostArray) -> list[HostArray]:

@@ -38,4 +38,11 @@ class Arena {
   int64_t used_ = 0;
 };
 
+// The bytes that op.TakeScratch(arguments..., arena) lays out.
+int64_t BytesTakenBy(const auto& op, const auto&... arguments) {
+  Arena counter;
+  op.TakeScratch(arguments..., counter);
+  return counter.used();
+}
+
 }  // namespace jaxops

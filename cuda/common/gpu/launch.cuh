@@ -156,8 +156,9 @@ void ForEach(const Gpu& gpu, int64_t count, Body body) {
 // Shrinks the grid of a grid-stride loop that may be idle, since even an idle block takes time.
 inline Grid GridIf(Condition condition, Grid grid) {
   constexpr int kWarpsPerMultiprocessor = 128;
+  if (!condition.flag) return grid;
   const int64_t blocks = Multiprocessors() * kWarpsPerMultiprocessor * kWarp / grid.threads;
-  if (condition.flag) grid.blocks = Min(grid.blocks, blocks);
+  grid.blocks = Min(grid.blocks, blocks);
   return grid;
 }
 

@@ -75,11 +75,7 @@ struct Coarsening {
     return scratch;
   }
 
-  int64_t ScratchBytes(const auto&) const {
-    Arena counter;
-    TakeScratch(counter);
-    return counter.used();
-  }
+  int64_t ScratchBytes(const auto&) const { return BytesTakenBy(*this); }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

@@ -42,11 +42,7 @@ struct EdgesByRow {
             arena.take<char>(labels.present ? rows * weights.dtype.bytes : 0)};
   }
 
-  int64_t ScratchBytes(const auto&) const {
-    Arena counter;
-    TakeScratch(counter);
-    return counter.used();
-  }
+  int64_t ScratchBytes(const auto&) const { return BytesTakenBy(*this); }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

@@ -36,11 +36,7 @@ struct Layout {
             take(SpareElements(device, vertices, width))};
   }
 
-  int64_t ScratchBytes(const auto& device) const {
-    Arena counter;
-    TakeScratch(device, counter);
-    return counter.used();
-  }
+  int64_t ScratchBytes(const auto& device) const { return BytesTakenBy(*this, device); }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

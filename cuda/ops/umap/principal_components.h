@@ -39,11 +39,7 @@ struct PrincipalComponents {
             arena.take<float>(width * columns), arena.take<float>(samples * columns)};
   }
 
-  int64_t ScratchBytes(const auto&) const {
-    Arena counter;
-    TakeScratch(counter);
-    return counter.used();
-  }
+  int64_t ScratchBytes(const auto&) const { return BytesTakenBy(*this); }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

@@ -24,11 +24,7 @@ struct Shuffle {
             arena.take<int32_t>(included.size()), TakeChunkSums(arena, included.size())};
   }
 
-  int64_t ScratchBytes(const auto&) const {
-    Arena counter;
-    TakeScratch(counter);
-    return counter.used();
-  }
+  int64_t ScratchBytes(const auto&) const { return BytesTakenBy(*this); }
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

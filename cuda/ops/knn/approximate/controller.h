@@ -36,7 +36,6 @@ class Controller {
   SampleCounts samples{};
   Forecast forecast{};
   Tally tally{};
-  int64_t pairs = 0;
 
   // Gives up before any row is assigned to a leaf, if the forecast is poor. The exact search would
   // prune by `groups` groups.
@@ -66,15 +65,18 @@ class Controller {
     probes = !has_given_up;
   }
 
-  // Reads and clears the tally. `done` counts the probes, and the other two are the active rows.
-  JAXOPS_HD void Decide(const Plan& plan, int done, float queries, float rows) {
-    const float miss = Miss(plan, tally), share = pairs / (queries * rows);
+  // Reads and clears the tally. `pairs` has those of each probe, of which `done` have run. The last
+  // two are the active rows.
+  JAXOPS_HD void Decide(const Plan& plan, const int64_t* pairs, int done, float queries,
+                        float rows) {
+    while (counted_probes_ < done) pairs_ += pairs[counted_probes_++];
+    const float miss = Miss(plan, tally), share = pairs_ / (queries * rows);
     const float needed = std::log(MaxMiss(plan, tally) / (1 - plan.recall_target));
     const bool has_joined = joins;
     if (has_joined) {
       LearnFromJoin(miss);
     } else {
-      LearnFromProbes(done > 1, miss, share, pairs / queries + done * plan.visit_cost);
+      LearnFromProbes(done > 1, miss, share, pairs_ / queries + done * plan.visit_cost);
     }
     miss_ = miss, share_ = share;
 
@@ -175,6 +177,8 @@ class Controller {
 
   float unpruned_ = 1;       // The share of the pairs that the exact search would have to multiply.
   int foreseen_probes_ = 0;  // Until then, the forecast knows better than any extrapolation.
+  int counted_probes_ = 0;
+  int64_t pairs_ = 0;
   float miss_ = 1, share_ = 0;
   float join_yield_ = 1.6f;  // The gain of a join, over the recall before it.
   float probe_gain_ = 0, probe_cost_ = 0, total_cost_ = 0;

@@ -76,7 +76,6 @@ void RankLeaves(const Device& device, Condition condition, const Partition& part
                     .is_dot = is_dot,
                     .skips_own_row = false,
                     .may_repeat = false,
-                    .pairs = nullptr,
                     .workspace = scratch.workspace,
                     .condition = condition},
            count);
@@ -111,7 +110,8 @@ void SortMembers(const Device& device, Condition condition, Leaves leaves, Group
 
 // Sorts the queries by the leaves of their rankings, and divides each leaf's visitors into tasks.
 void ListVisits(const Device& device, Condition condition, const Partition partition,
-                Lists rankings) {
+                Lists rankings, int first_probe) {
+  int64_t* const pairs = partition.pairs + first_probe;
   const int leaves = partition.plan.leaves, batch = partition.plan.batch;
   const auto cursors = [=]
       JAXOPS_HD(int64_t probe) { return partition.cursors + probe * (leaves + 1); };
@@ -140,7 +140,7 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
         visitors += counts[i], tasks += (counts[i] + kTileRows - 1) / kTileRows;
       }
     }
-    partition.queues[probe] = {tasks, 0}, partition.pairs[probe] = 0;
+    partition.queues[probe] = {tasks, 0}, pairs[probe] = 0;
   });
   ForEachIf(device, condition, queries * batch, [=] JAXOPS_HD(int64_t i) {
     const int32_t leaf = rankings.entries[i].row, probe = i % batch;
@@ -149,8 +149,7 @@ void ListVisits(const Device& device, Condition condition, const Partition parti
   });
   ForEachIf(device, condition, batch * leaves, [=] JAXOPS_HD(int64_t i) {
     const int32_t probe = i / leaves, leaf = i % leaves, end = cursors(probe)[leaf + 1];
-    AtomicAdd(partition.pairs[probe],
-              int64_t{end - cursors(probe)[leaf]} * partition.leaves.size(leaf));
+    AtomicAdd(pairs[probe], int64_t{end - cursors(probe)[leaf]} * partition.leaves.size(leaf));
     Task* task = partition.tasks + probe * partition.max_tasks + partition.first_tasks[i];
     for (int32_t first = cursors(probe)[leaf]; first < end; first += kTileRows) {
       *task++ = {leaf, first, Min(end - first, kTileRows)};
@@ -298,11 +297,11 @@ void FillLeaves(const Device& device, Condition condition, const Partition& part
   PackLeaves(device, Packing<T>{leaves, sides.data, sides.is_dot, condition});
 
   if (sides.is_symmetric) {
-    ListVisits(device, condition, partition, rankings);
+    ListVisits(device, condition, partition, rankings, 0);
   } else {
     if (sides.is_dot) PackRoot(device, partition, true);
     ResetFloors(device, partition.floors, sides.query_mask, partition.query_count);
-    PlanNextVisits(device, condition, partition, sides, arena);
+    PlanNextVisits(device, condition, partition, sides, 0, arena);
   }
   const Lists first_batch{scratch.rankings, partition.plan.batch};
   Clear(device, partition.leafless_count, sizeof(int32_t));
@@ -317,12 +316,12 @@ void FillLeaves(const Device& device, Condition condition, const Partition& part
 
 template <class T>
 void PlanNextVisits(const Device& device, Condition condition, const Partition& partition,
-                    const Sides<T>& sides, Arena arena) {
+                    const Sides<T>& sides, int first, Arena arena) {
   const Scratch scratch(arena, partition);
   const Lists rankings{scratch.rankings, partition.plan.batch};
   RankLeaves(device, condition, partition, scratch, sides.queries, nullptr, partition.query_count,
              rankings, sides.is_dot);
-  ListVisits(device, condition, partition, rankings);
+  ListVisits(device, condition, partition, rankings, first);
 }
 
 template void SampleRows(const Device&, Points<float>, Mask, Purpose, int64_t, int32_t*);
@@ -333,9 +332,9 @@ template void MakeForecast(const Device&, const Partition&, const Sides<float>&,
 template void MakeForecast(const Device&, const Partition&, const Sides<double>&, Sample, Arena);
 template void FillLeaves(const Device&, Condition, const Partition&, const Sides<float>&, Arena);
 template void FillLeaves(const Device&, Condition, const Partition&, const Sides<double>&, Arena);
-template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<float>&,
+template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<float>&, int,
                              Arena);
-template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<double>&,
+template void PlanNextVisits(const Device&, Condition, const Partition&, const Sides<double>&, int,
                              Arena);
 
 }  // namespace jaxops::knn::approximate

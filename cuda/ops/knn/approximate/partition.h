@@ -23,7 +23,7 @@ struct Partition {
   int32_t *visitors, *cursors, *first_tasks;
   Task* tasks;
   TaskQueue* queues;
-  int64_t* pairs;
+  int64_t* pairs;  // For each probe of every batch.
   // The visitors of the first probe, and then the queries that have no leaf to visit.
   int32_t* ordered_queries;
   int32_t *visitor_count, *leafless_count;
@@ -46,7 +46,7 @@ struct Partition {
             scratch.take<int32_t>(plan.batch * plan.leaves),
             scratch.take<Task>(plan.batch * max_tasks),
             scratch.take<TaskQueue>(plan.batch),
-            scratch.take<int64_t>(plan.batch),
+            scratch.take<int64_t>(RoundUp(plan.max_probes, plan.batch)),
             scratch.take<int32_t>(queries),
             scratch.take<int32_t>(1),
             scratch.take<int32_t>(1)};
@@ -106,10 +106,12 @@ void FillLeaves(const Cpu&, Condition, const Partition&, const Sides<T>&, Arena 
 template <class T>
 void FillLeaves(const Gpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
 
-// Fills in the visits of the next batch.
+// Fills in the visits of the batch that starts with probe `first`.
 template <class T>
-void PlanNextVisits(const Cpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+void PlanNextVisits(const Cpu&, Condition, const Partition&, const Sides<T>&, int first,
+                    Arena scratch);
 template <class T>
-void PlanNextVisits(const Gpu&, Condition, const Partition&, const Sides<T>&, Arena scratch);
+void PlanNextVisits(const Gpu&, Condition, const Partition&, const Sides<T>&, int first,
+                    Arena scratch);
 
 }  // namespace jaxops::knn::approximate

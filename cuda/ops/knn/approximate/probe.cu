@@ -137,7 +137,6 @@ class Block {
     const Leaves& leaves = probe_.leaves;
     const int first = leaves.starts[task_.leaf], size = leaves.size(task_.leaf);
     if (size == 0) return;
-    if (threadIdx.x == 0 && probe_.pairs) AtomicAdd(*probe_.pairs, int64_t{size} * task_.count);
     const auto position = [&](int t) {
       return first + Min<int>(t * kTileRows + threadIdx.x, size - 1);
     };

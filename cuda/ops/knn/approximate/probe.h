@@ -95,7 +95,6 @@ struct Probe {
   bool is_dot;
   bool skips_own_row;
   bool may_repeat;  // Whether the lists may already hold rows of the leaf.
-  int64_t* pairs;   // If set, the pairs are added to it.
   uint16_t* workspace;
   Condition condition;
   // If set, on a CPU, each pair is also offered to the leaf's row. Limits and inboxes are those of

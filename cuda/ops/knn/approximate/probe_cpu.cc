@@ -1,6 +1,5 @@
 // Probes on the CPU. A thread takes a task, and sweeps the leaf with one panel of queries at a
 // time.
-#include "common/atomics.h"
 #include "common/cpu/threads.h"
 #include "ops/knn/approximate/int16_cpu.h"
 #include "ops/knn/approximate/probe.h"
@@ -23,7 +22,6 @@ class Prober {
     const Leaves& leaves = probe_.leaves;
     const int64_t start = leaves.starts[task.leaf];
     const int size = leaves.size(task.leaf);
-    if (probe_.pairs) AtomicAdd(*probe_.pairs, int64_t{size} * task.count);
     const QuantizedRows members{leaves.elements + start * depth_, leaves.units + start,
                                 leaves.half_norms + start};
     const float* member_limits = probe_.mirror.limits ? probe_.mirror.limits + start : nullptr;

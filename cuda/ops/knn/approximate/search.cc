@@ -94,7 +94,7 @@ void Afford(const Device& device, Controller* controller, const Partition partit
 void Decide(const Device& device, Condition condition, Controller* controller,
             const Partition partition, int done) {
   ForEachIf(device, condition, 1, [=] JAXOPS_HD(int64_t) {
-    controller->Decide(partition.plan, done, *partition.visitor_count,
+    controller->Decide(partition.plan, partition.pairs, done, *partition.visitor_count,
                        partition.leaves.starts[partition.leaves.count]);
   });
 }
@@ -126,13 +126,12 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
                  .is_dot = sides.is_dot,
                  .skips_own_row = search.self != Self::kCompetes,
                  .may_repeat = false,
-                 .pairs = &controller->pairs,
                  .workspace = TakeWorkspace(temporary, kPlatform, partition.query_count,
                                             partition.leaves.depth),
                  .condition = probes};
   for (int done = 0, next_decision = 1; done < plan.max_probes;) {
     const bool starts_batch = done > 0 && done % plan.batch == 0;
-    if (starts_batch) PlanNextVisits(device, probes, partition, sides, scratch.temporary);
+    if (starts_batch) PlanNextVisits(device, probes, partition, sides, done, scratch.temporary);
     if (done < plan.batch) Afford(device, controller, partition, done);
     probe.visits = partition.visits(done), probe.may_repeat = plan.can_join && done > 1;
     // The first probe is of a row's own leaf, which has each pair in both directions anyway.

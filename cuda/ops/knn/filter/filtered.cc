@@ -92,14 +92,15 @@ struct FilterScratch {
     filter.pruning.groups = group_count;
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);
-      schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(ListCapacity(shape.k)).end;
-    }
-    if (group_count > 0 && !options.has_short_lists) {
-      // The lists shrink a little to make up for the tiles that groups leave partly empty.
-      const int64_t free_bytes = Budget(shape) - (scratch.used() - start) - Arena::kAlignment;
-      filter.capacity = Clamp<int64_t>(free_bytes / (positions * int{sizeof(Candidate)}),
-                                       filter.capacity * 7 / 8, filter.capacity);
-      schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(filter.capacity).end;
+      int first_rows = ListCapacity(shape.k);
+      if (!options.has_short_lists) {
+        // The lists shrink a little to make up for the tiles that groups leave partly empty.
+        const int64_t free_bytes = Budget(shape) - (scratch.used() - start) - Arena::kAlignment;
+        first_rows = filter.capacity =
+            Clamp<int64_t>(free_bytes / (positions * int{sizeof(Candidate)}),
+                           filter.capacity * 7 / 8, filter.capacity);
+      }
+      schedule.near = GroupPolicy::kFirstRoundsPerGroup * schedule.first(first_rows).end;
     }
     filter.lists = scratch.take<Candidate>(
         Max(positions * filter.capacity, kTileRows * ListCapacity(filter.k)));
@@ -139,12 +140,16 @@ void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_
   }
 }
 
+int PartCapacity(const Filter<kPlatform>& filter) {
+  return Max<int>(ListCapacity(filter.k), filter.capacity);
+}
+
 // Calls body(part) for parts of the queries, each of which borrows all the memory of the short
 // lists for lists of the usual length.
 template <class Body>
 void ForEachPart(const Filter<kPlatform>& filter, Body body) {
   Filter<kPlatform> part = filter;
-  part.capacity = Max<int>(ListCapacity(filter.k), filter.capacity);
+  part.capacity = PartCapacity(filter);
   const int all = filter.schedule.query_tiles,
             at_once = Max<int64_t>(int64_t{all} * filter.capacity / part.capacity, 1);
   for (int first = 0; first < all; first += at_once) {
@@ -158,7 +163,7 @@ void ForEachPart(const Filter<kPlatform>& filter, Body body) {
 int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
   // Better thresholds make overflows rarer, but would be a large part of a small search.
   const int doublings = filter.schedule.data_tiles < 512 ? 2 : 3;
-  const int capacity = Max<int>(ListCapacity(filter.k), filter.capacity);
+  const int capacity = PartCapacity(filter);
   const int first_round = capacity / kTileRows, tiles = first_round << doublings;
   ForEachPart(filter, [&](const Filter<kPlatform>& part) {
     for (int begin = 0, end = first_round; end <= tiles; begin = end, end *= 2) {

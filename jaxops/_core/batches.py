@@ -157,4 +157,6 @@ def map_rows(function: Callable[..., Any], *arrays: Any, row_elements: int) -> A
     step = max(_STEP_ELEMENTS // max(row_elements, 1), 1)
     if rows <= step:
         return jax.vmap(function)(*arrays)
-    return lax.map(jax.checkpoint(lambda row: function(*row)), arrays, batch_size=step)
+    # checkify's test of a gather adds constants, which a jit can hold and a checkpoint cannot.
+    for_row = jax.checkpoint(jax.jit(lambda row: function(*row)))
+    return lax.map(for_row, arrays, batch_size=step)

@@ -9,6 +9,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxops as jo
+from jaxops._core import batches
 from tests.support import oracles
 from tests.support.cases import CASES, normal, over
 from tests.support.compare import assert_close
@@ -42,6 +43,24 @@ def test_each_op_and_its_gradient(case, device):
     result = jax.tree.leaves(checked(function, *case.operands()))[0]
     if case.expect:
         assert_close(result, jax.tree.leaves(case.expect(*case.operands()))[0], case.tolerance)
+
+
+def test_the_gradient_of_a_search_in_several_steps(device, monkeypatch):
+    # No other test has this k, so the steps are traced anew.
+    search = with_gradient(functools.partial(jo.knn, k=7))
+    monkeypatch.setattr(batches, "_STEP_ELEMENTS", 6 * 7 * X.shape[1])
+    indices = oracles.knn(X, 7)[1]
+    expected = jax.grad(lambda x: jnp.linalg.norm(x[:, None] - x[indices], axis=2).sum())
+    assert_close(checked(search, X)[1], jax.jit(expected)(X), 1e-5)
+
+
+def test_a_bad_index_is_reported_from_any_step(monkeypatch):
+    def rows_at(indices):
+        return batches.map_rows(lambda i: jnp.asarray(X)[i], indices, row_elements=1)
+
+    monkeypatch.setattr(batches, "_STEP_ELEMENTS", 2)
+    error, _ = jax.jit(checkify.checkify(rows_at, checkify.all_checks))(np.int32([0, 1, 2, 40, 3]))
+    assert "out-of-bounds" in error.get()
 
 
 def test_the_graph_of_a_search(device):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core.batches import in_mesh_of, look_up, replicated
+from jaxops._core.batches import in_mesh_of, look_up, map_rows, replicated
 from jaxops._core.checks import Checks
 from jaxops._core.primitive import Implementation
 from jaxops._ops.distances.metrics import Metric, parse_metric
@@ -17,8 +17,6 @@ from jaxops._ops.knn.lists import check_indices
 from jaxops._ops.knn.local import Search, Self, row_count
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.top_k import top_k
-
-_STEP_ELEMENTS = 1 << 24
 
 
 def estimate_recall(
@@ -100,9 +98,7 @@ def _estimate(
     both = jnp.clip(jnp.hstack([listed, truth.indices]), 0, rows - 1)
     measure = functools.partial(_distances, data, metric, implementation)
     size = both.shape[1] * (1 if metric == Metric.PRECOMPUTED else data.shape[1])
-    step = min(max(_STEP_ELEMENTS // max(size, 1), 1), samples)
-    # checkify fails on a gather inside the checkpoint that map_rows would add.
-    measured = lax.map(lambda pair: measure(*pair), (chosen, both), batch_size=step)
+    measured = map_rows(measure, chosen, both, row_elements=size)
     distances, true_distances = jnp.split(measured, [k], axis=1)
 
     own = sample[:, None] if is_self_search else jnp.full((samples, 1), -1)

@@ -98,7 +98,7 @@ def test_a_large_sample_is_measured_in_steps(monkeypatch):
     estimate = jax.jit(lambda x, i: jo.estimate_recall(x, jo.Neighbors(i, i), samples=20_000))
     # All the listed rows at once would take 12 GB.
     assert estimate.lower(data, indices).compile().memory_analysis().temp_size_in_bytes < 2e9
-    monkeypatch.setattr("jaxops._ops.knn.recall._STEP_ELEMENTS", 1000)
+    monkeypatch.setattr("jaxops._core.batches._STEP_ELEMENTS", 1000)
     checked = checkify.checkify(lambda *x: jo.estimate_recall(*x, samples=77), checkify.all_checks)
     error, recall = checked(DATA, lists(oracles.knn(DATA, K + 2)[1][:, 2:]))
     assert (error.get(), recall) == (None, 0.75)

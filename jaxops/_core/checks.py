@@ -56,8 +56,10 @@ class Checks:
         """
         if isinstance(value, list | tuple) and holds_jax_arrays(value):
             value = [self.array(name, part, to_32_bits) for part in value]
-        elif (host := on_host(value)) is not None and is_too_wide(host.dtype):
-            value = to_32_bits(host) if to_32_bits else self.narrowed(name, host)
+        elif (host := on_host(value)) is not None:
+            value = host
+            if is_too_wide(host.dtype):
+                value = to_32_bits(host) if to_32_bits else self.narrowed(name, host)
         try:
             x = jnp.asarray(value)
         except OverflowError as error:

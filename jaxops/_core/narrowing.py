@@ -54,7 +54,12 @@ def on_host(value: Any) -> HostArray | None:
     except (TypeError, ValueError):
         return None
     # The other dtypes are left for JAX to accept or reject.
-    return x if x.dtype.kind in "iufc" and x.dtype.isnative and x.dtype.char not in "gG" else None
+    return in_native_order(x) if x.dtype.kind in "iufc" and x.dtype.char not in "gG" else None
+
+
+def in_native_order(x: HostArray) -> HostArray:
+    """JAX cannot read the other byte order, which files such as FITS have."""
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 
 def holds_jax_arrays(value: Any) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxops._core.checks import Checks
+from jaxops._core.narrowing import in_native_order
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
@@ -25,9 +26,11 @@ class Static(tuple[Any, ...]):
     ) -> tuple["Static", list[Any]]:
         """Returns the static part and the arrays. Leaves at the indices ``traced`` are arrays."""
         leaves, structure = jax.tree.flatten(arguments)
-        # A fast path: this runs on every call, and most calls pass only arrays.
-        if all(map(_is_array_type, map(type, leaves))):
+        # A fast path: this runs on every call, and most calls pass only JAX arrays.
+        if all(map(_is_jax_array_type, map(type, leaves))):
             return cls((structure, *[None] * len(leaves))), leaves
+        # Once jit has compiled for a dtype, it silently misreads it in the other byte order.
+        leaves = [in_native_order(x) if isinstance(x, np.ndarray) else x for x in leaves]
         static = [
             None if isinstance(x, _ARRAYS) or i in traced else (type(x), x)
             for i, x in enumerate(leaves)
@@ -60,5 +63,5 @@ class Static(tuple[Any, ...]):
 
 
 @functools.cache
-def _is_array_type(cls: type) -> bool:
-    return issubclass(cls, _ARRAYS)
+def _is_jax_array_type(cls: type) -> bool:
+    return issubclass(cls, jax.Array)

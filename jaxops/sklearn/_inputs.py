@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_array, check_non_negative, validate_d
 
 from jaxops._core.batches import replicated, spec_of
 from jaxops._core.checks import Checks
-from jaxops._core.narrowing import HostArray, magnitude
+from jaxops._core.narrowing import HostArray, in_native_order, magnitude
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import (
     check_float64_holds,
@@ -123,7 +123,7 @@ class _RowReader(NamedTuple):
             x.sum_duplicates()
             x.data = self._as_floats(x.data, prefer_float32)
             return x if self.metric == Metric.PRECOMPUTED else densify(self.check, x)
-        x = x.astype(x.dtype.newbyteorder("="), copy=False)
+        x = in_native_order(x)
         # Integer training data is shifted to the origin only together with the new rows.
         fitted_on_integers = fitted is not None and is_64_bit_integer(fitted.dtype)
         if self._moves_to_origin(x) and (fitted_on_integers or magnitude(x) >= 2**53):
@@ -184,13 +184,16 @@ def to_numpy(check: Checks, name: str, value: Any) -> np.ndarray[Any, Any]:
         value = _from_dlpack(check, value)
     if isinstance(value, Array):
         value = to_host(run(replicated, value) if any(spec_of(value)) else value)
-    return _upcast_ml_dtypes(np.asarray(value))
+    return _upcast_ml_dtypes(in_native_order(np.asarray(value)))
 
 
 def _upcast_ml_dtypes(x: HostArray) -> HostArray:
-    """Converts bfloat16 and 8-bit floats, which NumPy and scikit-learn do not see as numbers."""
-    is_extension = x.dtype.isbuiltin == 2 and jnp.issubdtype(x.dtype, jnp.number)
-    return x.astype(np.float32) if is_extension else x
+    return x.astype(np.float32) if _is_ml_dtype(x.dtype) else x
+
+
+def _is_ml_dtype(dtype: np.dtype[Any]) -> bool:
+    """NumPy and scikit-learn do not see bfloat16 and the 8-bit floats as numbers."""
+    return dtype.isbuiltin == 2 and jnp.issubdtype(dtype, jnp.number)
 
 
 def _from_dlpack(check: Checks, value: Any) -> Any:
@@ -228,9 +231,7 @@ def _to_devices_of(x: Array, fitted: Any) -> Array:
 def _is_numeric_matrix(x: Any) -> bool:
     if not isinstance(x, np.ndarray) or isinstance(x, np.matrix) or x.ndim != 2 or x.size == 0:
         return False
-    return x.dtype.kind in "biuf" or (
-        x.dtype.isbuiltin == 2 and jnp.issubdtype(x.dtype, jnp.number)
-    )
+    return x.dtype.kind in "biuf" or _is_ml_dtype(x.dtype)
 
 
 def _check_on_device(check: Checks, x: Array) -> Array:

@@ -323,6 +323,15 @@ def test_floats_in_range_are_rounded_as_jax_does():
     assert_same_bits(jo.take(x, np.arange(4)), np.float32([0.1, 0, np.inf, np.nan]))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "i8"])
+def test_big_endian_arrays_give_what_native_ones_do(dtype):
+    def results(order):
+        x, indices = STEPS.astype(order + dtype), np.array([3, 0], order + "i8")
+        return jo.knn(x, 1), jo.top_k(x[:, 0], 2), jo.take(x, indices)
+
+    assert_same_bits(results(">"), results("<"))
+
+
 def test_a_masked_array_is_refused_by_the_ops():
     with pytest.raises(TypeError, match="must be a dense numeric array, got MaskedArray"):
         jo.knn(np.ma.masked_array(X, X > 2), 1)

@@ -192,6 +192,17 @@ def test_an_exact_umap_has_the_bits_of_one_in_memory(device, streamed, crossings
     assert sum(crossings) >= 2 * len(x) + len(new)
 
 
+@pytest.mark.parametrize("dtype", [">f4", ">f8"])
+def test_a_big_endian_memory_map_gives_what_a_native_array_does(device, streamed, tmp_path, dtype):
+    streamed()
+    native = small_umap(recall_target=1).fit(X)
+    fitted = small_umap(recall_target=1).fit(mapped(tmp_path, X.astype(dtype)))
+    assert is_streamed(fitted)
+    assert_same_bits(fitted.embedding_, native.embedding_)
+    placed = pickle.loads(pickle.dumps(fitted)).transform(NEW.astype(">f4"))
+    assert_same_bits(placed, native.transform(NEW))
+
+
 def test_precomputed_neighbours(device, streamed):
     _, x, new = UMAP_CASES["precomputed"]
 

@@ -122,6 +122,8 @@ def test_initializations():
     assert_close(initial(X[:, :2]), 10 * ((X - X.min(axis=0)) / np.ptp(X, axis=0))[:, :2], 1e-5)
     # The signs of principal components are arbitrary.
     assert_close(abs(initial("pca") - 5), abs(initial(PCA(2).fit_transform(X)) - 5), 1e-3)
+    precise = X[:, :2] + np.float64(0.1)
+    assert_same_bits(initial(precise.astype(">f8")), initial(precise))
     assert_same_bits(initial("auto"), jo.umap(X, jax.random.key(5), n_epochs=0))
 
 

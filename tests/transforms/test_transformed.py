@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxops as jo
@@ -43,6 +44,13 @@ def test_pickle_and_deepcopy_after_a_call(clock, function):
     for other in (pickle.loads(pickle.dumps(function)), copy.deepcopy(function)):
         assert_close(other(X, WEIGHT), norm(X, WEIGHT), 1e-5)
     assert clock.runs == runs
+
+
+@each_transform
+def test_a_big_endian_argument_after_a_native_one(transform):
+    function, x = transform(lambda x: 2 * x), np.float32([1, 2, 3])
+    for dtype in ("<f4", ">f4"):
+        assert_close(function(x.astype(dtype)), 2 * x)
 
 
 def test_cloudpickle_keeps_the_options_and_finds_the_stored_choice(clock, capsys):

@@ -92,6 +92,8 @@ void ResetFloors(const Device& device, float* floors, Mask mask, int64_t count) 
 template <class RowOfItem>
 void SortMembers(const Device& device, Condition condition, Leaves leaves, GroupSort sort,
                  int64_t items, RowOfItem row_of_item) {
+  ForEachIf(device, condition, sort.count_slots(items),
+            [=] JAXOPS_HD(int64_t i) { sort.counts[i] = 0; });
   ForEachIf(device, condition, CeilDiv(items, sort.chunk),
             [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
   ForEachIf(device, condition, sort.groups,

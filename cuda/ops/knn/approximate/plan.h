@@ -21,6 +21,7 @@ struct Plan {
   float recall_target;
   int others;       // The neighbours to find, apart from the query itself.
   int list_length;  // A few more, because the lists are ordered by rounded distances.
+  int buckets;      // Of an inbox.
   int leaves, samples;
   int batch;  // Leaves are ranked for this many probes at a time.
   int max_probes;
@@ -43,12 +44,14 @@ struct Plan {
     const int spare = plan.others / 16 + (request.recall_target > 0.995 ? 5 : 1);
     // Joins need lists of some length.
     plan.list_length = RoundUp(Max(plan.others + spare, symmetric ? 12 : 0), 4);
+    // Few offers arrive in a join, but many in a mirrored probe.
+    plan.buckets = gpu ? plan.list_length * 3 / 4 : plan.list_length;
     plan.leaves = request.leaf_rows ? CeilDiv(shape.rows, request.leaf_rows) : Leaves(gpu, shape);
     // The sample must be large enough to show a small share of queries that fail completely.
     const double wanted = Max<double>(gpu ? 1024 : Clamp<int64_t>(shape.queries / 256, 256, 1024),
                                       4 / (1 - request.recall_target));
     plan.samples = Min<double>(wanted, Min<int64_t>(shape.queries, kMaxSamples + 1));
-    plan.batch = gpu || shape.dims > 128 ? kMaxBatch : 12;
+    plan.batch = shape.dims > 128 ? kMaxBatch : 12;
     // A CPU gains from int16 only if the rows are wide enough to outweigh the handling of the
     // lists.
     const double on_cpu = Max(0.8 * shape.dims / (shape.dims + 64), 0.25);

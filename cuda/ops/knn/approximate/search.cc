@@ -33,9 +33,9 @@ struct Scratch {
         temporary(scratch) {}
 };
 
-Neighborhoods TakeOffers(Arena& scratch, Lists lists, int64_t rows, uint32_t salt) {
+Neighborhoods TakeOffers(Arena& scratch, Lists lists, int buckets, int64_t rows, uint32_t salt) {
   Neighborhoods offers{
-      {lists, scratch.take<float>(rows), scratch.take<uint64_t>(rows * lists.length), salt},
+      {lists, scratch.take<float>(rows), buckets, scratch.take<uint64_t>(rows * buckets), salt},
       nullptr};
   offers.reverse = scratch.take<uint32_t>(rows * offers.reverse_slots());
   return offers;
@@ -49,9 +49,9 @@ void RunJoin(const Device& device, const Join<T>& join) {
   const auto for_each = [&](int64_t count, auto body) {
     ForEachIf(device, join.condition, count, body);
   };
-  for_each(rows * Max(offers.lists.length, offers.reverse_slots()), [=] JAXOPS_HD(int64_t i) {
+  for_each(rows * Max(offers.buckets, offers.reverse_slots()), [=] JAXOPS_HD(int64_t i) {
     if (i < rows) offers.limits[i] = offers.lists.limit(i);
-    if (i < rows * offers.lists.length) offers.inboxes[i] = 0;
+    if (i < rows * offers.buckets) offers.inboxes[i] = 0;
     if (i < rows * offers.reverse_slots()) offers.reverse[i] = 0;
   });
   // A reverse edge joins the neighbourhood unless it is mutual. A short one is offered as well.
@@ -74,8 +74,8 @@ void RunMirroredProbe(const Device& device, Probe<T> probe, Offers offers, bool 
   ForEachIf(device, probe.condition, leaves.capacity, [=] JAXOPS_HD(int64_t position) {
     if (leaves.members[position] >= 0)
       offers.limits[position] = offers.lists.limit(leaves.members[position]);
-    for (int i = 0; !are_inboxes_empty && i < offers.lists.length; ++i)
-      offers.inboxes[position * offers.lists.length + i] = 0;
+    for (int i = 0; !are_inboxes_empty && i < offers.buckets; ++i)
+      offers.inboxes[position * offers.buckets + i] = 0;
   });
   probe.mirror = offers;
   RunProbe(device, probe, leaves.capacity);
@@ -114,7 +114,8 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
   };
   const auto offers = [&](uint32_t step) {
     Arena temporary = scratch.temporary;
-    return TakeOffers(temporary, scratch.lists, partition.query_count, Scramble(step));
+    return TakeOffers(temporary, scratch.lists, plan.buckets, partition.query_count,
+                      Scramble(step));
   };
   Arena temporary = scratch.temporary;
   Probe<T> probe{.leaves = partition.leaves,
@@ -182,7 +183,7 @@ int64_t SearchBytes(const Device& device, const SearchShape& shape, Request requ
   const Plan plan = Plan::Of(kPlatform, shape, request);
   const Scratch scratch({}, shape, plan);
   Arena joining = scratch.temporary;
-  TakeOffers(joining, scratch.lists, plan.can_join ? shape.queries : 0, 0);
+  TakeOffers(joining, scratch.lists, plan.buckets, plan.can_join ? shape.queries : 0, 0);
   const int64_t exact_bytes =
       Max(TruthBytes(device, shape, plan), LeanFilterSizes(device, shape).bytes);
   return Max(

@@ -28,10 +28,12 @@ struct GroupSort {
             scratch.take<int32_t>(groups)};
   }
 
+  // The counts that the caller must clear first.
+  int64_t count_slots(int64_t items) const { return CeilDiv(items, chunk) * groups; }
+
   // The three steps, in order. Each takes a chunk or a group.
   JAXOPS_HD void CountChunk(int64_t index, int64_t items) const {
     int32_t* chunk_counts = counts + index * groups;
-    for (int group = 0; group < groups; ++group) chunk_counts[group] = 0;
     for (int64_t i = index * chunk; i < Min((index + 1) * chunk, items); ++i) {
       ranks[i] = chunk_counts[labels[i]]++;
     }

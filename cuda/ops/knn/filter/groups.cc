@@ -155,6 +155,7 @@ void SortRows(const Job& job, Rows rows, GroupOrder order, GroupedTiles tiles) {
     order.rows[position] = -1;
     if (position % kTileRows == 0) tiles.summaries[position / kTileRows].group = sort.groups - 1;
   });
+  job.ForEachIfGrouping(sort.count_slots(items), [=] JAXOPS_HD(int64_t i) { sort.counts[i] = 0; });
   job.ForEachIfGrouping(CeilDiv(items, sort.chunk),
                         [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
   job.ForEachIfGrouping(sort.groups,

@@ -72,7 +72,10 @@ def approximate(rng):
     sheet = np.float32(manifold(rng, 7001, 20, 2))
     for k in (30, 60):  # The longer lists do not fit in shared memory.
         check_approximate(sheet[701:], k, 0.8, leaf_rows=150, queries=sheet[:701])
-    # These give up, and run the exact filter with short lists.
+
+
+def lean_filter(rng):
+    # No sample can confirm this target, so the searches give up.
     for dims, isa in [(37, ""), (200, ""), (200, "sm_80")]:
         data = rng.normal(size=(3001, dims)).astype("float32")
         with gpu_isa(isa):
@@ -273,7 +276,7 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (fuse, transformer, short_decoding, own),
-        (approximate, umap, pruning, tree, knn, top_k, masks, slices),
+        (approximate, lean_filter, umap, pruning, tree, knn, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

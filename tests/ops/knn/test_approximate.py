@@ -206,12 +206,13 @@ def test_many_ties_do_not_overflow_the_exact_search():
     assert (methods >= K).all()
 
 
-@pytest.mark.parametrize("clusters", [1, 40])
-def test_gaussian_clusters_are_searched_exactly(device, clusters):
+@pytest.mark.parametrize(("clusters", "dims"), [(1, 64), (1, 32), (10, 50)])
+def test_gaussian_clusters_are_searched_exactly(device, clusters, dims):
+    # Probes and joins would reach the target, but later than the exact search.
     rng, rows = np.random.default_rng(0), max(min_rows(device), 200_000 * (clusters > 1))
-    centres = 3 * rng.normal(size=(clusters, 64))
-    data = np.float32(centres[rng.integers(clusters, size=rows)] + rng.normal(size=(rows, 64)))
-    assert not (search_in_detail(data, K, recall_target=0.995)[1] == APPROXIMATED).any()
+    centres = 3 * rng.normal(size=(clusters, dims))
+    data = np.float32(centres[rng.integers(clusters, size=rows)] + rng.normal(size=(rows, dims)))
+    assert not (search_in_detail(data, K, recall_target=0.98)[1] == APPROXIMATED).any()
 
 
 @pytest.mark.parametrize("case", ["plain", "queries", "many ties"])

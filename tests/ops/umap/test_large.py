@@ -42,6 +42,13 @@ def test_100_million_rows_need_little_memory(device, init):
     assert compiled.memory_analysis().temp_size_in_bytes < 600 * rows
 
 
+def test_a_whole_fit_needs_a_rounded_copy_and_600_bytes_a_row(device):
+    rows, dims = 10**7, 50
+    fit = jax.jit(jo.umap).lower(jax.ShapeDtypeStruct((rows, dims), "f"), KEY).compile()
+    copy = dims * (2 if device.platform == "gpu" else 4)
+    assert fit.memory_analysis().temp_size_in_bytes < rows * (copy + 600)
+
+
 @pytest.mark.parametrize(("rows", "dtype"), [(2**30 - 1, np.int32), (2**30, np.int64)])
 def test_indptr_is_as_wide_as_the_edges_need(rows, dtype):
     neighbors = jo.Neighbors(*(jax.ShapeDtypeStruct((rows, 1), x) for x in "fi"))

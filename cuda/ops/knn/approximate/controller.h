@@ -41,13 +41,13 @@ class Controller {
   // prune by `groups` groups.
   JAXOPS_HD void Begin(const Plan& plan, int groups) {
     if (groups > 0) unpruned_ = UnprunedShare(groups);
-    // Look at as many probes as take half the time of the exact search.
+    // Look at as many probes as take the time of the exact search.
     const float all_pairs = static_cast<float>(samples.all) * forecast.all_training_rows;
     float share = forecast.training_rows[0] / all_pairs, misses = 0;
     int probe = 1;
     for (; probe < plan.batch; ++probe) {
       const float with_next = share + forecast.training_rows[probe] / all_pairs;
-      if (with_next > unpruned_ * plan.break_even / 2) break;
+      if (with_next > plan.ShareFor(ExactCost(plan))) break;
       share = with_next;
     }
     foreseen_probes_ = probe;
@@ -61,7 +61,8 @@ class Controller {
 
   // Gives up before a probe that visits a huge leaf. The last two are the active rows.
   JAXOPS_HD void Afford(const Plan& plan, int64_t next_pairs, float queries, float rows) {
-    has_given_up = next_pairs / (queries * rows) > plan.break_even / 2 && !ExactSearchScans();
+    has_given_up =
+        next_pairs / (queries * rows) > plan.ShareFor(plan.exact_cost) / 2 && !ExactSearchScans();
     probes = !has_given_up;
   }
 
@@ -120,11 +121,17 @@ class Controller {
   }
 
   // Pruning skips nearly all the far leaves of separate clusters, and few of those of a continuum.
+  // A cluster that gets no group of its own spoils those of others.
   JAXOPS_HD float UnprunedShare(int groups) const {
     constexpr float kMinGroupsVisited = 4;
     const float near = static_cast<float>(forecast.near_leaves) /
                        Max(forecast.near_leaves + forecast.far_leaves, 1);
-    return Clamp(near * (1 + 15 * near), kMinGroupsVisited / groups, 1);
+    const float spoilt = 2 * std::exp(-groups * near);
+    return Clamp(Max(near * (1 + 15 * near), spoilt), kMinGroupsVisited / groups, 1);
+  }
+
+  JAXOPS_HD float ExactCost(const Plan& plan) const {
+    return unpruned_ * plan.exact_cost + plan.exact_overhead;
   }
 
   // Where the filter cannot tell rows apart, the exact search is a scan, and thirty times slower.
@@ -140,7 +147,7 @@ class Controller {
   // less than the one before it.
   JAXOPS_HD void LearnFromJoin(float miss) {
     join_yield_ = (miss > 0.3f ? 1 : 0.65f) * std::log(miss_ / miss) / (1 - miss_);
-    hope_ = kHopeAfterJoin;
+    hope_ = kHope / 2;
   }
 
   // The sums forget their past, since the first probes gain the most.
@@ -162,18 +169,23 @@ class Controller {
     return total_cost_ * std::expm1(needed / (rate * total_cost_)) > plan.join_cost;
   }
 
-  // Whether the probes that remain would take longer than the exact search. Recall against the
-  // share of pairs is an ROC curve, and on probit axes such a curve is nearly a line.
+  // Whether the steps that remain would take longer than the exact search. Recall against the
+  // share of pairs is an ROC curve, and on probit axes such a curve is nearly a line. Up to half of
+  // the time goes to joins, each of which adds half as much as the one before.
   JAXOPS_HD bool IsHopeless(const Plan& plan, float recall, float share) const {
-    const float slope = Clamp(recall_rise_ / share_rise_, 0, 1.5f), spent = share / unpruned_;
-    const float reach = slope * (Probit(spent + plan.break_even) - Probit(spent));
-    const float distance = Probit(plan.recall_target) - Probit(recall);
-    return distance > reach + (plan.can_join ? hope_ : 0) && !ExactSearchScans();
+    constexpr float kMaxJoins = 4;
+    const float budget = ExactCost(plan);
+    const float joins = plan.can_join ? Min(budget / 2 / plan.join_cost, kMaxJoins) : 0;
+    const float final_share = share + plan.ShareFor(budget - joins * plan.join_cost);
+    const float slope = Clamp(recall_rise_ / share_rise_, 0, 1.5f);
+    const float reach = slope * (Probit(final_share / unpruned_) - Probit(share / unpruned_)) +
+                        hope_ * (1 - std::exp2(-joins));
+    return Probit(plan.recall_target) - Probit(recall) > reach && !ExactSearchScans();
   }
 
-  // What joins may still add, in probits.
-  static constexpr float kHopeAfterJoin = 0.4f;
-  float hope_ = 0.9f;
+  // What any number of joins may still add, in probits.
+  static constexpr float kHope = 0.6f;
+  float hope_ = kHope;
 
   float unpruned_ = 1;       // The share of the pairs that the exact search would have to multiply.
   int foreseen_probes_ = 0;  // Until then, the forecast knows better than any extrapolation.

@@ -30,10 +30,10 @@ struct Plan {
   // Whether a probe offers each pair to both of its rows, which saves a third of the probes. The
   // epilogue of a GPU has no time for that.
   bool mirrors;
-  // The share of all pairs whose probing takes as long as the exact search.
-  float break_even;
-  // For each query, in the time that a probe takes for one pair.
-  float visit_cost, join_cost;
+  // Costs are for one query, in the time that a probe takes for one pair.
+  float leaf_rows, visit_cost, join_cost;
+  // The lean filter, if it prunes nothing, and what it needs beyond us whatever it prunes.
+  float exact_cost, exact_overhead;
 
   static Plan Of(Platform platform, const SearchShape& shape, Request request) {
     const bool gpu = platform == Platform::kGpu;
@@ -54,17 +54,27 @@ struct Plan {
     plan.batch = shape.dims > 128 ? kMaxBatch : 12;
     // A CPU gains from int16 only if the rows are wide enough to outweigh the handling of the
     // lists.
-    const double on_cpu = Max(0.8 * shape.dims / (shape.dims + 64), 0.25);
-    plan.break_even = (gpu ? 0.25 : on_cpu) / (symmetric ? 2 : 1);
-    plan.max_probes = Min<int>(Max(1.25 * plan.break_even * plan.leaves, 16), plan.leaves);
+    const double on_cpu = Max(2. * shape.dims / (shape.dims + 64), 0.6);
+    // On a GPU, long lists slow a probe down more than they do the filter.
+    const double on_gpu = 0.4 / std::sqrt(Max(shape.k / 16.0, 1));
+    plan.exact_cost = shape.rows * (gpu ? on_gpu : on_cpu) / (symmetric ? 2 : 1);
+    plan.leaf_rows = static_cast<float>(shape.rows) / plan.leaves;
+    // The small leaves of a test stand for ordinary ones.
+    const float scale = request.leaf_rows ? Min(plan.leaf_rows / MinLeafRows(gpu), 1) : 1;
+    plan.visit_cost = scale * (gpu ? 500 : 100);
+    plan.join_cost = scale * (gpu ? 10'000 : 2500);
+    plan.exact_overhead = scale * (gpu ? 10'000 : 0);
+    plan.max_probes =
+        Min<int>(Max(1.25 * plan.ShareFor(plan.exact_cost) * plan.leaves, 16), plan.leaves);
     plan.training_rows = Min<int64_t>(plan.leaves * (gpu ? 40 : 20), shape.rows);
     plan.training_rounds = gpu ? 4 : 3;
     plan.can_join = symmetric;
     plan.mirrors = symmetric && !gpu;
-    plan.visit_cost = gpu ? 500 : 100;
-    plan.join_cost = gpu ? 10'000 : 2500;
     return plan;
   }
+
+  // The share of all pairs that probes cover at this cost.
+  JAXOPS_HD float ShareFor(float cost) const { return cost / (leaf_rows + visit_cost) / leaves; }
 
   // The most rows whose leaves are ranked at once.
   int64_t MaxRanked(const SearchShape& shape) const {
@@ -91,10 +101,12 @@ struct Plan {
   }
 
  private:
+  static int MinLeafRows(bool gpu) { return gpu ? 768 : 128; }
+
   // Ranking the leaves costs as much as a few probes at about sqrt(rows) rows to a leaf. Smaller
   // leaves, or leaves with few visitors, leave the tiles of the GEMM partly empty.
   static int Leaves(bool gpu, const SearchShape& shape) {
-    const double min_rows = Max<double>(gpu ? 768 : 128, 8 * shape.k),
+    const double min_rows = Max<double>(MinLeafRows(gpu), 8 * shape.k),
                  min_visitors = gpu ? 256 : 32;
     const double balanced = (gpu ? 2.5 : 2) * std::sqrt(shape.rows);
     return Max(Min(Min(shape.rows / min_rows, shape.queries / min_visitors), balanced), 1);

@@ -112,6 +112,7 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
             &controller->tally);
     Decide(device, condition, controller, partition, done);
   };
+  const auto checkpoint = [&](int done) { Checkpoint(device, done / (done + 8.0)); };
   const auto offers = [&](uint32_t step) {
     Arena temporary = scratch.temporary;
     return TakeOffers(temporary, scratch.lists, plan.buckets, partition.query_count,
@@ -132,7 +133,10 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
                  .condition = probes};
   for (int done = 0, next_decision = 1; done < plan.max_probes;) {
     const bool starts_batch = done > 0 && done % plan.batch == 0;
-    if (starts_batch) PlanNextVisits(device, probes, partition, sides, done, scratch.temporary);
+    if (starts_batch) {
+      PlanNextVisits(device, probes, partition, sides, done, scratch.temporary);
+      checkpoint(done);
+    }
     if (done < plan.batch) Afford(device, controller, partition, done);
     probe.visits = partition.visits(done), probe.may_repeat = plan.can_join && done > 1;
     // The first probe is of a row's own leaf, which has each pair in both directions anyway.
@@ -148,7 +152,7 @@ void Improve(const Device& device, const Scratch& scratch, const Sides<T>& sides
       RunJoin(device, Join<T>{sides.data, offers(2 * done + 1), partition.leaves.members, joins});
       decide(joins, done);
     }
-    Checkpoint(device, done / (done + 8.0));
+    checkpoint(done);
   }
 }
 

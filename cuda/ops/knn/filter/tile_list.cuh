@@ -58,8 +58,8 @@ inline void LaunchRound(const Gpu& gpu, const GpuFilter& filter, Round round, Gr
   if (filter.condition.flag) {
     constexpr int kMaxWaves = 32;  // The last wave leaves the GPU partly idle.
     plan.turns = CeilDiv(groups * group_segments * cluster, kMaxWaves * RoundPlan::kWave);
-    grid.blocks = cluster * RoundPlan::kWave *
-                  CeilDiv(groups * group_segments, RoundPlan::kWave * plan.turns);
+    const int64_t waves = CeilDiv(groups * group_segments, RoundPlan::kWave * plan.turns);
+    grid.blocks = cluster * Min(waves * RoundPlan::kWave, groups * group_segments);
     return Launch(gpu, grid, kernel, filter, plan);
   }
   const int64_t at_once = Min(kLargest<int32_t> / (cluster * group_segments), groups);

@@ -34,8 +34,14 @@ struct Block {
 
   alignas(kBytes) float products[kQueries][kRows];
 
-  void Multiply(const float* queries, const float* rows, int64_t depth) {
-    Vector sums[kQueries][2] = {};
+  // Multiplies `depth` dimensions, and adds the earlier products if it `continues`.
+  void Multiply(const float* queries, const float* rows, int64_t depth, bool continues = false) {
+    Vector sums[kQueries][2];
+#pragma GCC unroll 8
+    for (int i = 0; i < kQueries; ++i) {
+      sums[i][0] = continues ? reinterpret_cast<Vector*>(products[i])[0] : Vector{};
+      sums[i][1] = continues ? reinterpret_cast<Vector*>(products[i])[1] : Vector{};
+    }
 #pragma GCC unroll 4
     for (int64_t j = 0; j < depth; ++j, queries += kPanelRows, rows += kPanelRows) {
       const Vector* x = reinterpret_cast<const Vector*>(rows);
@@ -98,15 +104,27 @@ void Offer(const CpuFilter& filter, int32_t query, int32_t row, float product, b
 template <int kBytes>
 void FilterTile(const CpuFilter& filter, int query_tile, TilePair tile_pair) {
   using B = Block<kBytes>;
+  // The blocks of a panel take turns with a slice of the dimensions, which stays in the L1 cache.
+  constexpr int kBlocks = kPanelRows / B::kQueries;
+  constexpr int64_t kSliceDims = 96;
+  const int64_t depth = filter.data.depth;
   const int first_query = query_tile * kTileRows, first_row = tile_pair.data_tile * kTileRows;
   for (int row = first_row; row < first_row + kTileRows; row += B::kRows) {
     const typename B::RowStates states(filter.data.states + row, tile_pair.mirrored);
-    for (int query = first_query; query < first_query + kTileRows; query += B::kQueries) {
-      B block;
-      block.Multiply(filter.queries.at(query, 0), filter.data.at(row, 0), filter.data.depth);
-      block.Test(filter.queries.states + query, states, [&](int i, int r) {
-        Offer(filter, query + i, row + r, block.products[i][r], tile_pair.mirrored);
-      });
+    for (int panel = first_query; panel < first_query + kTileRows; panel += kPanelRows) {
+      B blocks[kBlocks];
+      for (int64_t j = 0; j < depth; j += kSliceDims) {
+        for (int b = 0; b < kBlocks; ++b) {
+          blocks[b].Multiply(filter.queries.at(panel + b * B::kQueries, j), filter.data.at(row, j),
+                             Min(depth - j, kSliceDims), j > 0);
+        }
+      }
+      for (int b = 0; b < kBlocks; ++b) {
+        const int query = panel + b * B::kQueries;
+        blocks[b].Test(filter.queries.states + query, states, [&](int i, int r) {
+          Offer(filter, query + i, row + r, blocks[b].products[i][r], tile_pair.mirrored);
+        });
+      }
     }
   }
 }

@@ -1,5 +1,6 @@
 // The filter's steps that go row by row, on the CPU: rounding and tightening.
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "common/cpu/simd.h"
@@ -14,15 +15,25 @@ template <class T>
 RowSums RoundRow(const Rounding<T, Platform::kCpu> rounding,
                  const typename Rounding<T, Platform::kCpu>::Source source, float* out) {
   const auto round = [](double x) { return static_cast<float>(x); };
-  double rounded = 0, residual = 0, clipped = 0, offset = 0;
-#pragma omp simd reduction(+ : rounded, residual, clipped, offset)
-  for (int64_t j = 0; j < rounding.points.dims; ++j) {
-    RowSums terms;
+  // Separate sums let the compiler use vectors without reordering additions.
+  constexpr int kLanes = 8;
+  double rounded[kLanes] = {}, residual[kLanes] = {}, clipped[kLanes] = {}, offset[kLanes] = {};
+  const auto add = [&](int64_t j, int lane) {
+    RowSums terms{rounded[lane], residual[lane], clipped[lane], offset[lane]};
     out[j] = rounding.Element(source, source.point[j], rounding.centring.centre[j], terms, round);
-    rounded += terms.rounded, residual += terms.residual;
-    clipped += terms.clipped, offset += terms.offset;
+    rounded[lane] = terms.rounded, residual[lane] = terms.residual;
+    clipped[lane] = terms.clipped, offset[lane] = terms.offset;
+  };
+  int64_t j = 0;
+  for (; j + kLanes <= rounding.points.dims; j += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) add(j + lane, lane);
   }
-  return {rounded, residual, clipped, offset};
+  for (; j < rounding.points.dims; ++j) add(j, 0);
+  const auto total = [](const double* lanes) {
+    return std::accumulate(lanes, lanes + kLanes, 0.0);
+  };
+  return {total(rounded), total(residual), total(clipped), total(offset)};
 }
 
 }  // namespace

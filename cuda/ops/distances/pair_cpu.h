@@ -5,8 +5,10 @@
 
 namespace jaxops::distances {
 
-template <class T, class Term>
-double SumTerms(Point<T> q, Point<T> x, int64_t dims, Term term) {
+// The rows are Points, or pointers to elements that need no scale. If there is a `next` row, it is
+// prefetched meanwhile.
+template <class T = float, class Query, class Row, class Term>
+double SumTerms(Query q, Row x, int64_t dims, Term term, const T* next = nullptr) {
   // Separate sums let the compiler use vectors without reordering additions.
   constexpr int kSums = 16;
   double total = 0;
@@ -14,6 +16,7 @@ double SumTerms(Point<T> q, Point<T> x, int64_t dims, Term term) {
   if (dims >= kSums) {
     double sums[kSums] = {};
     for (; j + kSums <= dims; j += kSums) {
+      if (next) __builtin_prefetch(next + j);
 #pragma omp simd
       for (int lane = 0; lane < kSums; ++lane) sums[lane] += term(q[j + lane], x[j + lane]);
     }

@@ -5,12 +5,31 @@
 
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
+#include "common/cpu/vector.h"
 #include "ops/distances/pair_cpu.h"
 #include "ops/knn/approximate/lists.h"
 #include "ops/knn/filter/lists.h"
 #include "ops/knn/rerank.h"
 
 namespace jaxops::knn {
+namespace {
+
+// The same bits as PairDistance, from a query whose elements have been scaled once for all rows.
+template <class T>
+T DistanceTo(const Search<T>& search, const double* query, double query_scale, int32_t row,
+             int32_t next_row) {
+  const Point<T> point = search.data[row];
+  const auto sum_with = [&](auto elements) {
+    return distances::WithTerm(search.metric, [&](auto term) {
+      return distances::SumTerms(query, elements, search.data.dims, term,
+                                 search.data[next_row].values);
+    });
+  };
+  const double sum = point.scale == 1 ? sum_with(point.values) : sum_with(point);
+  return distances::Finish(search.metric, sum, query_scale, point.scale);
+}
+
+}  // namespace
 
 template <class T, class Lists>
 void Rerank(const Cpu& cpu, const Reranking<T, Lists>& reranking) {
@@ -19,6 +38,7 @@ void Rerank(const Cpu& cpu, const Reranking<T, Lists>& reranking) {
   const Search<T>& search = reranking.search;
   ParallelFor(cpu, lists.count(), 32, [&](int64_t begin, int64_t end) {
     std::vector<std::tuple<bool, T, int32_t>> ranked;
+    LineVector<double> scaled(search.data.dims);
     for (int64_t list = begin; list < end; ++list) {
       const int32_t query = lists.query(list);
       if (query < 0) continue;
@@ -26,11 +46,14 @@ void Rerank(const Cpu& cpu, const Reranking<T, Lists>& reranking) {
       bool is_valid = size <= lists.capacity();
       const int count = is_valid ? reranking.count(list, size) : 0;
       ranked.resize(count);
+      const auto row_at = [&](int i) { return reranking.row(list, size, Min(i, count - 1)); };
+      for (int i = 0; i < count; ++i) __builtin_prefetch(search.data[row_at(i)].values);
       WithSimd([&](auto) {
+        const Point<T> point = search.queries[query];
+        for (int64_t j = 0; j < search.data.dims; ++j) scaled[j] = point[j];
         for (int i = 0; is_valid && i < count; ++i) {
-          const int32_t row = reranking.row(list, size, i);
-          const T distance = distances::PairDistance(search.metric, search.queries[query],
-                                                     search.data[row], search.data.dims);
+          const int32_t row = row_at(i);
+          const T distance = DistanceTo(search, scaled.data(), point.scale, row, row_at(i + 1));
           is_valid = !reranking.breaks_bounds(distance);
           ranked[i] = {!reranking.comes_first(query, row), distance, row};
         }

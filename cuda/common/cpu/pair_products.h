@@ -8,36 +8,31 @@
 
 namespace jaxops {
 
-// In AddPairProducts, each lane of the two `columns` holds two int16, and so does `pair`. It adds
-// the sum of their two products to the lane. LanesBelow gives a bit for each lane in which a < b.
+// In AddPairProducts, each lane of `a` and `b` holds two int16. It adds their two products to the
+// lane of `sums`. LanesBelow gives a bit for each lane in which a < b.
 #ifdef __x86_64__
 
-inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2],
-                            int32_t pair) {
+inline void AddPairProducts(Simd<int32_t, 16>& sums, const Simd<int32_t, 16>& a,
+                            const Simd<int32_t, 16>& b) {
   using Shorts = Simd<int16_t, 16>;
-  const Simd<int32_t, 16> repeated = pair - Simd<int32_t, 16>{};
-  for (int i = 0; i < 2; ++i) {
-    sums[i] += __builtin_ia32_pmaddwd128(reinterpret_cast<Shorts>(columns[i]),
-                                         reinterpret_cast<Shorts>(repeated));
-  }
+  sums += __builtin_ia32_pmaddwd128(reinterpret_cast<Shorts>(a), reinterpret_cast<Shorts>(b));
 }
 
-// GCC spills the sums if it may order these instructions itself.
-[[gnu::target("avx2")]] inline void AddPairProducts(Simd<int32_t, 32> (&sums)[2],
-                                                    const Simd<int32_t, 32> (&columns)[2],
-                                                    int32_t pair) {
-  Simd<int32_t, 32> repeated = pair - Simd<int32_t, 32>{}, products;
-  asm("vpmaddwd %4, %2, %3\n\tvpaddd %3, %0, %0\n\tvpmaddwd %5, %2, %2\n\tvpaddd %2, %1, %1"
-      : "+x"(sums[0]), "+x"(sums[1]), "+&x"(repeated), "=&x"(products)
-      : "x"(columns[0]), "x"(columns[1]));
+// GCC spills the sums if it may order these instructions itself, or if an operand is a reference.
+[[gnu::target("avx2")]] inline void AddPairProducts(Simd<int32_t, 32>& sums,
+                                                    const Simd<int32_t, 32>& a,
+                                                    const Simd<int32_t, 32>& b) {
+  Simd<int32_t, 32> copy = sums, products;
+  asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+x"(copy), "=&x"(products) : "x"(a), "x"(b));
+  sums = copy;
 }
 
-[[gnu::target("avx512f")]] inline void AddPairProducts(Simd<int32_t, 64> (&sums)[2],
-                                                       const Simd<int32_t, 64> (&columns)[2],
-                                                       int32_t pair) {
-  const Simd<int32_t, 64> repeated = pair - Simd<int32_t, 64>{};
-  asm("vpdpwssd %1, %2, %0" : "+v"(sums[0]) : "v"(columns[0]), "v"(repeated));
-  asm("vpdpwssd %1, %2, %0" : "+v"(sums[1]) : "v"(columns[1]), "v"(repeated));
+[[gnu::target("avx512f")]] inline void AddPairProducts(Simd<int32_t, 64>& sums,
+                                                       const Simd<int32_t, 64>& a,
+                                                       const Simd<int32_t, 64>& b) {
+  Simd<int32_t, 64> copy = sums;
+  asm("vpdpwssd %1, %2, %0" : "+v"(copy) : "v"(a), "v"(b));
+  sums = copy;
 }
 
 inline uint32_t LanesBelow(const Simd<float, 16>& a, const Simd<float, 16>& b) {
@@ -57,12 +52,9 @@ inline uint32_t LanesBelow(const Simd<float, 16>& a, const Simd<float, 16>& b) {
 
 #else
 
-inline void AddPairProducts(Simd<int32_t, 16> (&sums)[2], const Simd<int32_t, 16> (&columns)[2],
-                            int32_t pair) {
-  for (int i = 0; i < 2; ++i) {
-    sums[i] +=
-        (columns[i] << 16 >> 16) * static_cast<int16_t>(pair) + (columns[i] >> 16) * (pair >> 16);
-  }
+inline void AddPairProducts(Simd<int32_t, 16>& sums, const Simd<int32_t, 16>& a,
+                            const Simd<int32_t, 16>& b) {
+  sums += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 }
 
 inline uint32_t LanesBelow(const Simd<float, 16>& a, const Simd<float, 16>& b) {

@@ -54,7 +54,7 @@ struct Plan {
     plan.batch = shape.dims > 128 ? kMaxBatch : 12;
     // A CPU gains from int16 only if the rows are wide enough to outweigh the handling of the
     // lists.
-    const double on_cpu = Max(2. * shape.dims / (shape.dims + 64), 0.6);
+    const double on_cpu = Clamp(2.6 * shape.dims / (shape.dims + 64), 1.1, 1.9);
     // On a GPU, long lists slow a probe down more than they do the filter.
     const double on_gpu = 0.4 / std::sqrt(Max(shape.k / 16.0, 1));
     plan.exact_cost = shape.rows * (gpu ? on_gpu : on_cpu) / (symmetric ? 2 : 1);

@@ -43,7 +43,8 @@ find_sources(hopper_sources "/hopper_[a-z_]*.cu$")
 list(REMOVE_ITEM drivers ${cpu_sources})
 list(REMOVE_ITEM gpu_sources ${hopper_sources})
 # These may contract a multiplication and an addition into an FMA.
-find_sources(fused_cpu_sources "/(matrix|attention/cpu/.*|float32_sums_cpu|filter_cpu|linear_cpu).cc$")
+find_sources(fused_cpu_sources
+             "/(matrix|attention/cpu/.*|(float32_sums|filter|few_rows|streaming|linear)_cpu).cc$")
 
 set(version_source ${PROJECT_BINARY_DIR}/version-${PROJECT_VERSION}.cc)
 add_custom_command(OUTPUT ${version_source} DEPENDS ${native_files} VERBATIM

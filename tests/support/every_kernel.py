@@ -63,6 +63,32 @@ def knn(rng):
         assert_exact(jo.knn(long, k, queries=queries), oracles.knn(long, k, queries))
 
 
+def screens(rng):
+    for dtype, dims in [("float32", 36), ("bfloat16", 72), ("float16", 50), ("int8", 37)]:
+        data = (30 * rng.normal(size=(1401, dims))).clip(-127, 127).astype(jnp.dtype(dtype))
+        data[:200], wide = data[0], np.float32
+        for rows, k, queries, options in [
+            (1401, 1, data[300:301], {}),
+            (1401, 3, data[300:350], {"metric": "cosine", "where": rng.random(1401) < 0.9}),
+            (1401, 2, data[300:440], {"metric": "dot"}),
+            (601, 45, None, {"include_self": True}),
+        ]:
+            found = search(data[:rows], k, queries, prefers_screen=True, **options)[0]
+            queries = None if queries is None else wide(queries)
+            assert_exact(found, oracles.knn(wide(data[:rows]), k, queries, **options))
+        data[700] = 0
+        found = search(data, 3, metric="cosine")[0]
+        assert_exact(found, oracles.knn(wide(data), 3, metric="cosine"))
+
+
+def differences(rng):
+    tight = np.float32(1e4 * rng.normal(size=(2, 37))[rng.integers(2, size=1401)])
+    tight += rng.normal(size=tight.shape)
+    for data in (tight, np.float32(rng.random((1401, 40)) < 0.05)):
+        for metric in ("euclidean", "manhattan"):
+            assert_exact(search(data, 3, metric=metric)[0], oracles.knn(data, 3, metric=metric))
+
+
 def approximate(rng):
     for dtype, dims, options in [
         ("float32", 37, {"include_self": True, "where": rng.random(5001) < 0.95}),
@@ -305,7 +331,7 @@ FAMILIES = {
     for group in [
         (fuse, transformer, short_decoding, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, knn, metrics),
-        (top_k, masks, slices),
+        (screens, differences, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

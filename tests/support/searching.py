@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import jaxops as jo
 from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
-from jaxops._ops.distances.points import as_floats
+from jaxops._ops.distances.points import as_stored, check_points
 from jaxops._ops.knn.farthest import sample_farthest
-from jaxops._ops.knn.local import Self, search_locally
+from jaxops._ops.knn.local import Self, search_locally, storages
 
 
 def search_in_detail(
@@ -15,10 +15,13 @@ def search_in_detail(
 ):
     """The neighbours, each query's candidate count, and the fraction of the pairs skipped."""
     check = Checks("knn")
-    data, self_rule = check.matrix("data", data), Self.FIRST if include_self else Self.LEFT_OUT
+    data, self_rule = (
+        check_points(check, "data", jnp.asarray(data)),
+        Self.FIRST if include_self else Self.LEFT_OUT,
+    )
     if queries is not None:
-        data, queries = as_floats(check, None, None, data, check.matrix("queries", queries))
-        self_rule = Self.COMPETES
+        queries, self_rule = check_points(check, "queries", jnp.asarray(queries)), Self.COMPETES
+    data, queries = as_stored(check, Metric.DOT, data, queries)
     *neighbors, candidates, pruned = search_locally(
         data,
         queries,
@@ -26,8 +29,9 @@ def search_in_detail(
         k=k,
         metric=Metric[metric.upper()],
         self_rule=self_rule,
-        prefers_filter=True,
         implementation="native",
+        **storages(data, queries),
+        **({} if "prefers_screen" in static else {"prefers_filter": True}),
         **static,
     )
     return jo.Neighbors(*neighbors), candidates, pruned

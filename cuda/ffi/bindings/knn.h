@@ -22,6 +22,14 @@ inline Self SelfRuleOf(const Call& call) {
   return static_cast<Self>(number);
 }
 
+inline distances::Storage StorageOf(const Call& call, std::string_view name) {
+  const int64_t number = call.has(name) ? call.integer(name) : 0;
+  if (number < 0 || number >= std::ssize(distances::kStorageNames)) {
+    throw std::invalid_argument("there is no storage number " + std::to_string(number));
+  }
+  return static_cast<distances::Storage>(number);
+}
+
 struct KnnBinding {
   static constexpr auto kName = "jaxops_knn";
   static Knn Bind(const Call& call) {
@@ -37,6 +45,9 @@ struct KnnBinding {
             .prefers_filter = call.has("prefers_filter"),
             .request = {call.has("recall_target") ? call.real("recall_target") : 1,
                         static_cast<int>(call.has("leaf_rows") ? call.integer("leaf_rows") : 0)},
+            .prefers_screen = call.has("prefers_screen"),
+            .data_storage = StorageOf(call, "data_storage"),
+            .query_storage = StorageOf(call, "query_storage"),
             .data_rows = optional("data_rows"),
             .query_rows = optional("query_rows"),
             .distances = call.result(0),
@@ -68,6 +79,10 @@ inline nanobind::dict Constants() {
   constants["scanned"] = kScanned;
   constants["tree_searched"] = kTreeSearched;
   constants["approximated"] = kApproximated;
+  nanobind::dict storages;
+  for (const auto& name : distances::kStorageNames)
+    storages[name] = &name - distances::kStorageNames;
+  constants["storages"] = storages;
   return constants;
 }
 

@@ -10,6 +10,15 @@
 
 namespace jaxops::distances {
 
+// JAXOPS_ON_DEVICE marks the functions that use a RowGroup.
+#ifdef __CUDACC__
+#define JAXOPS_ON_DEVICE __device__
+using RowGroup = GpuThreadGroup;
+#else
+#define JAXOPS_ON_DEVICE
+using RowGroup = CpuThreadGroup;
+#endif
+
 // ForEachWithGroup, for items of about `cost` operations.
 template <class Body>
 void ForEachRow(const Device& device, int64_t count, [[maybe_unused]] int64_t cost, Body body) {
@@ -22,6 +31,27 @@ void ForEachRow(const Device& device, int64_t count, [[maybe_unused]] int64_t co
     });
   });
 #endif
+}
+
+template <class Body>
+struct RowRuns {
+  const int32_t* flag;
+  int64_t run, count;
+  Body body;
+
+  JAXOPS_ON_DEVICE void operator()(int64_t i, RowGroup group) const {
+    if (*flag == 0) return;
+    for (int64_t row = i * run; row < Min((i + 1) * run, count); ++row) body(row, group);
+  }
+};
+
+// ForEachRow if `*flag` is not 0. A group takes a run of rows, so that an idle launch is short.
+template <class Body>
+void ForEachRowIf(const Device& device, const int32_t* flag, int64_t count, int64_t cost,
+                  Body body) {
+  constexpr int64_t kMaxGroups = 1 << 16;
+  const int64_t run = CeilDiv(count, kMaxGroups);
+  ForEachRow(device, Min(count, kMaxGroups), run * cost, RowRuns<Body>{flag, run, count, body});
 }
 
 // The sum of term(j) over [0, count), in every thread of the group.

@@ -8,10 +8,27 @@
 
 namespace jaxops::knn {
 
-// This leaves out the GEMM, which dominates only where the filter is far ahead anyway.
+// Of one multiply-add of a GEMM.
+constexpr double ProductTime(Platform platform) {
+  return platform == Platform::kGpu ? 4.5e-6 : 0.022;
+}
+
+inline double FilterGemmTime(Platform platform, const SearchShape& shape) {
+  const double pairs = 1.0 * shape.queries * shape.rows / (shape.is_self_search ? 2 : 1);
+  return shape.batch * pairs * shape.dims * ProductTime(platform);
+}
+
+// This leaves out the GEMM, which dominates only where the tree and the scan are far behind anyway.
 inline double FilterTime(Platform platform, const SearchShape& shape) {
   const double pairs = 1.0 * shape.queries * shape.rows / (shape.is_self_search ? 2 : 1);
   const double kept = 1.0 * shape.queries * (shape.k + 15);
+  if (!TraitsOf(shape.metric).filter) {
+    const double padded = pairs * RoundUp(shape.queries, 128) / Max<int64_t>(shape.queries, 1);
+    return shape.batch *
+           (platform == Platform::kCpu
+                ? 250 * kept + padded * (0.8 + 0.045 * shape.dims)
+                : 200e3 + 1e3 * shape.dims + 0.8 * kept + padded * (6e-4 + 8e-5 * shape.dims));
+  }
   if (platform == Platform::kCpu) {
     // The rounded copy, and one tile of queries.
     return shape.batch * (shape.rows * (100 + 16.0 * shape.dims) + 250 * kept + 0.6 * pairs);
@@ -19,6 +36,24 @@ inline double FilterTime(Platform platform, const SearchShape& shape) {
   const double pair = shape.is_self_search ? 3.2e-4 : 2.2e-4;
   const double rounding = shape.rows * Max(0.3, 4e-3 * shape.dims);
   return shape.batch * (180e3 + rounding + 0.8 * kept + pair * pairs);
+}
+
+inline double FewRowsTime(Platform platform, const SearchShape& shape) {
+  const bool is_nearest = shape.k == 1 && shape.self != Self::kLeftOut;
+  const double dims = shape.dims, rows = RoundUp(shape.rows, 128);
+  const double queries = shape.batch * shape.queries, ranked = is_nearest ? 1 : 1.2 * shape.k + 8;
+  if (platform == Platform::kCpu) {
+    const double padded = shape.batch * RoundUp(shape.queries, 32);
+    return (shape.batch * rows + padded) * (60 + 1.5 * dims) +
+           queries * ranked * (70 + 0.25 * dims) +
+           padded * rows * (0.4 + dims * ProductTime(platform));
+  }
+  // A block works through all rows for a tile of queries, so fewer tiles take no less time.
+  constexpr double kQueriesAtOnce = 128 * 180;
+  const double padded = Max<double>(shape.batch * RoundUp(shape.queries, 128), kQueriesAtOnce);
+  const double pair = (is_nearest ? 1 : 2) * (3e-4 + dims * ProductTime(platform));
+  return 55e3 + (shape.batch * rows + padded) * 1.6e-3 * dims + padded * rows * pair +
+         queries * ranked * (0.05 + 1e-3 * dims);
 }
 
 inline double ScanTime(Platform platform, const SearchShape& shape) {

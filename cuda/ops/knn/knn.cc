@@ -2,15 +2,16 @@
 
 #include "common/slicer.h"
 #include "ops/knn/approximate/search.h"
-#include "ops/knn/filter/filtered.h"
+#include "ops/knn/copies.h"
 #include "ops/knn/mapped_search.h"
+#include "ops/knn/method.h"
 #include "ops/knn/scan/direct_scan.h"
 #include "ops/knn/scan/scan.h"
-#include "ops/knn/tree/choice.h"
-#include "ops/knn/tree/search.h"
 
 namespace jaxops::knn {
 namespace {
+
+using distances::Storage;
 
 bool IsMapped(const Knn& op) { return std::holds_alternative<distances::MappedMetric>(op.metric); }
 bool IsDirect(const Knn& op) { return std::holds_alternative<distances::DirectMetric>(op.metric); }
@@ -24,7 +25,7 @@ bool Approximates(const Knn& op, const SearchShape& shape) {
              kQueryTime * shape.batch * Max(shape.queries, shape.rows);
 }
 
-SearchShape ShapeOf(const Knn& op) {
+SearchShape ShapeOf(const Knn& op, bool has_fast_scan) {
   const int64_t queries = op.distances.dim(0);
   // The scan of a direct metric reads only the sizes.
   const Metric metric = IsDirect(op) ? Metric::kManhattan : std::get<Metric>(op.metric);
@@ -33,12 +34,18 @@ SearchShape ShapeOf(const Knn& op) {
   SearchShape shape{.metric = metric,
                     .self = op.self,
                     .is_self_search = !op.queries.present && queries == rows,
-                    .real_bytes = op.data.dtype.bytes,
+                    .real_bytes = op.distances.dtype.bytes,
                     .batch = op.distances.batch,
                     .queries = queries,
                     .rows = rows,
                     .dims = precomputed ? 0 : op.data.dim(1),
-                    .k = op.distances.dim(1)};
+                    .k = op.distances.dim(1),
+                    .considers_scan = has_fast_scan && !op.prefers_filter,
+                    .resolves_ties = op.resolves_ties,
+                    .screens = op.prefers_screen   ? Screens::kWhereSupported
+                               : op.prefers_filter ? Screens::kNever
+                                                   : Screens::kWhereFaster,
+                    .stored_bytes = op.data.dtype.bytes};
   shape.is_approximate = !IsDirect(op) && Approximates(op, shape);
   // A batch of queries against the same rows is folded into one search, unless each element has to
   // meet a recall target.
@@ -46,6 +53,26 @@ SearchShape ShapeOf(const Knn& op) {
     shape.queries *= shape.batch, shape.batch = 1;
   }
   return shape;
+}
+
+bool IsNarrow(const Array& rows) { return rows.present && rows.dtype.bytes < 4; }
+bool HasNarrowRows(const Knn& op) { return IsNarrow(op.data) || IsNarrow(op.queries); }
+
+// The same search on float32 copies of its narrow rows, for which it takes scratch.
+Knn TakeWidened(Arena& scratch, Knn op) {
+  for (Array* rows : {&op.data, &op.queries}) {
+    if (IsNarrow(*rows))
+      rows->dtype = {Kind::kFloat, 4}, rows->data = scratch.take<float>(rows->total());
+  }
+  op.data_storage = op.query_storage = Storage::kFloat32;
+  return op;
+}
+
+void Widen(const Device& device, const Array& from, Storage storage, const Array& to,
+           const int32_t* wanted = nullptr) {
+  if (!IsNarrow(from)) return;
+  distances::WidenValues(device, StoredRows::Of(from, storage)[0], from.total(), to.as<float>(),
+                         wanted);
 }
 
 // The scratch that outlives the filter. The scan reuses all the scratch after it.
@@ -62,15 +89,6 @@ struct PersistentScratch {
   }
 };
 
-enum class Method { kApproximate, kTree, kFilter, kScan };
-
-// The fastest method that fits in `free_bytes`. The scan always fits.
-Method ChooseMethod(const Device& device, const SearchShape& shape, int64_t free_bytes) {
-  if (shape.is_approximate) return Method::kApproximate;
-  if (TreeSearchBytes(device, shape, free_bytes) > 0) return Method::kTree;
-  return FilteredBytes(device, shape, free_bytes) > 0 ? Method::kFilter : Method::kScan;
-}
-
 // The scan's estimates hold only where float64 is fast.
 bool ScanMayWin() {
 #ifdef __CUDACC__
@@ -80,101 +98,244 @@ bool ScanMayWin() {
 #endif
 }
 
+int64_t PersistentBytes(const Knn& op, const SearchShape& shape) {
+  Arena counter;
+  PersistentScratch(counter, op, shape);
+  return counter.used();
+}
+
+// The method that the scratch is sized for.
+Method PlannedMethod(const Device& device, const Knn& op, const SearchShape& shape) {
+  return ChooseMethod(device, shape,
+                      shape.batch * shape.ScratchBudget() - PersistentBytes(op, shape));
+}
+
+int64_t MethodBytes(const Device& device, const Knn& op, const SearchShape& shape, Method method) {
+  const int64_t persistent = PersistentBytes(op, shape),
+                budget = shape.batch * shape.ScratchBudget();
+  const ScanPlan scan{Device::kPlatform, shape.rows, Min(shape.k, shape.rows), shape.real_bytes};
+  Arena widened;
+  TakeWidened(widened, op);
+  const auto with_scan = [&](int64_t bytes) {
+    return persistent + Max(bytes, widened.used() + scan.Bytes(1));
+  };
+  switch (method) {
+    case Method::kApproximate:
+      return with_scan(approximate::SearchBytes(device, shape, op.request));
+    case Method::kTree:
+      return with_scan(TreeSearchBytes(device, shape, budget - persistent));
+    case Method::kFewRows:
+      return op.data_rows || op.query_rows ? with_scan(FewRowsBytes(device, shape))
+                                           : FewRowsBytes(device, shape);
+    case Method::kStreaming:
+      return StreamingBytes(device, shape);
+    case Method::kFilter:
+      return with_scan(FilteredBytes(device, shape, kLargest<int64_t>));
+    case Method::kScan:
+      break;
+  }
+  const int64_t free_bytes = Min(budget, ScanPlan::kMaxMatrixBytes) - persistent;
+  return persistent + scan.Bytes(scan.QueriesWithin(free_bytes, shape.batch * shape.queries));
+}
+
+int64_t TotalBytes(const Device& device, const Knn& op, const SearchShape& shape, Method method) {
+  const int64_t bytes = MethodBytes(device, op, shape, method);
+  if (!MasksSurplusCopies(method, shape)) return bytes;
+  Arena counter;
+  SurplusCopies::Take(counter, shape);
+  return counter.used() + Max(bytes, CopyTableBytes(device, shape));
+}
+
+// The rows of an operand with their inverse norms, unless `scales` is null.
 template <class T>
-void RunSearch(const Device& device, const Knn& op, Arena scratch) {
-  SearchShape shape = ShapeOf(op);
-  shape.considers_scan = !op.prefers_filter && ScanMayWin();
-  const Mask where{op.where.batched<const uint8_t>()};
-  Search<T> search{shape.metric,
-                   op.self,
-                   shape.batch,
-                   shape.k,
-                   {nullptr, shape.queries, 0, 0},
-                   {nullptr, shape.rows, 0, 0},
-                   shape.is_self_search ? where : Mask{},
-                   where,
-                   0,
-                   op.distances.as<T>(),
-                   Indices(op.indices),
-                   op.candidates.as<int32_t>()};
-  const distances::QueryRange all{0, shape.queries};
-  if (IsDirect(op)) {
-    BeginScan(device, search);
-    return DirectScan(device, op, shape, search, scratch);
-  }
-  if (IsPrecomputed(shape.metric)) {
-    BeginScan(device, search);
-    return top_k::Select(device, DistanceRows<T>{search, all, op.data.batched<const T>()}, scratch);
-  }
-
-  const PersistentScratch persistent(scratch, op, shape);
-  const Method method = ChooseMethod(device, shape, scratch.left());
-  // A scan for a few queries computes the rows' norms as it reads them, which saves a pass.
-  constexpr int64_t kFewQueries = 32;
-  const bool prefilters = Device::kPlatform == Platform::kCpu && PrefilterIsFaster(shape);
-  const bool reads_once =
-      method == Method::kScan && !prefilters && op.queries.present && shape.queries <= kFewQueries;
-  search.data =
-      distances::ScaledPoints<T>(device, op.data, reads_once ? nullptr : persistent.data_scales);
-  search.queries = op.queries.present
-                       ? distances::ScaledPoints<T>(device, op.queries, persistent.query_scales)
-                       : search.data;
-  search.queries.count = shape.queries;
-  if (method == Method::kTree) return SearchByTree(device, shape, search, scratch);
-
-  BeginScan(device, search);
-  const Points<T> unit_queries = search.queries;
-  if (SumsProducts(shape.metric)) search.data.scales = search.queries.scales = nullptr;
-  if (method == Method::kScan) return Scan(device, search, all, prefilters, scratch);
-
-  const FallbackQueries fallback = persistent.fallback;
-  for (int64_t element = 0; element < shape.batch; ++element) {
-    const Search<T> one = search.slice(element, 1);
-    // Usually few queries fall back to the scan, but they can take most of the time.
-    constexpr double kFilterFraction = 0.9;
-    const FilteredSearch<T> job{shape, one, unit_queries.from(element), fallback,
-                                op.pruned.as<float>() + element};
-    const Device part = PartOf(device, 0, kFilterFraction);
-    if (method == Method::kFilter) {
-      FilterAndRerank(part, job, scratch);
-    } else {
-      approximate::Run(part, job, op.request, op.horizons.batched<const T>()[element], scratch);
-    }
-    Scan(PartOf(device, kFilterFraction, 1), one,
-         {0, shape.queries, fallback.queries, fallback.count}, prefilters, scratch);
+distances::RowsFor<T> ScaledRows(const Device& device, const Array& array, Storage storage,
+                                 double* scales) {
+  if constexpr (sizeof(T) == sizeof(double)) {
+    return distances::ScaledPoints<T>(device, array, scales);
+  } else {
+    StoredRows rows = StoredRows::Of(array, storage);
+    if (scales) distances::ComputeInverseNorms(device, rows, array.batch * rows.count, scales);
+    rows.scales = scales;
+    return rows;
   }
 }
 
-int64_t BytesFor(const Device& device, const Knn& op, const SearchShape& shape) {
-  const int64_t queries = shape.batch * shape.queries, k = Min(shape.k, shape.rows);
+// One search, and the steps around its method.
+template <class T>
+class Searcher {
+ public:
+  Searcher(const Device& device, const Knn& op, const SearchShape& shape)
+      : device_(device),
+        op_(op),
+        shape_(shape),
+        search_{shape.metric,
+                op.self,
+                shape.batch,
+                shape.k,
+                {nullptr, shape.queries, 0, 0},
+                {nullptr, shape.rows, 0, 0},
+                {},
+                {},
+                0,
+                op.distances.as<T>(),
+                Indices(op.indices),
+                op.candidates.as<int32_t>()} {
+    SetMask({op.where.batched<const uint8_t>()});
+  }
+
+  void Run(Arena scratch) {
+    if (IsDirect(op_) || IsPrecomputed(shape_.metric)) {
+      BeginScan(device_, search_);
+      if (IsDirect(op_)) return DirectScan(device_, op_, shape_, search_, scratch);
+      const DistanceRows<T> rows{search_, {0, shape_.queries}, op_.data.batched<const T>()};
+      return top_k::Select(device_, rows, scratch);
+    }
+    Method method = PlannedMethod(device_, op_, shape_);
+    // With padding, the scratch was sized for other numbers of rows.
+    if (!shape_.is_approximate && TotalBytes(device_, op_, shape_, method) > scratch.left())
+      method = Method::kScan;
+    if (!MasksSurplusCopies(method, shape_)) return RunMethod(method, scratch);
+    const SurplusCopies copies = SurplusCopies::Take(scratch, shape_);
+    SetMask(MaskSurplusCopies(device_, shape_, RawRows::Of(op_.data), search_.data_mask, copies,
+                              scratch));
+    RunMethod(method, scratch);
+    if (shape_.is_self_search) AnswerSurplusCopies(device_, search_, Integers(op_.indices), copies);
+  }
+
+ private:
+  void SetMask(Mask mask) {
+    search_.data_mask = mask, search_.query_mask = shape_.is_self_search ? mask : Mask{};
+  }
+
+  void RunMethod(Method method, Arena scratch) {
+    if (method == Method::kFewRows || method == Method::kStreaming) {
+      if constexpr (sizeof(T) == sizeof(float)) Screen(method, scratch);
+      return;
+    }
+    const PersistentScratch persistent(scratch, op_, shape_);
+    if (method == Method::kFilter || method == Method::kApproximate)
+      return Filter(method, persistent, scratch);
+    // A scan for a few queries computes the rows' norms as it reads them, which saves a pass.
+    constexpr int64_t kFewQueries = 32;
+    const bool reads_once = method == Method::kScan && !prefilters() && op_.queries.present &&
+                            shape_.queries <= kFewQueries;
+    search_.data = distances::ScaledPoints<T>(device_, op_.data,
+                                              reads_once ? nullptr : persistent.data_scales);
+    search_.queries = op_.queries.present ? distances::ScaledPoints<T>(device_, op_.queries,
+                                                                       persistent.query_scales)
+                                          : search_.data;
+    search_.queries.count = shape_.queries;
+    if (method == Method::kTree) return SearchByTree(device_, shape_, search_, scratch);
+    BeginScan(device_, search_);
+    if (SumsProducts(shape_.metric)) search_.data.scales = search_.queries.scales = nullptr;
+    Scan(device_, search_, {0, shape_.queries}, prefilters(), scratch);
+  }
+
+  bool prefilters() const {
+    return Device::kPlatform == Platform::kCpu && PrefilterIsFaster(shape_);
+  }
+
+  void Screen(Method method, Arena scratch) const {
+    const StoredRows data = StoredRows::Of(op_.data, op_.data_storage);
+    ScreenedSearch job{
+        search_, op_.queries.present ? StoredRows::Of(op_.queries, op_.query_storage) : data, data};
+    job.queries.count = shape_.queries;
+    if (method == Method::kFewRows) return SearchFewRows(device_, shape_, job, scratch);
+    for (int64_t element = 0; element < shape_.batch; ++element) {
+      SearchStreaming(device_, shape_, job.from(element), scratch);
+    }
+  }
+
+  // Narrow rows are widened only if a query falls back to the scan, into the filter's scratch.
+  void Filter(Method method, const PersistentScratch& persistent, Arena scratch) {
+    auto data = ScaledRows<T>(device_, op_.data, op_.data_storage, persistent.data_scales);
+    auto queries = op_.queries.present ? ScaledRows<T>(device_, op_.queries, op_.query_storage,
+                                                       persistent.query_scales)
+                                       : data;
+    queries.count = shape_.queries;
+    const bool is_dot = SumsProducts(shape_.metric);
+    if (is_dot) data.scales = nullptr;
+
+    Arena scan_scratch = scratch;
+    const Knn wide = TakeWidened(scan_scratch, op_);
+    Points<T> unit_queries = Points<T>::Of(op_.queries.present ? wide.queries : wide.data);
+    unit_queries.count = shape_.queries, unit_queries.scales = queries.scales;
+    search_.data = Points<T>::Of(wide.data), search_.data.scales = data.scales;
+    search_.queries = unit_queries;
+    if (is_dot) search_.queries.scales = nullptr;
+    BeginScan(device_, search_);
+
+    const FallbackQueries fallback = persistent.fallback;
+    for (int64_t element = 0; element < shape_.batch; ++element) {
+      const Search<T> one = search_.slice(element, 1);
+      // Usually few queries fall back to the scan, but they can take most of the time.
+      constexpr double kFilterFraction = 0.9;
+      const FilteredSearch<T> job{shape_,
+                                  one,
+                                  unit_queries.from(element),
+                                  queries.from(element),
+                                  data.from(element),
+                                  fallback,
+                                  op_.pruned.as<float>() + element};
+      const Device part = PartOf(device_, 0, kFilterFraction);
+      if (method == Method::kFilter) {
+        FilterAndRerank(part, job, scratch);
+      } else {
+        approximate::Run(part, job, op_.request, op_.horizons.batched<const T>()[element], scratch);
+      }
+      Widen(device_, op_.data, op_.data_storage, wide.data, fallback.count);
+      Widen(device_, op_.queries, op_.query_storage, wide.queries, fallback.count);
+      Scan(PartOf(device_, kFilterFraction, 1), one,
+           {0, shape_.queries, fallback.queries, fallback.count}, prefilters(), scan_scratch);
+    }
+  }
+
+  const Device& device_;
+  const Knn& op_;
+  const SearchShape shape_;
+  Search<T> search_;
+};
+
+// Mapped and direct metrics have no method that reads narrow rows.
+bool NeedsWidening(const Device& device, const Knn& op, bool has_fast_scan) {
+  if (!HasNarrowRows(op)) return false;
+  if (IsMapped(op) || IsDirect(op)) return true;
+  return !ReadsStoredRows(PlannedMethod(device, op, ShapeOf(op, has_fast_scan)));
+}
+
+int64_t BytesFor(const Device& device, const Knn& op, bool has_fast_scan) {
+  Arena counter;
+  if (NeedsWidening(device, op, has_fast_scan)) {
+    const Knn wide = TakeWidened(counter, op);
+    return counter.used() + BytesFor(device, wide, has_fast_scan);
+  }
+  if (IsMapped(op)) return MappedSearchBytes(device, op);
+  const SearchShape shape = ShapeOf(op, has_fast_scan);
   if (IsDirect(op)) return DirectScanBytes(Device::kPlatform, op, shape);
   if (IsPrecomputed(shape.metric)) {
-    return top_k::SelectScratchBytes(Device::kPlatform, {queries, shape.rows, k}, shape.real_bytes);
+    const top_k::SelectShape selection{shape.batch * shape.queries, shape.rows,
+                                       Min(shape.k, shape.rows)};
+    return top_k::SelectScratchBytes(Device::kPlatform, selection, shape.real_bytes);
   }
-  Arena counter;
-  PersistentScratch(counter, op, shape);
-  const ScanPlan scan{Device::kPlatform, shape.rows, k, shape.real_bytes};
-  if (shape.is_approximate) {
-    return counter.used() + Max(approximate::SearchBytes(device, shape, op.request), scan.Bytes(1));
-  }
-  const int64_t tree_bytes =
-      TreeSearchBytes(device, shape, shape.batch * shape.ScratchBudget() - counter.used());
-  if (tree_bytes > 0) return counter.used() + Max(tree_bytes, scan.Bytes(1));
-  const int64_t filtered_bytes = FilteredBytes(device, shape, kLargest<int64_t>);
-  if (filtered_bytes > 0) return counter.used() + Max(filtered_bytes, scan.Bytes(1));
-  const int64_t free_bytes = Min(shape.batch * shape.ScratchBudget(), ScanPlan::kMaxMatrixBytes);
-  return counter.used() + scan.Bytes(scan.QueriesWithin(free_bytes - counter.used(), queries));
+  return TotalBytes(device, op, shape, PlannedMethod(device, op, shape));
 }
 
 int64_t BytesFor(const Device& device, const Knn& op) {
-  if (IsMapped(op)) return MappedSearchBytes(device, op);
-  SearchShape shape = ShapeOf(op);
-  shape.considers_scan = !op.prefers_filter;
-  const int64_t bytes = BytesFor(device, op, shape);
-  if (Device::kPlatform == Platform::kCpu) return bytes;
+  const int64_t bytes = BytesFor(device, op, true);
   // Allow for both fast and slow float64, since there may be no GPU to ask.
-  shape.considers_scan = false;
-  return Max(bytes, BytesFor(device, op, shape));
+  return Device::kPlatform == Platform::kCpu ? bytes : Max(bytes, BytesFor(device, op, false));
+}
+
+void RunSearch(const Device& device, const Knn& op, Arena scratch) {
+  if (NeedsWidening(device, op, ScanMayWin())) {
+    const Knn wide = TakeWidened(scratch, op);
+    Widen(device, op.data, op.data_storage, wide.data);
+    Widen(device, op.queries, op.query_storage, wide.queries);
+    return RunSearch(device, wide, scratch);
+  }
+  if (IsMapped(op)) return SearchMapped(device, op, scratch);
+  WithReal(op.distances.dtype,
+           [&]<class T>(T) { Searcher<T>(device, op, ShapeOf(op, ScanMayWin())).Run(scratch); });
 }
 
 template <class T>
@@ -204,7 +365,7 @@ Knn Unpadded(Knn op) {
 
 }  // namespace
 
-bool Knn::IsApproximate(const Device&) const { return ShapeOf(*this).is_approximate; }
+bool Knn::IsApproximate(const Device&) const { return ShapeOf(*this, false).is_approximate; }
 
 int64_t Knn::ScratchBytes(const Device& device) const {
   if (!data_rows && !query_rows) return BytesFor(device, *this);
@@ -228,8 +389,8 @@ int64_t Knn::ScratchBytes(const Device& device) const {
 void Knn::Run(const Device& device, Arena scratch) const {
   const Knn op = Unpadded(*this);
   Clear(device, pruned.as<float>(), pruned.total() * sizeof(float));
-  WithReal(data.dtype, [&]<class T>(T) {
-    IsMapped(op) ? SearchMapped(device, op, scratch) : RunSearch<T>(device, op, scratch);
+  RunSearch(device, op, scratch);
+  WithReal(distances.dtype, [&]<class T>(T) {
     EmptySlots(device, distances.as<T>(), Indices(indices), op.distances.total(),
                distances.total());
   });

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/distances/any_metric.h"
+#include "ops/distances/stored_rows.h"
 #include "ops/knn/approximate/plan.h"
 #include "ops/knn/search.h"
 
@@ -19,6 +20,10 @@ struct Knn {
   Self self;
   bool prefers_filter;  // Lets tests reach the filter with few rows.
   approximate::Request request;
+  bool prefers_screen = false;  // Lets tests reach the screens with small inputs.
+  bool resolves_ties = true;    // As in SearchShape.
+  // Unless the rows are float64.
+  distances::Storage data_storage = {}, query_storage = {};
   // With one of these, the rest of that operand's rows are padding, which is less than half of them
   // or at most 32. The search is that of the unpadded arrays, and a padding query finds nothing.
   std::optional<int64_t> data_rows = {}, query_rows = {};

@@ -9,6 +9,9 @@ namespace jaxops::knn {
 // to 2k. The rest allows for random variation and near ties.
 constexpr int64_t ListCapacity(int64_t k) { return 5 * k + 149; }
 
+// When a screen is used. Tests need all three.
+enum class Screens { kNever, kWhereFaster, kWhereSupported };
+
 struct SearchShape {
   Metric metric;
   Self self;
@@ -18,6 +21,10 @@ struct SearchShape {
   // Whether an unbatched search takes the scan where it is estimated to beat the filter.
   bool considers_scan = false;
   bool is_approximate = false;
+  // Whether to mask surplus copies, break ties on a lattice, and give tight clusters a second pass.
+  bool resolves_ties = false;
+  Screens screens = Screens::kNever;
+  int stored_bytes = real_bytes;  // Of a value of the data.
 
   // For one element of the batch: twice its input, and 2 KB for each query at k = 15.
   int64_t ScratchBudget() const {

@@ -2,6 +2,7 @@
 // are too few to fill the GPU, a whole block computes the distances of one query.
 #include "common/gpu/launch.cuh"
 #include "ops/distances/pair.cuh"
+#include "ops/distances/stored_rows.cuh"
 #include "ops/knn/approximate/lists.h"
 #include "ops/knn/filter/lists.h"
 #include "ops/knn/rerank.h"
@@ -22,7 +23,36 @@ struct alignas(2 * sizeof(T)) RankedRow {
   }
 };
 
-template <class T, class Lists, int kWarps>
+// The threads of a query compute the distances of its rows. Returns whether this one's are valid.
+template <int kThreads, bool kStored, class T, class Lists>
+__device__ bool ComputeDistances(const Reranking<T, Lists>& reranking, int32_t query,
+                                 RankedRow<T>* ranked, int count) {
+  using StoredLanes = distances::RowLanes<false>;
+  constexpr int kRows = kStored ? 4 : 1;
+  const Search<T>& search = reranking.search;
+  const int lanes = kStored ? StoredLanes::kLanes : distances::LanesPerPair(search.data.dims);
+  const int first_lane = threadIdx.x % kThreads - Lane(), rank = Lane() % lanes;
+  bool is_valid = true;
+  for (int first = first_lane / lanes * kRows; first < count; first += kThreads / lanes * kRows) {
+    const int i = first + Lane() / lanes * kRows;
+    int32_t rows[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) rows[r] = ranked[Min(i + r, count - 1)].row;
+    T distance;
+    if constexpr (kStored) {
+      distance = StoredLanes::Distance(search.metric, reranking.stored_queries, query,
+                                       reranking.stored_data, rows);
+    } else {
+      distance = distances::PairDistance(search.metric, search.queries[query], search.data[rows[0]],
+                                         search.data.dims, lanes);
+    }
+    is_valid &= !reranking.breaks_bounds(distance);
+    if (rank < kRows && i + rank < count) ranked[i + rank].distance = distance;
+  }
+  return is_valid;
+}
+
+template <class T, class Lists, int kWarps, bool kStored>
 __global__ void __launch_bounds__(kWarpsPerQuery* kWarp)
     RerankKernel(const __grid_constant__ Reranking<T, Lists> reranking) {
   if (!reranking.condition.holds()) return;
@@ -30,7 +60,7 @@ __global__ void __launch_bounds__(kWarpsPerQuery* kWarp)
   const Search<T>& search = reranking.search;
   constexpr int kQueryThreads = kWarps * kWarp;
   RankedRow<T>* ranked = WarpShared<RankedRow<T>>(kWarps == 1 ? lists.capacity() + 1 : 0);
-  const int lanes = distances::LanesPerPair(search.data.dims), rank = threadIdx.x % kQueryThreads;
+  const int rank = threadIdx.x % kQueryThreads;
   const auto all_agree = [](bool vote) -> bool {
     return kWarps == 1 ? (__syncwarp(), __all_sync(kAllLanes, vote)) : __syncthreads_and(vote);
   };
@@ -45,14 +75,7 @@ __global__ void __launch_bounds__(kWarpsPerQuery* kWarp)
     sync();
     for (int i = rank; i < count; i += kQueryThreads) ranked[i].row = reranking.row(list, size, i);
     sync();
-    for (int first = (rank - Lane()) / lanes; first < count; first += kQueryThreads / lanes) {
-      const int i = first + Lane() / lanes;
-      const Point<T> x = search.data[ranked[Min(i, count - 1)].row];
-      const T distance =
-          distances::PairDistance(search.metric, search.queries[query], x, search.data.dims, lanes);
-      is_valid &= !reranking.breaks_bounds(distance);
-      if (i < count && Lane() % lanes == 0) ranked[i].distance = distance;
-    }
+    is_valid &= ComputeDistances<kQueryThreads, kStored>(reranking, query, ranked, count);
     if (!all_agree(is_valid)) {
       if (rank == 0) reranking.AppendToFallback(query);
       continue;
@@ -74,19 +97,27 @@ __global__ void __launch_bounds__(kWarpsPerQuery* kWarp)
   }
 }
 
-}  // namespace
-
-template <class T, class Lists>
-void Rerank(const Gpu& gpu, const Reranking<T, Lists>& reranking) {
+template <bool kStored, class T, class Lists>
+void LaunchRerank(const Gpu& gpu, const Reranking<T, Lists>& reranking) {
   constexpr int kFewQueries = 1024;
   const int64_t queries = reranking.lists.count();
   const int64_t bytes = (reranking.lists.capacity() + 1) * sizeof(RankedRow<T>);
   if (queries > kFewQueries) {
     return Launch(gpu, GridIf(reranking.condition, WarpGrid(queries, bytes)),
-                  RerankKernel<T, Lists, 1>, reranking);
+                  RerankKernel<T, Lists, 1, kStored>, reranking);
   }
-  Launch(gpu, {queries, kWarpsPerQuery * kWarp, bytes}, RerankKernel<T, Lists, kWarpsPerQuery>,
-         reranking);
+  Launch(gpu, {queries, kWarpsPerQuery * kWarp, bytes},
+         RerankKernel<T, Lists, kWarpsPerQuery, kStored>, reranking);
+}
+
+}  // namespace
+
+template <class T, class Lists>
+void Rerank(const Gpu& gpu, const Reranking<T, Lists>& reranking) {
+  if constexpr (kIsSame<Reranking<T, Lists>, Reranking<float, FilteredLists<Platform::kGpu>>>) {
+    if (reranking.reads_stored()) return LaunchRerank<true>(gpu, reranking);
+  }
+  LaunchRerank<false>(gpu, reranking);
 }
 
 template void Rerank(const Gpu&, const Reranking<float, FilteredLists<Platform::kGpu>>&);

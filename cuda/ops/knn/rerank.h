@@ -4,6 +4,7 @@
 
 #include "common/atomics.h"
 #include "common/device.h"
+#include "ops/distances/stored_rows.h"
 #include "ops/knn/plan.h"
 
 namespace jaxops::knn {
@@ -17,6 +18,12 @@ struct Reranking {
   Search<T> search;
   FallbackQueries fallback;  // Null if no list is too long, and every answer is to be written.
   Condition condition;
+  // If either has fewer than 32 bits, these are read instead of the search's Points.
+  distances::StoredRows stored_queries = {}, stored_data = {};
+
+  JAXOPS_HD bool reads_stored() const {
+    return BytesOf(stored_queries.storage) < 4 || BytesOf(stored_data.storage) < 4;
+  }
 
   // The rows to re-rank are the list, and then the query itself if it comes first.
   JAXOPS_HD int count(int64_t list, int size) const {

@@ -34,6 +34,9 @@ from jaxops._ops.distances.row_sharding import RowSharding
 Points = Any
 """A matrix with a row for each point. It is a NumPy array if it came from the host."""
 
+STORAGES: dict[str, int] = native.CONSTANTS["knn"]["storages"]
+"""The dtypes that the search reads as they are stored, and its numbers for them."""
+
 _MAX_SQUARED = 1e140
 """The largest value to square. It leaves room for long sums and for tiny differences."""
 _MAX_COUNTED: int = native.CONSTANTS["distances"]["max_counted_dims"]
@@ -159,7 +162,11 @@ def as_floats(
     is_invariant = metric is not None and metric.traits.translation_invariant
     # The devices of a shard_map would each choose a different origin.
     may_shift = is_invariant and not (sharding and sharding.is_manual)
-    if may_shift and all(x.dtype == given[0].dtype and is_64_bit_integer(x.dtype) for x in given):
+    if (
+        given
+        and may_shift
+        and all(x.dtype == given[0].dtype and is_64_bit_integer(x.dtype) for x in given)
+    ):
         given = shift_to_origin(given)
 
     def convert(x: Points) -> Any:
@@ -172,6 +179,19 @@ def as_floats(
 
     rest = map(convert, given)
     return [None if x is None else next(rest) for x in matrices]
+
+
+def as_stored(check: Checks, metric: AnyMetric, *matrices: Points | None) -> list[Any]:
+    """Like ``as_floats`` on one device, but keeps the dtypes in ``STORAGES`` for the search."""
+    is_named = isinstance(metric, Metric) and metric != Metric.PRECOMPUTED
+    if not is_named or any(_needs_float64(x.dtype) for x in matrices if x is not None):
+        return as_floats(check, metric, None, *matrices)
+    return [
+        replicated(jnp.asarray(x))
+        if x is not None and x.dtype.name in STORAGES
+        else as_floats(check, metric, None, x)[0]
+        for x in matrices
+    ]
 
 
 def may_round_off(metric: AnyMetric, dtype: np.dtype[Any]) -> bool:

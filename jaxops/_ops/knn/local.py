@@ -14,6 +14,7 @@ from jaxops._core.checks import Checks
 from jaxops._core.integers import index_dtype
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.distances.metrics import AnyMetric, FunctionMetric, Metric, distance
+from jaxops._ops.distances.points import STORAGES
 from jaxops._ops.gather import gather_rows, gather_selected
 from jaxops._ops.knn.by_function import search_by_function
 from jaxops._ops.knn.neighbors import Neighbors
@@ -90,7 +91,25 @@ class Search(NamedTuple):
             del options["recall_target"]
         else:
             operands.append(horizons)
-        return Neighbors(*search_locally(*operands, **options)[:2])
+        return Neighbors(*search_locally(*operands, **options, **storages(data, queries))[:2])
+
+
+def storages(data: Array, queries: Array | None) -> dict[str, Any]:
+    """The static arguments that name the dtypes of fewer than 32 bits."""
+    operands = {"data_storage": data, "query_storage": queries}
+    return {
+        name: STORAGES[x.dtype.name]
+        for name, x in operands.items()
+        if x is not None and x.dtype.itemsize < 4
+    }
+
+
+def _real_dtype(x: Any) -> Any:
+    return jnp.float32 if x.dtype.itemsize < 4 else x.dtype
+
+
+def _widened(data: Array, queries: Array | None) -> tuple[Array, Array | None]:
+    return jax.tree.map(lambda x: x.astype(_real_dtype(x)), (data, queries))
 
 
 def check_recall_target(check: Checks, value: Any) -> float:
@@ -112,7 +131,7 @@ def _results(
 ) -> list[jax.ShapeDtypeStruct]:
     count = (data if queries is None else queries).shape[0]
     return [
-        jax.ShapeDtypeStruct((count, k), data.dtype),
+        jax.ShapeDtypeStruct((count, k), _real_dtype(data)),
         jax.ShapeDtypeStruct((count, k), index_dtype(row_count(data, metric))),
         jax.ShapeDtypeStruct((count,), jnp.int32),
         jax.ShapeDtypeStruct((), jnp.float32),
@@ -132,6 +151,7 @@ def _reference(
     **_: Any,
 ) -> list[Array]:
     """Brute force: sorts all of each query's distances."""
+    data, queries = _widened(data, queries)
     rows = row_count(data, metric)
     asking, count = (data, data_rows) if queries is None else (queries, query_rows)
     columns = jnp.arange(rows, dtype=index_dtype(rows))
@@ -182,6 +202,7 @@ def _recompute(
     **_: Any,
 ) -> list[Array]:
     """Computes the distances to the neighbours that were found, to differentiate them."""
+    data, queries = _widened(data, queries)
 
     def distances_to(query: Array, indices: Array) -> Array:
         if metric == Metric.PRECOMPUTED:
@@ -202,11 +223,11 @@ def _recompute(
 search_locally = Op("knn", results=_results, reference=_reference, recompute=_recompute)
 """Returns distances, indices and two diagnostics, which are undefined if ``k`` is 0.
 
-The first diagnostic is each query's *candidate count*: the number of candidates that the filter
-left, or ``SCANNED``, or ``APPROXIMATED``, or ``TREE_SEARCHED`` minus the leaves opened. The second
+The first diagnostic is each query's *candidate count*: the number of candidates that the filter or a
+screen left, or ``SCANNED``, or ``APPROXIMATED``, or ``TREE_SEARCHED`` minus the leaves opened. The second
 is the fraction of the pairs that were pruned or never probed. docs/internals/exact-knn.md and
 approximate-knn.md describe the methods.
 
-Tests pass ``prefers_filter`` to use the filter where the scan would be faster, and ``leaf_rows`` to
-approximate a small search with leaves of that size.
+Tests pass ``prefers_filter`` or ``prefers_screen`` to use that method where another would be
+faster, and ``leaf_rows`` to approximate a small search with leaves of that size.
 """

@@ -12,6 +12,7 @@ from jaxops._core.primitive import Implementation
 from jaxops._ops.distances.metrics import AnyMetric, Metric, MetricFunction, parse_metric
 from jaxops._ops.distances.points import (
     as_floats,
+    as_stored,
     check_columns,
     check_domain,
     check_points,
@@ -99,13 +100,13 @@ def knn(
     check_range(check, parsed, data=points, queries=query_rows)
     dtype = result_dtype(points, query_rows)
     with x64_for_points(points, query_rows):
-        points, query_rows = as_floats(check, parsed, sharding, points, query_rows)
         if sharding is None:
+            points, query_rows = as_stored(check, parsed, points, query_rows)
             found = search.locally(points, query_rows, mask)
-        elif sharding.is_manual:
-            found = search_blocks(search, sharding, points, query_rows, mask)
         else:
-            found = search_global(search, sharding, points, query_rows, mask)
+            points, query_rows = as_floats(check, parsed, sharding, points, query_rows)
+            in_ring = search_blocks if sharding.is_manual else search_global
+            found = in_ring(search, sharding, points, query_rows, mask)
         return found if found.distances.dtype == dtype else _rounded(found)
 
 

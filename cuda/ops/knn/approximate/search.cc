@@ -207,7 +207,7 @@ void Run(const Device& device, const FilteredSearch<T>& job, Request request, co
   FindTruth(PartOf(device, 0, 0.05), scratch.truth, job.shape, plan, search, horizons,
             &controller->samples, scratch.rest);
 
-  const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
+  const Centring centring = ChooseCentring(device, job.data, search.data_mask, scratch.centring);
   const bool is_dot = SumsProducts(search.metric);
   const Sides<T> sides{{search.data, centring},
                        {job.unit_queries, is_dot ? Centring{} : centring},

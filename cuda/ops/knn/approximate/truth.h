@@ -42,6 +42,7 @@ inline Knn SampleSearch(Arena& scratch, const SearchShape& shape, const Plan& pl
           .self = Self::kCompetes,
           .prefers_filter = true,
           .request = {},
+          .resolves_ties = false,  // It predicts the work of the lean filter, which does not.
           .distances = take(real, {plan.samples, k}),
           .indices = take(integer, {plan.samples, k}),
           .candidates = take(integer, {plan.samples}),

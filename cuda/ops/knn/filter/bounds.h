@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/knn/filter/filter.h"
+#include "ops/knn/filter/lattice.h"
 
 namespace jaxops::knn {
 
@@ -13,8 +14,8 @@ static_assert(
 
 // Rows become (row - centre) * scale. The choice affects the speed, never the answer.
 struct Centring {
-  const double* centre;  // (dims)
-  const double* scale;   // A power of two.
+  const double* centre;  // (batch, dims)
+  const double* scale;   // (batch), each a power of two.
 };
 
 // The length of every query under dot, where scaling a query does not change its ranking.
@@ -52,24 +53,86 @@ struct RowSums {
   double offset = 0;    // Squares of the scaled centre.
 };
 
+// A row's terms in the bounds of filter.h.
+struct RowBounds {
+  static constexpr double kUnbounded = 0x1p120;  // Beyond every score, yet finite in float32.
+
+  double bias, width, margin;
+
+  // As a data row it always passes, and as a query it rules nothing out.
+  JAXOPS_HD static RowBounds Unbounded() {
+    return {-kUnbounded, kInfinity<double>, kInfinity<double>};
+  }
+
+  // `scale` is that of the centring, and `row_scale` that of the row's Point.
+  JAXOPS_HD static RowBounds Of(const ErrorModel& model, Metric metric, const RowSums& sums,
+                                double scale, double row_scale, TieBreak tie) {
+    return SumsProducts(metric) ? OfDot(model, sums, scale, row_scale)
+                                : OfL2(model, metric, sums, scale, row_scale == 0, tie);
+  }
+
+ private:
+  // Clipping never moves rows further apart, so `low` stays valid and only `high` is lost. Under
+  // cosine, a zero row is the unit vector of one more dimension.
+  JAXOPS_HD static RowBounds OfL2(const ErrorModel& model, Metric metric, const RowSums& sums,
+                                  double scale, bool zero, TieBreak tie) {
+    const double slack_factor = model.slack_factor(metric);
+    const double half_norm = (sums.rounded + (zero ? scale * scale : 0)) / 2;
+    const double error = model.gamma * (half_norm + tie.step / 2) +
+                         (1 + 1 / model.epsilon) * sums.residual + kUnderflow;
+    if (!(half_norm + error < kUnbounded)) return Unbounded();
+    const double bias = half_norm + tie.bias / 2 - error;
+    if (sums.clipped > 0) return {bias, kInfinity<double>, kInfinity<double>};
+    const double margin =
+        (slack_factor - 1) * half_norm + (slack_factor + 1) * error + 2 * model.tie * scale * scale;
+    return {bias, 2 * error, zero ? kInfinity<double> : margin};
+  }
+
+  JAXOPS_HD static RowBounds OfDot(const ErrorModel& model, const RowSums& sums, double scale,
+                                   double row_scale) {
+    const double relative = model.roundoff + 2 * model.gamma;
+    const double moved = (std::sqrt(sums.residual) + sums.clipped) * (1 + model.gamma);
+    const double error =
+        kDotQueryLength * (moved + relative * std::sqrt(sums.rounded)) + kUnderflow;
+    const double ties = 0x1p-21 * std::sqrt(sums.offset) + model.tie * scale * row_scale;
+    const double margin = row_scale == 0 ? kInfinity<double> : kDotQueryLength * ties;
+    if (!(error < kUnbounded)) return {-kUnbounded, kInfinity<double>, margin};
+    return {-error, 2 * error, margin};
+  }
+};
+
 enum Role : unsigned { kData = 1, kQueries = 2 };
+
+// Starts a position of `out` afresh. `roles` are those in which its row is active.
+template <Platform kPlatform>
+JAXOPS_HD void SetBounds(const Filter<kPlatform>& filter, const RoundedRows<kPlatform>& out,
+                         int64_t position, bool has_queries, unsigned roles, RowBounds bounds) {
+  out.widths[position] = bounds.width;
+  out.states[position] = {roles & kData ? static_cast<float>(bounds.bias) : kInfinity<float>,
+                          roles & kQueries ? kLargest<float> : -kInfinity<float>};
+  if (!has_queries) return;
+  filter.margins[position] = bounds.margin * (1 + 0x1p-22);
+  filter.counts[position] = filter.tightened_counts[position] = 0;
+  if (roles & kQueries && !(bounds.margin < RowBounds::kUnbounded)) filter.MarkForScan(position);
+}
 
 // The arithmetic that rounds one operand of the GEMM. The kernels only divide the work.
 template <class T, Platform kPlatform>
 struct Rounding {
   Filter<kPlatform> filter;
   RoundedRows<kPlatform> out;
-  Points<T> points;
+  distances::RowsFor<T> points;
   Mask mask;
   Shuffle shuffle;
   Centring centring;
+  Lattice lattice;
   ErrorModel model;
   Metric metric;
   unsigned roles;
   const int32_t* grouped = nullptr;  // The row at each position, instead of the shuffle.
 
   struct Source {
-    Point<T> point;
+    decltype(points[0]) point;
     double scale;
     int32_t row_index;
     bool is_active;
@@ -85,8 +148,10 @@ struct Rounding {
     const bool is_shuffled = !grouped && position < RoundUp(points.count, kTileRows);
     const int32_t row = is_shuffled ? int32_t(shuffle(position)) : grouped ? grouped[position] : -1;
     const int32_t row_index = row < points.count ? row : -1;
-    if (row_index < 0 || !mask[row]) return {{points.values, 1}, 1, row_index, false};
-    return {points[row], *centring.scale, row, true};
+    if (row_index >= 0 && mask[row]) return {points[row], *centring.scale, row, true};
+    Source inactive{points[0], 1, row_index, false};
+    inactive.point.scale = 1;
+    return inactive;
   }
 
   // Returns round(value), where `round` gives a number that the format holds exactly. Padding has a
@@ -106,51 +171,12 @@ struct Rounding {
 
   JAXOPS_HD void Finish(int64_t position, const Source& source, const RowSums& sums) const {
     const bool active = source.is_active && !std::isnan(sums.clipped);
-    const Bounds bounds = SumsProducts(metric) ? DotBounds(source, sums) : L2Bounds(source, sums);
+    const TieBreak tie =
+        lattice.Of(active && roles & kData ? source.row_index : 0, points.count, source.scale, 2);
     out.row_indices[position] = source.row_index;
-    out.widths[position] = bounds.width;
     out.half_norms[position] = sums.rounded / 2 * (1 + 0x1p-22) + kUnderflow;
-    out.states[position] = {
-        active && (roles & kData) ? static_cast<float>(bounds.bias) : kInfinity<float>,
-        active && (roles & kQueries) ? kLargest<float> : -kInfinity<float>};
-    if (!(roles & kQueries)) return;
-    filter.margins[position] = bounds.margin * (1 + 0x1p-22);
-    filter.counts[position] = filter.tightened_counts[position] = 0;
-    if (active && !(bounds.margin < kUnbounded)) filter.MarkForScan(position);
-  }
-
- private:
-  static constexpr double kUnbounded = 0x1p120;  // Beyond every score, yet finite in float32.
-
-  struct Bounds {
-    double bias, width, margin;
-  };
-
-  // Clipping never moves rows further apart, so `low` stays valid and only `high` is lost. Under
-  // cosine, a zero row is the unit vector of one more dimension.
-  JAXOPS_HD Bounds L2Bounds(const Source& source, const RowSums& sums) const {
-    const double scale = source.scale, slack_factor = model.slack_factor(metric);
-    const bool zero = source.point.scale == 0;
-    const double half_norm = (sums.rounded + (zero ? scale * scale : 0)) / 2;
-    const double error =
-        model.gamma * half_norm + (1 + 1 / model.epsilon) * sums.residual + kUnderflow;
-    if (!(half_norm < kUnbounded)) return {-kUnbounded, kInfinity<double>, kInfinity<double>};
-    if (sums.clipped > 0) return {half_norm - error, kInfinity<double>, kInfinity<double>};
-    const double margin =
-        (slack_factor - 1) * half_norm + (slack_factor + 1) * error + 2 * model.tie * scale * scale;
-    return {half_norm - error, 2 * error, zero ? kInfinity<double> : margin};
-  }
-
-  JAXOPS_HD Bounds DotBounds(const Source& source, const RowSums& sums) const {
-    const double relative = model.roundoff + 2 * model.gamma;
-    const double moved = (std::sqrt(sums.residual) + sums.clipped) * (1 + model.gamma);
-    const double error =
-        kDotQueryLength * (moved + relative * std::sqrt(sums.rounded)) + kUnderflow;
-    const double ties =
-        0x1p-21 * std::sqrt(sums.offset) + model.tie * source.scale * source.point.scale;
-    const double margin = source.point.scale == 0 ? kInfinity<double> : kDotQueryLength * ties;
-    if (!(error < kUnbounded)) return {-kUnbounded, kInfinity<double>, margin};
-    return {-error, 2 * error, margin};
+    SetBounds(filter, out, position, roles & kQueries, active ? roles : 0,
+              RowBounds::Of(model, metric, sums, source.scale, source.point.scale, tie));
   }
 };
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/condition.h"
+#include "ops/distances/stored_rows.h"
 #include "ops/knn/filter/pruning.h"
 #include "ops/knn/plan.h"
 
@@ -72,8 +73,30 @@ struct alignas(8) Candidate {
   int32_t position;
 };
 
+// Rounded up, and finite, so that a row with a bias of +inf never passes.
+JAXOPS_HD inline float ThresholdFor(double slack_factor, float kth_high, float margin) {
+  const double exact = slack_factor * kth_high + margin;
+  return Min(exact + std::abs(exact) * 0x1p-23 + 0x1p-126, kLargest<float>);
+}
+
+// The operands of a filter that takes minus a sum of differences in place of the dot product.
+struct Differences {
+  // A larger sum, or NaN, counts as this.
+  static constexpr float kSaturated = 0x1p120f;
+
+  distances::StoredRows queries, data;
+  const double* scale;  // Null in a filter of dot products.
+  bool is_absolute;     // If not, the differences are squared.
+  float gamma;
+
+  JAXOPS_HD float Factor(distances::StoredRow row) const { return row.scale * *scale; }
+};
+
 template <Platform kPlatform>
 struct Filter {
+  // The count of a query that an earlier pass has answered.
+  static constexpr int32_t kAnswered = -1;
+
   RoundedRows<kPlatform> queries, data;
   Schedule schedule;
   Pruning pruning;
@@ -85,6 +108,15 @@ struct Filter {
   int32_t* tightened_counts;  // The count after the last tightening.
   Candidate* lists;
   Condition condition;
+  Differences differences{};
+
+  JAXOPS_HD bool sums_differences() const { return differences.scale != nullptr; }
+
+  // The depth of a GEMM that takes about as long.
+  int64_t equivalent_depth() const {
+    constexpr int kSlowdown = kPlatform == Platform::kGpu ? 16 : 2;
+    return sums_differences() ? kSlowdown * differences.data.dims : data.depth;
+  }
 
   // The positions of the queries that take part.
   JAXOPS_HD int64_t begin() const { return int64_t{schedule.first_tile} * kTileRows; }
@@ -104,10 +136,15 @@ struct Filter {
     return candidate.low + data.widths[candidate.position];
   }
 
-  // Rounded up, and finite, so that a row with a bias of +inf never passes.
   JAXOPS_HD float Threshold(int64_t query, float kth_high) const {
-    const double exact = slack_factor * kth_high + margins[query];
-    return Min(exact + std::abs(exact) * 0x1p-23 + 0x1p-126, kLargest<float>);
+    return ThresholdFor(slack_factor, kth_high, margins[query]);
+  }
+
+  // A tile can be pruned if half the squared gap to it exceeds this, plus the tile's slack.
+  JAXOPS_HD float QueryBound(int64_t query) const {
+    const float half_norm = queries.half_norms[query], threshold = queries.states[query].threshold;
+    if (!sums_differences()) return half_norm + threshold;
+    return 0.625f * threshold + differences.gamma * half_norm + differences.data.dims * 0x1p-44f;
   }
 
   JAXOPS_HD bool CanTighten(int64_t query, int count) const {

@@ -5,19 +5,16 @@
 // This file is compiled with fused multiply-adds, which the error bound allows for.
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
-#include "common/cpu/vector.h"
-#include "ops/knn/filter/filter.h"
+#include "ops/distances/stored_rows_cpu.h"
+#include "ops/knn/filter/microkernel_cpu.h"
 
 namespace jaxops::knn {
 namespace {
 
-constexpr int kPanelRows = Format<Platform::kCpu>::kPanelRows;
-
 template <int kBytes>
-struct Block {
-  static constexpr int kLanes = kBytes / sizeof(float);
-  static constexpr int kQueries = kBytes == 64 ? 8 : 4;  // Half of the registers hold sums.
-  static constexpr int kRows = 2 * kLanes;
+struct Block : ProductBlock<kBytes> {
+  using Base = ProductBlock<kBytes>;
+  using Base::kLanes, Base::kQueries, Base::kRows, Base::products;
   using Vector = Simd<float, kBytes>;
   using Bits = Simd<int32_t, kBytes>;
 
@@ -32,29 +29,9 @@ struct Block {
     }
   };
 
-  alignas(kBytes) float products[kQueries][kRows];
-
-  // Multiplies `depth` dimensions, and adds the earlier products if it `continues`.
-  void Multiply(const float* queries, const float* rows, int64_t depth, bool continues = false) {
-    Vector sums[kQueries][2];
-#pragma GCC unroll 8
-    for (int i = 0; i < kQueries; ++i) {
-      sums[i][0] = continues ? reinterpret_cast<Vector*>(products[i])[0] : Vector{};
-      sums[i][1] = continues ? reinterpret_cast<Vector*>(products[i])[1] : Vector{};
-    }
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < depth; ++j, queries += kPanelRows, rows += kPanelRows) {
-      const Vector* x = reinterpret_cast<const Vector*>(rows);
-#pragma GCC unroll 8
-      for (int i = 0; i < kQueries; ++i) {
-        sums[i][0] += queries[i] * x[0];
-        sums[i][1] += queries[i] * x[1];
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < kQueries; ++i) {
-      reinterpret_cast<Vector*>(products[i])[0] = sums[i][0];
-      reinterpret_cast<Vector*>(products[i])[1] = sums[i][1];
+  void Saturate() {
+    for (auto& sums : products) {
+      for (float& sum : sums) sum = sum > -Differences::kSaturated ? sum : -Differences::kSaturated;
     }
   }
 
@@ -101,26 +78,23 @@ void Offer(const CpuFilter& filter, int32_t query, int32_t row, float product, b
   if (mirrored) offer(row, x.threshold, {q.bias - product, query});
 }
 
-template <int kBytes>
-void FilterTile(const CpuFilter& filter, int query_tile, TilePair tile_pair) {
+// `queries` and `rows` point to the panels of the two tiles.
+template <int kBytes, TermKind kTerm>
+void FilterTile(const CpuFilter& filter, int query_tile, TilePair tile_pair, const float* queries,
+                const float* rows, int64_t depth) {
   using B = Block<kBytes>;
-  // The blocks of a panel take turns with a slice of the dimensions, which stays in the L1 cache.
-  constexpr int kBlocks = kPanelRows / B::kQueries;
-  constexpr int64_t kSliceDims = 96;
-  const int64_t depth = filter.data.depth;
   const int first_query = query_tile * kTileRows, first_row = tile_pair.data_tile * kTileRows;
-  for (int row = first_row; row < first_row + kTileRows; row += B::kRows) {
+  for (int offset = 0; offset < kTileRows; offset += B::kRows) {
+    const int row = first_row + offset;
     const typename B::RowStates states(filter.data.states + row, tile_pair.mirrored);
-    for (int panel = first_query; panel < first_query + kTileRows; panel += kPanelRows) {
-      B blocks[kBlocks];
-      for (int64_t j = 0; j < depth; j += kSliceDims) {
-        for (int b = 0; b < kBlocks; ++b) {
-          blocks[b].Multiply(filter.queries.at(panel + b * B::kQueries, j), filter.data.at(row, j),
-                             Min(depth - j, kSliceDims), j > 0);
-        }
-      }
-      for (int b = 0; b < kBlocks; ++b) {
-        const int query = panel + b * B::kQueries;
+    for (int panel = 0; panel < kTileRows; panel += kPanelRows) {
+      B blocks[B::kPerPanel];
+      MultiplyPanel<kTerm>(blocks, queries + panel * depth,
+                           rows + offset / kPanelRows * kPanelRows * depth + offset % kPanelRows,
+                           depth);
+      for (int b = 0; b < B::kPerPanel; ++b) {
+        const int query = first_query + panel + b * B::kQueries;
+        if (kTerm != TermKind::kProduct) blocks[b].Saturate();
         blocks[b].Test(filter.queries.states + query, states, [&](int i, int r) {
           Offer(filter, query + i, row + r, blocks[b].products[i][r], tile_pair.mirrored);
         });
@@ -128,6 +102,54 @@ void FilterTile(const CpuFilter& filter, int query_tile, TilePair tile_pair) {
     }
   }
 }
+
+// A tile of the original rows, scaled and laid out in panels, for sums of differences.
+class GatheredTile {
+ public:
+  const float* Gather(const Differences& differences, const distances::StoredRows& rows,
+                      const int32_t* row_indices) {
+    if (row_indices == gathered_) return panels_.data();
+    gathered_ = row_indices;
+    panels_.resize(kTileRows * rows.dims), buffer_.resize(rows.dims);
+    for (int i = 0; i < kTileRows; ++i) {
+      const distances::StoredRow row = rows[Max(row_indices[i], 0)];
+      __builtin_prefetch(rows[Max(row_indices[(i + 2) % kTileRows], 0)].bytes);
+      const float *values = distances::AsFloats(row, rows.dims, buffer_.data()),
+                  factor = differences.Factor(row);
+      float* to = &panels_[i / kPanelRows * kPanelRows * rows.dims + i % kPanelRows];
+      for (int64_t j = 0; j < rows.dims; ++j) to[j * kPanelRows] = values[j] * factor;
+    }
+    return panels_.data();
+  }
+
+ private:
+  const int32_t* gathered_ = nullptr;
+  LineVector<float> panels_, buffer_;
+};
+
+class TilePairs {
+ public:
+  void Filter(const CpuFilter& filter, int query_tile, TilePair pair) {
+    const int64_t query = query_tile * kTileRows, row = pair.data_tile * kTileRows;
+    const auto run = [&]<TermKind kTerm>(const float* queries, const float* rows, int64_t depth) {
+      WithSimd([&](auto bytes) {
+        FilterTile<bytes(), kTerm>(filter, query_tile, pair, queries, rows, depth);
+      });
+    };
+    if (!filter.sums_differences()) {
+      return run.operator()<TermKind::kProduct>(filter.queries.at(query, 0), filter.data.at(row, 0),
+                                                filter.data.depth);
+    }
+    const Differences& of = filter.differences;
+    const float* queries = queries_.Gather(of, of.queries, filter.queries.row_indices + query);
+    const float* rows = rows_.Gather(of, of.data, filter.data.row_indices + row);
+    of.is_absolute ? run.operator()<TermKind::kAbsoluteDifference>(queries, rows, of.data.dims)
+                   : run.operator()<TermKind::kSquaredDifference>(queries, rows, of.data.dims);
+  }
+
+ private:
+  GatheredTile queries_, rows_;
+};
 
 template <int kBytes>
 void MultiplyTile(const CentreProducts<Platform::kCpu>& job, int64_t tile) {
@@ -153,12 +175,12 @@ void FilterRound(const Cpu& cpu, const CpuFilter& filter, Round round) {
   ParallelFor(cpu, filter.schedule.query_tiles * segments, 1, [&](int64_t task, int64_t) {
     const TileSchedule tile_schedule(filter.schedule, filter.pruning, round, task / segments);
     const int first = round.begin + task % segments * kSegmentLength;
+    TilePairs tile_pairs;
     for (int offset = first; offset < Min(first + kSegmentLength, round.end); ++offset) {
       const TilePair tile_pair = tile_schedule[offset];
       if (tile_pair.data_tile < 0) continue;
       filter.pruning.CountVisited(1);
-      WithSimd(
-          [&](auto bytes) { FilterTile<bytes()>(filter, tile_schedule.query_tile(), tile_pair); });
+      tile_pairs.Filter(filter, tile_schedule.query_tile(), tile_pair);
     }
   });
 }

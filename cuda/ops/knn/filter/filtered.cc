@@ -5,6 +5,7 @@
 #include "common/slicer.h"
 #include "ops/knn/costs.h"
 #include "ops/knn/filter/centring.h"
+#include "ops/knn/filter/differences.h"
 #include "ops/knn/filter/groups.h"
 #include "ops/knn/filter/lists.h"
 #include "ops/knn/rerank.h"
@@ -14,15 +15,32 @@ namespace {
 
 constexpr Platform kPlatform = Device::kPlatform;
 
+bool CanSumDifferences(const SearchShape& shape) {
+  return TraitsOf(shape.metric).prefilter && shape.real_bytes == sizeof(float) &&
+         shape.dims <= distances::kMaxFloat32SumDims;
+}
+
+// Without pruning, the second pass gains much only over a scan in slow float64.
+bool HasSecondPass(const SearchShape& shape, int groups) {
+  return shape.resolves_ties && CanSumDifferences(shape) && TraitsOf(shape.metric).filter &&
+         (groups > 0 || !shape.considers_scan);
+}
+
+// For fewer queries, looking for a lattice would cost too much beside the search.
+bool SeeksLattice(const SearchShape& shape) {
+  return shape.resolves_ties && TraitsOf(shape.metric).translation_invariant &&
+         shape.queries >= 512;
+}
+
 bool IsFaster(const SearchShape& shape) {
   constexpr int64_t kMaxNeighbors = 1024;  // A list must fit shared memory.
   constexpr int64_t kMinQueries = 48;      // For fewer, a scan is faster than the rounding.
   // The filter takes the elements of a batch one by one, and the scan all at once.
   const bool considers_scan = shape.batch > 1 || shape.considers_scan;
   if (considers_scan && ScanTime(kPlatform, shape) < FilterTime(kPlatform, shape)) return false;
-  return TraitsOf(shape.metric).filter && shape.dims > 0 && shape.k <= kMaxNeighbors &&
-         shape.queries >= kMinQueries && shape.rows >= 4 * ListCapacity(shape.k) &&
-         Max(shape.queries, shape.rows) <= 1 << 30;
+  return (TraitsOf(shape.metric).filter || CanSumDifferences(shape)) && shape.dims > 0 &&
+         shape.k <= kMaxNeighbors && shape.queries >= kMinQueries &&
+         shape.rows >= 4 * ListCapacity(shape.k) && Max(shape.queries, shape.rows) <= 1 << 30;
 }
 
 // The scratch budget, minus the inverse norms that outlive the filter.
@@ -68,6 +86,9 @@ struct FilterScratch {
   CentringScratch centring;
   Filter<kPlatform> filter;
   Groups<kPlatform> groups;
+  Lattice::Found* lattice;
+  SecondPass* second_pass;
+  double* norms = nullptr;
 
   FilterScratch(Arena& scratch, const SearchShape& shape, FilterOptions options) {
     const int group_count = options.groups;
@@ -78,9 +99,13 @@ struct FilterScratch {
                 GroupPolicy::MaxTiles(shape.rows, group_count),
                 shape.is_self_search && !SumsProducts(shape.metric), options.growth};
     centring = CentringScratch::Take(scratch, shape.dims);
-    filter.data = Rows::Take(scratch, schedule.data_tiles, shape.dims);
+    lattice = scratch.take<Lattice::Found>(1), second_pass = scratch.take<SecondPass>(1);
+    const int64_t rounded_dims = TraitsOf(shape.metric).filter ? shape.dims : 0;
+    if (rounded_dims == 0)
+      norms = scratch.take<double>(shape.rows + (schedule.symmetric ? 0 : shape.queries));
+    filter.data = Rows::Take(scratch, schedule.data_tiles, rounded_dims);
     filter.queries =
-        schedule.symmetric ? filter.data : Rows::Take(scratch, schedule.query_tiles, shape.dims);
+        schedule.symmetric ? filter.data : Rows::Take(scratch, schedule.query_tiles, rounded_dims);
     filter.k = Max<int64_t>(shape.k - (shape.self == Self::kFirst), 1);
     filter.capacity = options.has_short_lists ? ShortCapacity(shape)
                                               : ListCapacity((schedule.growth - 1) * shape.k);
@@ -119,17 +144,22 @@ FilterOptions OptionsThatFit(const SearchShape& shape, int64_t free_bytes) {
 }
 
 // Without thresholds every pair passes, and `first_rows` must then fit a list.
-void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_rows) {
+void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_rows,
+               const SecondPassPolicy* second_pass = nullptr) {
   const Schedule& schedule = filter.schedule;
   // Tensor cores do some twenty operations in the time of an ordinary one.
   constexpr double kTileOperations =
       kTileRows * kTileRows / (kPlatform == Platform::kGpu ? 20. : 1.);
   constexpr int kMinOffsets = 8;  // With fewer, each query tile would be read too often.
-  Slicer slicer(kTileOperations * schedule.query_tiles * filter.data.depth, kMinOffsets);
+  Slicer slicer(kTileOperations * schedule.query_tiles * filter.equivalent_depth(), kMinOffsets);
   const double offsets = schedule.near + schedule.offsets();
   for (Round round = schedule.first(first_rows); round.begin < schedule.offsets();
        round = schedule.after(round)) {
-    if (round.far) UpdateQueryBounds(device, filter);
+    // A second pass has idle tiles from the start.
+    if (round.far || (second_pass && schedule.near > 0 && round.begin == 0))
+      UpdateQueryBounds(device, filter);
+    if (second_pass && round.far && round.begin == 0)
+      ReviewSecondPass(device, *second_pass, filter);
     const int before = round.far ? schedule.near : 0;
     const Device part =
         PartOf(device, (before + round.begin) / offsets, (before + round.end) / offsets);
@@ -181,37 +211,34 @@ int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
 
 // Rounds and groups the rows.
 template <class T>
-Filter<kPlatform> Prepare(const Device& device, const FilteredSearch<T>& job, FilterOptions options,
-                          Condition condition, Arena arena) {
+void Prepare(const Device& device, const FilteredSearch<T>& job, Centring centring, Lattice lattice,
+             Condition condition, FilterScratch& scratch) {
   const Search<T>& search = job.search;
-  FilterScratch scratch(arena, job.shape, options);
   Filter<kPlatform>& filter = scratch.filter;
   const Schedule schedule = filter.schedule;
   const auto model = ErrorModel::Of<T, kPlatform>(search.metric, search.data.dims);
   filter.slack_factor = model.slack_factor(search.metric);
-  const Centring centring = ChooseCentring(device, search.data, search.data_mask, scratch.centring);
-  const auto round_side = [&](RoundedRows<kPlatform> out, Points<T> points, Mask mask,
+  const auto round_side = [&](RoundedRows<kPlatform> out, distances::RowsFor<T> points, Mask mask,
                               unsigned roles, const int32_t* order) {
     const Shuffle shuffle(RoundUp(points.count, kTileRows));
-    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, shuffle, centring, model,
-                                             search.metric, roles, order});
+    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, shuffle, centring, lattice,
+                                             model, search.metric, roles, order});
   };
   const auto round_rows = [&](const int32_t* query_order, const int32_t* data_order) {
-    round_side(filter.data, search.data, search.data_mask,
+    round_side(filter.data, job.data, search.data_mask,
                kData | (schedule.symmetric ? kQueries : 0u), data_order);
     if (schedule.symmetric) return;
-    round_side(filter.queries, job.unit_queries, search.query_mask, kQueries, query_order);
+    round_side(filter.queries, job.queries, search.query_mask, kQueries, query_order);
   };
 
   filter.condition = condition;
   round_rows(nullptr, nullptr);
 
-  if (options.groups > 0) {
+  if (filter.pruning.groups > 0) {
     FormGroups(device, filter, scratch.groups);
     round_rows(scratch.groups.queries.rows, scratch.groups.data.rows);
     SummarizeGroups(device, filter, scratch.groups, model.gamma);
   }
-  return filter;
 }
 
 template <class T>
@@ -219,13 +246,29 @@ void Finish(const Device& device, const FilteredSearch<T>& job, const Filter<kPl
   const Pruning pruning = filter.pruning;
   int32_t* const fallback_count = job.fallback.count;
   float* const pruned = job.pruned;
-  const bool is_first_part = filter.begin() == 0;
+  const bool is_first_part = filter.begin() == 0, is_first_pass = !filter.sums_differences();
   ForEachIf(device, filter.condition, 1, [=] JAXOPS_HD(int64_t) {
     if (is_first_part) *fallback_count = 0;
-    if (pruning.grouping) *pruned = pruning.PrunedFraction();
+    if (is_first_pass && pruning.grouping) *pruned = pruning.PrunedFraction();
   });
-  Rerank(device, Reranking<T, FilteredLists<kPlatform>>{
-                     {filter}, job.search, job.fallback, filter.condition});
+  Reranking<T, FilteredLists<kPlatform>> reranking{
+      {filter}, job.search, job.fallback, filter.condition};
+  if constexpr (sizeof(T) == sizeof(float)) {
+    reranking.stored_queries = job.queries, reranking.stored_data = job.data;
+  }
+  Rerank(device, reranking);
+}
+
+// Answers the queries whose lists overflowed, if that beats the scan.
+void RunSecondPass(const Device& device, const FilteredSearch<float>& job,
+                   const DifferencesJob& differences, FilterScratch& scratch) {
+  const double with_fast_scan = kPlatform == Platform::kGpu ? 1.4 : 0.8;
+  const SecondPassPolicy policy{scratch.second_pass, job.fallback.count,
+                                job.shape.considers_scan ? with_fast_scan : 1 / 16.,
+                                job.shape.queries, job.shape.rows};
+  BeginSecondPass(device, differences, policy, scratch.filter);
+  RunRounds(device, scratch.filter, scratch.filter.capacity, &policy);
+  Finish(device, job, scratch.filter);
 }
 
 }  // namespace
@@ -241,11 +284,33 @@ int64_t FilteredBytes(const Device&, const SearchShape& shape, int64_t free_byte
 }
 
 template <class T>
-void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena scratch) {
-  const Filter<kPlatform> filter =
-      Prepare(device, job, OptionsThatFit(job.shape, scratch.left()), {}, scratch);
-  RunRounds(device, filter, filter.capacity);
+void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena arena) {
+  const SearchShape& shape = job.shape;
+  const Mask mask = job.search.data_mask;
+  const FilterOptions options = OptionsThatFit(shape, arena.left());
+  FilterScratch scratch(arena, shape, options);
+  Filter<kPlatform>& filter = scratch.filter;
+  const Centring centring = ChooseCentring(device, job.data, mask, scratch.centring);
+  const Lattice lattice =
+      SeeksLattice(shape)
+          ? FindLattice(device, job.data, mask, shape.is_self_search ? nullptr : &job.queries,
+                        scratch.lattice)
+          : Lattice{};
+  if (TraitsOf(shape.metric).filter) {
+    Prepare(device, job, centring, lattice, {}, scratch);
+  } else if constexpr (sizeof(T) == sizeof(float)) {
+    BeginDifferences(device, {job.search, job.queries, job.data, centring.scale, lattice},
+                     scratch.norms, filter);
+  }
+  const bool has_second_pass = HasSecondPass(shape, filter.pruning.groups);
+  const double first_share = has_second_pass ? 0.95 : 1;
+  RunRounds(PartOf(device, 0, first_share), filter, filter.capacity);
   Finish(device, job, filter);
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (!has_second_pass) return;
+    RunSecondPass(PartOf(device, first_share, 1), job,
+                  {job.search, job.queries, job.data, centring.scale, lattice}, scratch);
+  }
 }
 
 LeanSizes LeanFilterSizes(const Device&, const SearchShape& shape) {
@@ -255,9 +320,11 @@ LeanSizes LeanFilterSizes(const Device&, const SearchShape& shape) {
 
 template <class T>
 void RunLeanFilter(const Device& device, const FilteredSearch<T>& job, LeanConditions conditions,
-                   Arena scratch) {
-  Filter<kPlatform> filter =
-      Prepare(device, job, LeanOptions(job.shape), conditions.either, scratch);
+                   Arena arena) {
+  FilterScratch scratch(arena, job.shape, LeanOptions(job.shape));
+  Prepare(device, job, ChooseCentring(device, job.data, job.search.data_mask, scratch.centring), {},
+          conditions.either, scratch);
+  Filter<kPlatform>& filter = scratch.filter;
   filter.condition = conditions.short_lists;
   RunRounds(PartOf(device, 0, 0.5), filter, SeedThresholds(device, filter) / 2);
   Finish(device, job, filter);

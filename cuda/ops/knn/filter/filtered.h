@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/condition.h"
+#include "ops/distances/stored_rows.h"
 #include "ops/knn/plan.h"
 
 namespace jaxops::knn {
@@ -15,6 +16,8 @@ struct FilteredSearch {
   SearchShape shape;
   Search<T> search;        // Of one element of the batch.
   Points<T> unit_queries;  // With their inverse norms, which the filter needs under dot.
+  // What the exact search reads instead of those Points. The queries are the unit ones.
+  distances::RowsFor<T> queries, data;
   FallbackQueries fallback;
   float* pruned;  // Receives the fraction of the tile pairs pruned, if pruning was tried.
 };

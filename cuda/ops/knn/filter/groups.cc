@@ -90,10 +90,13 @@ void ChooseCentres(const Job& job) {
   });
 }
 
-// Enables grouping if, for a sample of rows, enough centres are much further than the nearest.
+// Enables grouping if, for a sample of rows, enough centres are much further than the nearest. A
+// row that the filter cannot tell from its centre counts many times: it shows that there are tight
+// clusters, whose second pass needs pruning even if most of them have no centre.
 void DecideWhetherToGroup(const Job& job) {
   constexpr int kSampleTiles = 8;
-  constexpr float kFarSquares = 5, kFarFraction = 0.45;
+  constexpr float kFarSquares = 5, kFarFraction = 0.45, kTight = 5e-3;
+  constexpr int kTightWeight = 16;
   const Rows data = job.filter.data;
   Products products =
       job.Plan(data, job.groups.centres.positions / kTileRows, kSampleTiles, Adjacent::kRows);
@@ -105,14 +108,15 @@ void DecideWhetherToGroup(const Job& job) {
     const int64_t position = products.first_tile * kTileRows + i;
     if (!IsActive(data.states[position])) return;
     const float half_norm = data.half_norms[position];
-    const float limit =
-        kFarSquares * (half_norm + NearestCentre(products, offsets, i).score) - half_norm;
+    const float nearest = half_norm + NearestCentre(products, offsets, i).score;
+    const float limit = kFarSquares * nearest - half_norm;
     int32_t far = 0, all = 0;
     JAXOPS_UNROLL_BY(8)
     for (int group = 0; group < products.groups; ++group) {
       const float score = offsets[group] - products.at(i / kTileRows, i % kTileRows, group);
       all += IsFinite(score), far += IsFinite(score) && score > limit;
     }
+    if (nearest < kTight * half_norm) far *= kTightWeight;
     AtomicAdd(sample_counts[0], far), AtomicAdd(sample_counts[1], all);
   });
   Grouping* grouping = job.filter.pruning.grouping;
@@ -253,7 +257,7 @@ void SummarizeGroups(const Device& device, const Filter<kPlatform>& filter,
 
 void UpdateQueryBounds(const Device& device, const Filter<kPlatform>& filter) {
   const Pruning pruning = filter.pruning;
-  const Rows queries = filter.queries;
+  const Filter<kPlatform> copy = filter;
   const int first_tile = filter.schedule.first_tile;
   ForEachIf(device, filter.condition, filter.schedule.query_tiles, [=] JAXOPS_HD(int64_t i) {
     if (!pruning.is_on()) return;
@@ -261,8 +265,7 @@ void UpdateQueryBounds(const Device& device, const Filter<kPlatform>& filter) {
     float query_bound = -kLargest<float>;
     JAXOPS_UNROLL_BY(16)
     for (int64_t position = tile * kTileRows; position < (tile + 1) * kTileRows; ++position) {
-      query_bound =
-          Max(query_bound, queries.half_norms[position] + queries.states[position].threshold);
+      query_bound = Max(query_bound, copy.QueryBound(position));
     }
     pruning.queries.summaries[tile].query_bound = query_bound + std::abs(query_bound) * 0x1p-22f;
   });

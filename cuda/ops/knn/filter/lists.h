@@ -12,7 +12,7 @@ struct FilteredLists {
   JAXOPS_HD int64_t count() const { return filter.end() - filter.begin(); }
   JAXOPS_HD int capacity() const { return filter.capacity; }
   JAXOPS_HD int32_t query(int64_t list) const {
-    return filter.queries.row_indices[filter.begin() + list];
+    return size(list) == filter.kAnswered ? -1 : filter.queries.row_indices[filter.begin() + list];
   }
   JAXOPS_HD int size(int64_t list) const { return filter.counts[filter.begin() + list]; }
   JAXOPS_HD static int32_t Diagnostic(int candidates) { return candidates; }

@@ -48,6 +48,11 @@ struct Pruning {
     return is_on() && all > 0 ? 1 - grouping->visited / all : 0;
   }
 
+  // Whether no query of the tile is still active.
+  JAXOPS_HD bool IsIdle(int64_t tile) const {
+    return queries.summaries[tile].query_bound < -0x1p127f;
+  }
+
   JAXOPS_HD bool CanSkip(int64_t query_tile, int64_t data_tile, bool mirrored) const {
     const TileSummary q = queries.summaries[query_tile], x = data.summaries[data_tile];
     const double gap = double{queries.min_projections[query_tile * groups + x.group]} +
@@ -87,8 +92,9 @@ class TileSchedule {
   JAXOPS_HD TilePair operator[](int offset) const {
     const int tile = query_tile_ < 0 ? -1 : schedule_.data_tile(round_, tile_order_, home_, offset);
     const bool mirrored = schedule_.mirrored(round_, offset);
-    const bool skips =
-        tile < 0 || (prunes_ && round_.far && pruning_.CanSkip(query_tile_, tile, mirrored));
+    if (tile < 0 || !prunes_) return {tile, mirrored};
+    const bool is_idle = pruning_.IsIdle(query_tile_) && (!mirrored || pruning_.IsIdle(tile));
+    const bool skips = is_idle || (round_.far && pruning_.CanSkip(query_tile_, tile, mirrored));
     return {skips ? -1 : tile, mirrored};
   }
 

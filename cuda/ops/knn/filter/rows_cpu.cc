@@ -5,22 +5,33 @@
 
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
+#include "ops/distances/stored_rows_cpu.h"
 #include "ops/knn/filter/bounds.h"
 
 namespace jaxops::knn {
 
 namespace {
 
+const void* StartOf(Point<double> row) { return row.values; }
+const void* StartOf(distances::StoredRow row) { return row.bytes; }
+
+Point<double> AsPoint(Point<double> row, int64_t, float*) { return row; }
+Point<float> AsPoint(distances::StoredRow row, int64_t dims, float* buffer) {
+  return {distances::AsFloats(row, dims, buffer), row.scale};
+}
+
+// `out` may also serve as a buffer for the row.
 template <class T>
 RowSums RoundRow(const Rounding<T, Platform::kCpu> rounding,
                  const typename Rounding<T, Platform::kCpu>::Source source, float* out) {
   const auto round = [](double x) { return static_cast<float>(x); };
+  const Point<T> point = AsPoint(source.point, rounding.points.dims, out);
   // Separate sums let the compiler use vectors without reordering additions.
   constexpr int kLanes = 8;
   double rounded[kLanes] = {}, residual[kLanes] = {}, clipped[kLanes] = {}, offset[kLanes] = {};
   const auto add = [&](int64_t j, int lane) {
     RowSums terms{rounded[lane], residual[lane], clipped[lane], offset[lane]};
-    out[j] = rounding.Element(source, source.point[j], rounding.centring.centre[j], terms, round);
+    out[j] = rounding.Element(source, point[j], rounding.centring.centre[j], terms, round);
     rounded[lane] = terms.rounded, residual[lane] = terms.residual;
     clipped[lane] = terms.clipped, offset[lane] = terms.offset;
   };
@@ -49,7 +60,7 @@ void RoundRows(const Cpu& cpu, const Rounding<T, Platform::kCpu>& rounding) {
       typename Rounding<T, Platform::kCpu>::Source sources[kPanelRows];
       for (int r = 0; r < kPanelRows; ++r) {
         sources[r] = rounding.source(first + r);
-        __builtin_prefetch(sources[r].point.values);
+        __builtin_prefetch(StartOf(sources[r].point));
       }
       std::ranges::fill(rows, 0);
       WithSimd([&](auto) {

@@ -26,12 +26,13 @@ struct RoundPlan {
     constexpr double kStartDepth = 400;
     constexpr int64_t kSegmentBytes = 8 << 20;
     const int query_tiles = filter.schedule.query_tiles, offsets = round.end - round.begin;
+    const int64_t depth = filter.equivalent_depth();
     const double tiles_per_block =
         static_cast<double>(query_tiles) * offsets / (2 * Multiprocessors());
     // Short segments cost more starts, and long ones leave more blocks idle at the end.
-    const int64_t balanced = std::ceil(
-        Min(std::sqrt(2 * tiles_per_block * kStartDepth / filter.data.depth), tiles_per_block));
-    const int64_t cached = kSegmentBytes / (filter.data.depth * kTileRows * 2);
+    const int64_t balanced =
+        std::ceil(Min(std::sqrt(2 * tiles_per_block * kStartDepth / depth), tiles_per_block));
+    const int64_t cached = kSegmentBytes / (depth * kTileRows * 2);
     const int longest = Clamp(Min(balanced * blocks, cached), 1, kMaxSegment);
     const int length = RoundUp(CeilDiv(offsets, CeilDiv(offsets, longest)), blocks);
     return {round, length, static_cast<int>(CeilDiv(offsets, length)),

@@ -47,12 +47,15 @@ inline double TreeTime(Platform platform, const SearchShape& shape) {
   return build + Max(queries, kQueriesAtOnce) * (0.4 + opening + keeping);
 }
 
+// On a point cloud the other methods gain microseconds at best, and can lose much on hard data.
+inline bool IsPointCloud(const SearchShape& shape) {
+  return shape.dims <= 4 && shape.k <= 1024 && shape.queries >= Max<int64_t>(shape.rows / 64, 200);
+}
+
 // `filtered` says whether the alternative is the filter or the scan.
 inline bool TreeIsFaster(Platform platform, const SearchShape& shape, bool filtered) {
-  // On a point cloud the other methods gain microseconds at best, and can lose much on hard data.
-  if (shape.dims <= 4 && shape.k <= 1024 && shape.queries >= Max<int64_t>(shape.rows / 64, 200))
-    return true;
-  return TreeTime(platform, shape) < (filtered ? FilterTime : ScanTime)(platform, shape);
+  return IsPointCloud(shape) ||
+         TreeTime(platform, shape) < (filtered ? FilterTime : ScanTime)(platform, shape);
 }
 
 }  // namespace jaxops::knn

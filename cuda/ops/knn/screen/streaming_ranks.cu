@@ -1,0 +1,103 @@
+// The streaming screen's exact steps on the GPU.
+//
+// SeedsKernel: a warp computes the distances of some of a query's seeds.
+// SpansKernel: a warp ranks the rows that pass in one span of a query's groups.
+// MergeKernel: a warp merges what the spans of a query have left.
+#include "common/atomics.h"
+#include "ops/knn/screen/ranking.cuh"
+#include "ops/knn/screen/streaming.h"
+
+namespace jaxops::knn {
+namespace {
+
+__global__ void SeedsKernel(const __grid_constant__ Streaming pass) {
+  const int k = pass.job.search.k, steps = CeilDiv(k, kRowsPerStep);
+  const int query = GlobalThread() / kWarp / steps;
+  if (query >= pass.job.queries.count) return;
+  const int first = GlobalThread() / kWarp % steps * kRowsPerStep,
+            count = Min(kRowsPerStep, k - first);
+  const int32_t* seeds = pass.seeds + query * k + first;
+  uint32_t largest = kLargest<uint32_t>;
+  if (seeds[count - 1] >= 0) {  // The missing seeds come last.
+    const uint64_t entry = ExactEntries<false>(pass.job, query, seeds, count);
+    const bool has_entry = entry != RankedEntry::kNone;
+    if (__popc(__ballot_sync(kAllLanes, has_entry)) == count) {
+      largest = __reduce_max_sync(kAllLanes, has_entry ? static_cast<uint32_t>(entry >> 32) : 0);
+    }
+  }
+  if (Lane() == 0) atomicMax(pass.seed_keys + query, largest);
+}
+
+__global__ void SpansKernel(const __grid_constant__ Streaming pass) {
+  using Ranking = WarpRanking<false>;
+  const int64_t query = GlobalThread() / kWarp / pass.spans,
+                span = GlobalThread() / kWarp % pass.spans;
+  if (query >= pass.job.queries.count) return;
+  const double squares = pass.query_squares[query];
+  const float limit = pass.bounds.Limit(
+      squares, RankedEntry::Distance(uint64_t{pass.seed_keys[query]} << 32 | LowBits(32)));
+  const float* lowest = pass.lowest + query * pass.plan.groups;
+  const int end = pass.plan.groups * (span + 1) / pass.spans;
+  // A lane looks at 32 of its groups at a time, and keeps a bit for each that passes.
+  constexpr int kWindow = 32 * kWarp;
+  int window = pass.plan.groups * span / pass.spans + Lane() - kWindow, group = 0;
+  uint32_t passing = 0;
+  Streaming::Members members{0, 0};
+  float floor = 0;
+  Ranking ranking(pass.job, query);
+  ranking.AddAll([&] {
+    while (members.begin == members.end) {
+      while (passing == 0) {
+        if (window + kWindow >= end) return Ranking::kDone;
+        window += kWindow;
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+          if (window + i * kWarp < end && lowest[window + i * kWarp] <= limit) passing |= 1u << i;
+        }
+      }
+      group = window + LowestBit(passing) * kWarp, passing &= passing - 1;
+      members = pass.Passing(query, group, lowest[group], limit);
+      floor = pass.bounds.Floor(squares, lowest[group]);
+    }
+    const int32_t row = pass.row(group, members.begin++);
+    if (RankedEntry::Of(floor, row) < ranking.best().threshold)
+      return pass.is_active(row) ? row : -1;
+    members.begin = members.end;
+    return -1;
+  });
+  WarpTopK<uint64_t>& best = ranking.best();
+  if (best.count > best.k) best.Finish();
+  __syncwarp();
+  const int count = Min(best.count, best.k);
+  int first = 0;
+  if (Lane() == 0 && ranking.ranked() > 0) {
+    first = atomicAdd(pass.counts + query, count);
+    atomicAdd(pass.job.search.candidates + pass.job.search.first_output + query, ranking.ranked());
+  }
+  uint64_t* entries = pass.entries + query * pass.spans * best.k + Uniform(first);
+  for (int i = Lane(); i < count; i += kWarp) entries[i] = best.entries[i];
+}
+
+__global__ void MergeKernel(const __grid_constant__ Streaming pass) {
+  const int64_t query = GlobalThread() / kWarp;
+  if (query >= pass.job.queries.count) return;
+  WarpTopK<uint64_t> best = RankingMemory::TopK(pass.job.search.k);
+  const uint64_t* entries = pass.entries + query * pass.spans * best.k;
+  const int count = pass.counts[query];
+  for (int first = 0; first < count; first += kWarp) {
+    best.Offer(first + Lane() < count ? entries[first + Lane()] : RankedEntry::kNone);
+  }
+  WriteBest(pass.job, query, best);
+}
+
+}  // namespace
+
+void RankGroups(const Gpu& gpu, const Streaming& pass) {
+  const int64_t queries = pass.job.queries.count, k = pass.job.search.k;
+  const int64_t warp_bytes = RankingMemory::Bytes(k);
+  Launch(gpu, WarpGrid(queries * CeilDiv(k, kRowsPerStep), 0), SeedsKernel, pass);
+  Launch(gpu, WarpGrid(queries * pass.spans, warp_bytes), SpansKernel, pass);
+  Launch(gpu, WarpGrid(queries, warp_bytes), MergeKernel, pass);
+}
+
+}  // namespace jaxops::knn

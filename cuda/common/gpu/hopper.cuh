@@ -173,6 +173,12 @@ struct alignas(1024) Panels {
   }
 };
 
+// The wgmma descriptor of unswizzled core matrices (8 rows of 16 bytes), which are `along` rows
+// apart in the direction of the dimensions.
+__device__ inline uint64_t CoreMatrices(const void* first, uint32_t along) {
+  return uint64_t{8} << 32 | (SharedAddress(first) % (1 << 18) / 16 + (along << 16));
+}
+
 // wgmma lists every accumulator register as an operand, so there is no shorter way to write these.
 #define JAXOPS_8(i)                                                                     \
   "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), \
@@ -212,11 +218,13 @@ __device__ void IssueFromShared(float* sum, uint64_t a, uint64_t b) {
                "n"(int{kAccumulates}))
 }
 
-// sum (64 x kColumns) += a (64 x 16) b (16 x kColumns).
-template <class T, int kColumns>
+// sum (64 x kColumns) += a (64 x 16) b, where b is stored as (16 x kColumns) if kByDepth, and
+// otherwise transposed.
+template <class T, int kColumns, bool kByDepth = true>
 __device__ void IssueFromRegisters(float* sum, const uint32_t* a, uint64_t b) {
-  JAXOPS_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  JAXOPS_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, %37;",
+               "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+               "r"(a[3]), "l"(b), "n"(int{kByDepth}))
 }
 
 // sum (64 x kColumns) = a (64 x 16) b (kColumns x 16)^T.

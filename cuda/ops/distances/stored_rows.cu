@@ -30,10 +30,11 @@ __global__ void WidenKernel(StoredRow from, int64_t count, float* to, const int3
     Quartet values[kQuartets][1];
 #pragma unroll
     for (int i = 0; i < kQuartets; ++i)
-      reader.Read({part.bytes}, 4 * (i * kThreads + threadIdx.x), values[i]);
+      reader.Load({part.bytes}, 4 * (i * kThreads + threadIdx.x), values[i]);
 #pragma unroll
     for (int i = 0; i < kQuartets; ++i) {
       const int j = 4 * (i * kThreads + threadIdx.x);
+      reader.Decode(values[i]);
       if (j < part.dims) *reinterpret_cast<Quartet*>(to + first + j) = values[i][0];
     }
   }

@@ -8,7 +8,8 @@ namespace jaxops::distances {
 
 using Quartet = Vector<float, 4>;
 
-// A plain reader takes only aligned rows of float32, and has no branches.
+// Loading is separate from decoding, whose branches would keep later loads from starting. A plain
+// reader takes only aligned rows of float32, and has no branches.
 template <bool kPlain>
 class QuartetReader {
  public:
@@ -17,34 +18,57 @@ class QuartetReader {
         dims_(rows.dims),
         is_aligned_(rows.is_aligned(4 * BytesOf(rows.storage))) {}
 
-  // The values from `j` on, a multiple of 4, of each of the rows. Beyond the end there are zeros.
+  // Starts to load the values from `j` on, a multiple of 4, of each of the rows. Beyond the end
+  // there are zeros.
   template <int kRows>
-  __device__ void Read(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
-    if constexpr (kPlain) {
-      ReadAligned(StoredAs<Storage::kFloat32>{}, rows, j, to);
-    } else if (is_aligned_) {
-      WithStorage(storage_, [&](auto as) { ReadAligned(as, rows, j, to); });
-    } else {
-      WithStorage(storage_, [&](auto as) {
+  __device__ void Load(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
+    if (!kPlain && !is_aligned_) return Gather(rows, j, to);
+    const int bytes = j >= dims_ ? 0 : kPlain ? 4 : BytesOf(storage_);
 #pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i) {
-          to[i / 4].at[i % 4] = j + i % 4 < dims_ ? as.Read(rows[i / 4], j + i % 4) : 0;
-        }
-      });
+    for (int r = 0; r < kRows; ++r) {
+      float* const words = to[r].at;
+      to[r] = {};
+      if (bytes == 4)
+        to[r] = BitCast<Quartet>(__ldg(reinterpret_cast<const float4*>(rows[r]) + j / 4));
+      if (bytes == 1) words[0] = __ldg(reinterpret_cast<const float*>(rows[r]) + j / 4);
+      if (bytes != 2) continue;
+      const float2 two = __ldg(reinterpret_cast<const float2*>(rows[r]) + j / 4);
+      words[0] = two.x, words[1] = two.y;
     }
   }
 
+  template <int kRows>
+  __device__ void Decode(Quartet (&quartets)[kRows]) const {
+    if (kPlain || !is_aligned_) return;
+    WithStorage(storage_, [&](auto as) {
+      using Bits = decltype(as)::Bits;
+#pragma unroll
+      for (Quartet& quartet : quartets) {
+        const Quartet words = quartet;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          constexpr int kPerWord = 4 / sizeof(Bits);
+          quartet.at[i] =
+              as.Decode(__float_as_uint(words.at[i / kPerWord]) >> i % kPerWord * 8 * sizeof(Bits));
+        }
+      }
+    });
+  }
+
+  template <int kRows>
+  __device__ void Read(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
+    Load(rows, j, to), Decode(to);
+  }
+
  private:
-  template <class As, int kRows>
-  __device__ void ReadAligned(As as, const char* const (&rows)[kRows], int j,
-                              Quartet (&to)[kRows]) const {
-    using Bits = Vector<typename As::Bits, 4>;
+  template <int kRows>
+  __device__ void Gather(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
+    WithStorage(storage_, [&](auto as) {
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const Bits bits = j < dims_ ? reinterpret_cast<const Bits*>(rows[r])[j / 4] : Bits{};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) to[r].at[i] = as.Decode(bits.at[i]);
-    }
+      for (int i = 0; i < 4 * kRows; ++i) {
+        to[i / 4].at[i % 4] = j + i % 4 < dims_ ? as.Read(rows[i / 4], j + i % 4) : 0;
+      }
+    });
   }
 
   Storage storage_;
@@ -67,45 +91,69 @@ struct RowLanes {
     return GroupSum(value, kLanes, LowBits(kLanes) << (Lane() - rank()));
   }
 
+  // Calls visit(the query's value, a row's value, the row's number) for each of the lane's
+  // dimensions. The loads run ahead of the arithmetic.
+  template <bool kHasQuery, int kRows, class Visit>
+  __device__ static void ForEachQuartet(const StoredRows& queries, const char* query,
+                                        const StoredRows& data, const char* const (&rows)[kRows],
+                                        Visit visit) {
+    constexpr int kAtOnce = kRows > 1 ? 1 : kPlain ? 4 : 2;
+    const QuartetReader<kPlain> query_reader(queries), row_reader(data);
+    Quartet next_q[kAtOnce][1] = {}, next_x[kAtOnce][kRows];
+    const auto load = [&](int i, int j) {
+      row_reader.Load(rows, j + i * kStep, next_x[i]);
+      if constexpr (kHasQuery) query_reader.Load({query}, j + i * kStep, next_q[i]);
+    };
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) load(i, 4 * rank());
+#pragma unroll 1
+    for (int j = 4 * rank(); j < data.dims; j += kAtOnce * kStep) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        Quartet q[] = {next_q[i][0]}, x[kRows];
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) x[r] = next_x[i][r];
+        load(i, j + kAtOnce * kStep);
+        row_reader.Decode(x);
+        if constexpr (kHasQuery) query_reader.Decode(q);
+#pragma unroll
+        for (int e = 0; e < 4 * kRows; ++e) visit(q[0].at[e % 4], x[e / 4].at[e % 4], e / 4);
+      }
+    }
+  }
+
   template <int kRows>
   __device__ static void InverseNorms(const StoredRows& of, const char* const (&rows)[kRows],
                                       double (&scales)[kRows]) {
-    const QuartetReader<kPlain> reader(of);
     double squares[kRows] = {};
-#pragma unroll(kPlain ? 4 / kRows : 1)
-    for (int j = 4 * rank(); j < of.dims; j += kStep) {
-      Quartet values[kRows];
-      reader.Read(rows, j, values);
-#pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) {
-        const double x = values[i / 4].at[i % 4];
-        squares[i / 4] = fma(x, x, squares[i / 4]);
-      }
-    }
+    ForEachQuartet<false>(of, nullptr, of, rows,
+                          [&](double, double x, int r) { squares[r] = fma(x, x, squares[r]); });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) scales[r] = InverseNorm(Sum(squares[r]), 1);
   }
 
+  // Brings a long row into the L2 cache at once, since a step ahead does not cover DRAM's latency.
+  __device__ static void Prefetch(const StoredRows& of, const char* row) {
+    constexpr int kLineBytes = 128;
+    for (int at = (rank() + 2) * kLineBytes; at < of.row_bytes(); at += kLanes * kLineBytes)
+      PrefetchToL2(row + at);
+  }
+
   // The distance from a query to row rank() % kRows of `rows`. Under cosine, the queries and the
   // data both have scales or both lack them.
-  template <int kRows>
+  template <class Index, int kRows>
   __device__ static float Distance(Metric metric, const StoredRows& queries, int64_t query,
-                                   const StoredRows& data, const int32_t (&rows)[kRows]) {
+                                   const StoredRows& data, const Index (&rows)[kRows]) {
     const char *const query_bytes[] = {queries[query].bytes}, *row_bytes[kRows];
     double query_scale[] = {1}, scales[kRows], sums[kRows] = {};
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) row_bytes[r] = data[rows[r]].bytes, scales[r] = 1;
+    for (int r = 0; r < kRows; ++r) {
+      row_bytes[r] = data[rows[r]].bytes, scales[r] = 1;
+      if (!kPlain) Prefetch(data, row_bytes[r]);
+    }
     const auto sum_terms = [&](auto term) {
-      const QuartetReader<kPlain> query_reader(queries), row_reader(data);
-#pragma unroll(kPlain ? (kRows == 1 ? 4 : 2) : 1)
-      for (int j = 4 * rank(); j < data.dims; j += kStep) {
-        Quartet q[1], x[kRows];
-        row_reader.Read(row_bytes, j, x), query_reader.Read(query_bytes, j, q);
-#pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i) {
-          sums[i / 4] += term(q[0].at[i % 4], x[i / 4].at[i % 4], i / 4);
-        }
-      }
+      ForEachQuartet<true>(queries, query_bytes[0], data, row_bytes,
+                           [&](double q, double x, int r) { sums[r] += term(q, x, r); });
     };
     if (NormalizesRows(metric)) {
       if (data.scales) {

@@ -58,31 +58,43 @@ struct CopyTable {
   }
 };
 
+// Reads words of one or more values.
 template <class Word>
 struct WordRows {
   RawRows rows;
-  int64_t count = rows.row_bytes / sizeof(Word);
+  int64_t count;
+  Word signs = 0;
+
+  explicit WordRows(RawRows rows) : rows(rows), count(rows.row_bytes / sizeof(Word)) {
+    for (size_t byte = 0; rows.has_signed_zeros && byte < sizeof(Word); byte += rows.value_bytes) {
+      signs |= Word{1} << (8 * (byte + rows.value_bytes) - 1);
+    }
+  }
 
   JAXOPS_HD const char* at(int64_t element, int64_t row) const {
     return rows.bytes + element * rows.batch_stride + row * rows.row_bytes;
   }
 
-  JAXOPS_HD static uint32_t Read(const char* row, int64_t j) {
-    return LoadAligned<Word>(row + j * sizeof(Word));
+  // A sign stays only if the addition carries into it, which any other magnitude than zero does.
+  JAXOPS_HD Word Read(const char* row, int64_t j) const {
+    const Word word = LoadAligned<Word>(row + j * sizeof(Word)), magnitudes = word & ~signs;
+    return magnitudes | (word & (magnitudes + ~signs));
   }
 
   JAXOPS_ON_DEVICE uint64_t Fingerprint(RowGroup group, const char* row) const {
     uint32_t low = 0, high = 0;
     JAXOPS_UNROLL_BY(8)
     for (int64_t j = group.rank(); j < count; j += group.kSize) {
-      const uint32_t mixed = Scramble(Read(row, j) + static_cast<uint32_t>(j) * 0x9e3779b9u);
+      const uint64_t word = Read(row, j);
+      const uint32_t mixed = Scramble(static_cast<uint32_t>(word + (word >> 32) * 0x85ebca6bu) +
+                                      static_cast<uint32_t>(j) * 0x9e3779b9u);
       low += mixed, high += mixed * (mixed >> 7 | 1);
     }
     return uint64_t{Scramble(group.Sum(high))} << 32 | group.Sum(low) | 1;
   }
 
   JAXOPS_ON_DEVICE bool AreEqual(RowGroup group, const char* a, const char* b) const {
-    uint32_t differing = 0;
+    Word differing = 0;
     JAXOPS_UNROLL_BY(8)
     for (int64_t j = group.rank(); j < count; j += group.kSize)
       differing |= Read(a, j) ^ Read(b, j);
@@ -95,16 +107,17 @@ template <class Word>
 void FindPopularRows(const Device& device, int64_t batch, WordRows<Word> rows, Mask mask,
                      CopyTable table, SurplusCopies copies) {
   using distances::ForEachRow, distances::ForEachRowIf;
-  ForEachRow(device, batch * table.samples, rows.count, [=] JAXOPS_ON_DEVICE(int64_t i, RowGroup group) {
-    const int64_t element = i / table.samples, sample = i % table.samples;
-    const int64_t row = sample * table.stride + Scramble(sample) % table.stride;
-    if (row >= table.rows || !mask.from(element)[row]) return;
-    const uint64_t fingerprint = rows.Fingerprint(group, rows.at(element, row));
-    if (group.rank() > 0) return;
-    const int64_t slot = table.Find(element, fingerprint, true);
-    AtomicMax(table.examples[slot], Precedence(row));
-    if (AtomicAdd(table.counts[slot], 1) == 1) AtomicStore(*table.found, 1);
-  });
+  ForEachRow(device, batch * table.samples, rows.count,
+             [=] JAXOPS_ON_DEVICE(int64_t i, RowGroup group) {
+               const int64_t element = i / table.samples, sample = i % table.samples;
+               const int64_t row = sample * table.stride + Scramble(sample) % table.stride;
+               if (row >= table.rows || !mask.from(element)[row]) return;
+               const uint64_t fingerprint = rows.Fingerprint(group, rows.at(element, row));
+               if (group.rank() > 0) return;
+               const int64_t slot = table.Find(element, fingerprint, true);
+               AtomicMax(table.examples[slot], Precedence(row));
+               if (AtomicAdd(table.counts[slot], 1) == 1) AtomicStore(*table.found, 1);
+             });
   const auto label = [=] JAXOPS_ON_DEVICE(int64_t i, RowGroup group) {
     const int64_t element = i / table.rows, row = i % table.rows;
     const char* const bytes = rows.at(element, row);
@@ -132,11 +145,11 @@ Mask MaskSurplusCopies(const Device& device, const SearchShape& shape, RawRows r
   const int64_t start = scratch.used();
   const CopyTable table(scratch, shape);
   Clear(device, table.fingerprints, scratch.used() - start);
-  if (IsAligned(rows.bytes, 4) && rows.row_bytes % 4 == 0) {
-    FindPopularRows(device, shape.batch, WordRows<uint32_t>{rows}, mask, table, copies);
-  } else {
-    FindPopularRows(device, shape.batch, WordRows<uint8_t>{rows}, mask, table, copies);
-  }
+  const bool has_whole_words = IsAligned(rows.bytes, 4) && rows.row_bytes % 4 == 0;
+  WithBits({Kind::kUnsigned, Max(rows.value_bytes, has_whole_words ? 4 : 1)},
+           [&]<class Word>(Word) {
+             FindPopularRows(device, shape.batch, WordRows<Word>(rows), mask, table, copies);
+           });
   ForEach(device, shape.batch * shape.rows, [=] JAXOPS_HD(int64_t i) {
     const int64_t element = i / table.rows, row = i % table.rows;
     if (i == 0) *copies.found = *table.found;

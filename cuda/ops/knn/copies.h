@@ -8,14 +8,17 @@
 
 namespace jaxops::knn {
 
-// Rows of any type. Two are copies if their bytes are equal.
+// Rows of any type. Two are copies if their bits are equal, apart from the signs of zeros.
 struct RawRows {
   const char* bytes;
   int64_t row_bytes, batch_stride;
+  int value_bytes;
+  bool has_signed_zeros;
 
   static RawRows Of(const Array& array) {
     return {static_cast<const char*>(array.data), array.dim(1) * array.dtype.bytes,
-            array.stride() * array.dtype.bytes};
+            array.stride() * array.dtype.bytes, array.dtype.bytes,
+            array.dtype.kind != Kind::kSigned && array.dtype.kind != Kind::kUnsigned};
   }
 };
 

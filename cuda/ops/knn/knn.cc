@@ -47,6 +47,7 @@ SearchShape ShapeOf(const Knn& op, bool has_fast_scan) {
                                                    : Screens::kWhereFaster,
                     .stored_bytes = op.data.dtype.bytes};
   shape.is_approximate = !IsDirect(op) && Approximates(op, shape);
+  shape.resolves_ties &= !shape.is_approximate;
   // A batch of queries against the same rows is folded into one search, unless each element has to
   // meet a recall target.
   if (op.queries.present && op.data.batch == 1 && op.where.batch == 1 && !shape.is_approximate) {

@@ -22,7 +22,8 @@ inline bool MasksSurplusCopies(Method method, const SearchShape& shape) {
   constexpr int64_t kMinRows = 512, kMinScreenedQueries = 129, kMinRowBytes = 16;
   return shape.resolves_ties && ReadsStoredRows(method) && shape.rows >= kMinRows &&
          shape.dims * shape.stored_bytes >= kMinRowBytes &&
-         (method == Method::kFilter || shape.queries >= kMinScreenedQueries);
+         (method == Method::kFilter ||
+          (shape.queries >= kMinScreenedQueries && (shape.k > 1 || shape.is_self_search)));
 }
 
 // The filter's rounded copy of the rows pays for itself only over many queries.
@@ -30,7 +31,7 @@ inline bool StreamingIsFaster(const SearchShape& shape) {
   constexpr bool kIsGpu = Device::kPlatform == Platform::kGpu;
   // The elements of a batch are searched one by one.
   if (kIsGpu && shape.batch > 1 && shape.rows * shape.dims < 1 << 24) return false;
-  return shape.queries <= (kIsGpu ? 2048 : 128) ||
+  return shape.queries <= (kIsGpu ? 256 + 3 * shape.dims : 128) ||
          (shape.dims >= 256 && 64 * shape.queries <= shape.rows);
 }
 

@@ -96,7 +96,9 @@ def test_a_batch_of_padded_problems(device, shared, k):
     data[0, 200:] = 0
     where = np.arange(520) < np.array([[520], [3], [400]])
     if shared != "nothing":
-        {"data": data, "queries": queries}[shared][1:] = {"data": data, "queries": queries}[shared][0]
+        {"data": data, "queries": queries}[shared][1:] = {"data": data, "queries": queries}[shared][
+            0
+        ]
     found, candidates = jax.vmap(
         lambda x, q, w: search(x, k, q, where=w, prefers_screen=True),
         (None if shared == "data" else 0, None if shared == "queries" else 0, 0),
@@ -149,16 +151,21 @@ def test_streaming_hard_data(device, kind, metric):
         ("uint8", 272, 64),
     ],
 )
-def test_streaming_any_alignment_and_number_of_queries(device, dtype, dims, queries):
+def test_streaming_any_alignment_and_number_of_queries(any_gpu, dtype, dims, queries):
     x = stored(dtype, 1001 + queries, dims)
     where = np.arange(1001) % 5 > 0
     assert screen(x[queries:], 2, x[:queries], where=where) < 20
 
 
-@pytest.mark.parametrize(("k", "queries"), [(4, 140), (1000, 2)])
+@pytest.mark.parametrize(("k", "queries"), [(4, 3), (1000, 2)])
 def test_streaming_many_sorted_rows(device, k, queries):
     data = np.sort(stored("float16", 300_000, 4), axis=0) + stored("float16", 300_000, 4) / 4
     assert screen(data, k, data[:: 300_000 // queries][:queries]) < 3 * k + 40
+
+
+def test_streaming_in_several_passes(device):
+    x = stored("int8", 8900, 8)
+    assert screen(x[:600], 2, x[600:]) < 20
 
 
 @pytest.mark.parametrize("metric", ["cosine", "dot"])

@@ -1,11 +1,12 @@
 """Repeated rows, lattices and tight clusters are answered exactly, and without the scan."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.support import hard_data, oracles
-from tests.support.compare import assert_exact
+from tests.support.compare import assert_close, assert_exact
 from tests.support.hard_data import make
 from tests.support.searching import search, search_in_detail
 
@@ -28,7 +29,9 @@ def repeated(rows, dims, dtype=np.float32):
 @pytest.mark.parametrize("metric", oracles.METRICS)
 def test_repeated_rows(device, metric, include_self):
     where = np.arange(2000) % 9 > 0
-    assert filtered(repeated(2000, 20), 6, metric=metric, include_self=include_self, where=where) == 1
+    assert (
+        filtered(repeated(2000, 20), 6, metric=metric, include_self=include_self, where=where) == 1
+    )
 
 
 def test_repeated_rows_with_queries_and_in_float64(device, x64):
@@ -49,7 +52,9 @@ def test_repeated_rows_that_are_not_finite(device):
 
 @pytest.mark.parametrize("static", [{}, {"prefers_screen": True}])
 def test_each_element_of_a_batch_has_its_own_copies(device, static):
-    data = np.stack([repeated(1000, 20), make(hard_data.normal, 1000, 20), repeated(1000, 20)[::-1]])
+    data = np.stack(
+        [repeated(1000, 20), make(hard_data.normal, 1000, 20), repeated(1000, 20)[::-1]]
+    )
     found, candidates = jax.vmap(lambda x: search(x, 4, **static))(data)
     assert not static or np.mean(candidates) < 12
     for i, x in enumerate(data):
@@ -63,11 +68,29 @@ def two_hot(rows, dims):
 
 
 @pytest.mark.parametrize("unit", [1, 2.0**-30])
-@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "manhattan"])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "manhattan", "dot"])
 def test_ties_on_a_lattice(any_gpu, metric, unit):
-    data = two_hot(1600, 400) * np.float32(unit) - np.float32(3 * unit)
+    data = two_hot(1600, 400) * np.float32(unit) - np.float32(3 * unit * (metric != "dot"))
     assert filtered(data, 30, metric=metric) == 1
     assert filtered(data[600:], 15, queries=data[:600], metric=metric) == 1
+
+
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_ties_with_the_kth_of_an_early_round_only(any_gpu, metric):
+    """A row has nine near rows, and ties with all the others."""
+    data = np.hstack([np.eye(300).repeat(10, axis=0), np.eye(10)[np.arange(3000) % 10] / 7])
+    data = np.float32(data * 0.3)
+    assert filtered(data, 2, metric=metric) > 0.9
+    assert_close(search(data, 2, metric=metric), search(data, 2, metric=metric))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2"])
+def test_zero_rows_of_either_sign_are_copies(device, dtype):
+    data = make(hard_data.normal, 2000, 22) * (np.arange(2000) % 3 > 0)[:, None]
+    data = data.astype(jnp.dtype(dtype))
+    found, candidates = search(data, 6)
+    assert (candidates >= 0).all()
+    assert_exact(found, oracles.knn(np.float32(data), 6))
 
 
 @pytest.mark.parametrize("in_queries", [False, True])

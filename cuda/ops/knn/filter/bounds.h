@@ -67,7 +67,7 @@ struct RowBounds {
   // `scale` is that of the centring, and `row_scale` that of the row's Point.
   JAXOPS_HD static RowBounds Of(const ErrorModel& model, Metric metric, const RowSums& sums,
                                 double scale, double row_scale, TieBreak tie) {
-    return SumsProducts(metric) ? OfDot(model, sums, scale, row_scale)
+    return SumsProducts(metric) ? OfDot(model, sums, scale, row_scale, tie)
                                 : OfL2(model, metric, sums, scale, row_scale == 0, tie);
   }
 
@@ -89,15 +89,16 @@ struct RowBounds {
   }
 
   JAXOPS_HD static RowBounds OfDot(const ErrorModel& model, const RowSums& sums, double scale,
-                                   double row_scale) {
+                                   double row_scale, TieBreak tie) {
     const double relative = model.roundoff + 2 * model.gamma;
     const double moved = (std::sqrt(sums.residual) + sums.clipped) * (1 + model.gamma);
     const double error =
-        kDotQueryLength * (moved + relative * std::sqrt(sums.rounded)) + kUnderflow;
+        kDotQueryLength * (moved + relative * std::sqrt(sums.rounded) + model.gamma * tie.step) +
+        kUnderflow;
     const double ties = 0x1p-21 * std::sqrt(sums.offset) + model.tie * scale * row_scale;
     const double margin = row_scale == 0 ? kInfinity<double> : kDotQueryLength * ties;
     if (!(error < kUnbounded)) return {-kUnbounded, kInfinity<double>, margin};
-    return {-error, 2 * error, margin};
+    return {kDotQueryLength * tie.bias - error, 2 * error, margin};
   }
 };
 
@@ -113,6 +114,7 @@ JAXOPS_HD void SetBounds(const Filter<kPlatform>& filter, const RoundedRows<kPla
   if (!has_queries) return;
   filter.margins[position] = bounds.margin * (1 + 0x1p-22);
   filter.counts[position] = filter.tightened_counts[position] = 0;
+  if (filter.tied_thresholds) filter.tied_thresholds[position] = kNaN<float>;
   if (roles & kQueries && !(bounds.margin < RowBounds::kUnbounded)) filter.MarkForScan(position);
 }
 
@@ -171,8 +173,9 @@ struct Rounding {
 
   JAXOPS_HD void Finish(int64_t position, const Source& source, const RowSums& sums) const {
     const bool active = source.is_active && !std::isnan(sums.clipped);
-    const TieBreak tie =
-        lattice.Of(active && roles & kData ? source.row_index : 0, points.count, source.scale, 2);
+    const int64_t index = active && roles & kData ? source.row_index : 0;
+    const TieBreak tie = SumsProducts(metric) ? lattice.OfDot(index, points.count, source.scale)
+                                              : lattice.Of(index, points.count, source.scale, 2);
     out.row_indices[position] = source.row_index;
     out.half_norms[position] = sums.rounded / 2 * (1 + 0x1p-22) + kUnderflow;
     SetBounds(filter, out, position, roles & kQueries, active ? roles : 0,

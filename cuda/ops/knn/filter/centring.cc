@@ -14,7 +14,7 @@ JAXOPS_HD double SampleMedian(double (&values)[kSampleRows], double otherwise) {
     if (!IsFinite(values[i])) values[i] = kInfinity<double>;
   }
   double median = -kInfinity<double>;
-  JAXOPS_UNROLL
+  JAXOPS_UNROLL_BY(2)
   for (int i = 0; i < kSampleRows; ++i) {
     int below = 0;
     JAXOPS_UNROLL

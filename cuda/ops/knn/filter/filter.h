@@ -109,6 +109,10 @@ struct Filter {
   Candidate* lists;
   Condition condition;
   Differences differences{};
+  // If this is set, a query whose list overflows is *tied*. It goes on to look only for rows that
+  // are clearly nearer than its k-th, and keeps its true threshold here for a retry. It is NaN for
+  // the other queries.
+  float* tied_thresholds = nullptr;
 
   JAXOPS_HD bool sums_differences() const { return differences.scale != nullptr; }
 
@@ -154,6 +158,33 @@ struct Filter {
   JAXOPS_HD void Update(int64_t query, int count, float threshold) const {
     counts[query] = tightened_counts[query] = count;
     queries.states[query].threshold = threshold;
+  }
+
+  JAXOPS_HD bool IsTied(int64_t query) const {
+    return tied_thresholds && !std::isnan(tied_thresholds[query]);
+  }
+
+  // Which of a round's candidates fitted depends on timing, so a tied query forgets them all.
+  JAXOPS_HD void HandleOverflow(int64_t query) const {
+    const int before = tightened_counts[query];
+    if (!tied_thresholds || counts[query] == kLargest<int32_t> || (before < k && !IsTied(query))) {
+      return MarkForScan(query);
+    }
+    if (!IsTied(query))
+      tied_thresholds[query] = queries.states[query].threshold, tightened_counts[query] = 0;
+    counts[query] = before;
+  }
+
+  // Whether a candidate stays in a list whose k-th upper bound gives this threshold.
+  JAXOPS_HD bool Stays(Candidate candidate, bool is_tied, float kth_high, float threshold) const {
+    return is_tied ? High(candidate) < kth_high : candidate.low <= threshold;
+  }
+
+  // `lowest_dropped` is the least lower bound of the candidates that did not stay.
+  JAXOPS_HD void UpdateTied(int64_t query, int count, float kth_high, float threshold,
+                            float lowest_dropped) const {
+    tied_thresholds[query] = threshold;
+    Update(query, count, Min(threshold, lowest_dropped - (threshold - kth_high)));
   }
 
   JAXOPS_HD void MarkForScan(int64_t query) const {

@@ -26,10 +26,17 @@ bool HasSecondPass(const SearchShape& shape, int groups) {
          (groups > 0 || !shape.considers_scan);
 }
 
+// A short search on a GPU cannot afford the idle launches.
+bool HasRetry(const SearchShape& shape) {
+  constexpr double kMinGpuWork = 1e11;
+  const double work = 1.0 * shape.queries * shape.rows * Max<int64_t>(shape.dims, 64);
+  return shape.resolves_ties && TraitsOf(shape.metric).filter &&
+         (kPlatform == Platform::kCpu || work >= kMinGpuWork || !shape.considers_scan);
+}
+
 // For fewer queries, looking for a lattice would cost too much beside the search.
 bool SeeksLattice(const SearchShape& shape) {
-  return shape.resolves_ties && TraitsOf(shape.metric).translation_invariant &&
-         shape.queries >= 512;
+  return shape.resolves_ties && !NormalizesRows(shape.metric) && shape.queries >= 512;
 }
 
 bool IsFaster(const SearchShape& shape) {
@@ -114,6 +121,7 @@ struct FilterScratch {
     filter.margins = scratch.take<float>(positions);
     filter.counts = scratch.take<int32_t>(positions);
     filter.tightened_counts = scratch.take<int32_t>(positions);
+    if (HasRetry(shape)) filter.tied_thresholds = scratch.take<float>(positions);
     filter.pruning.groups = group_count;
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);
@@ -144,8 +152,9 @@ FilterOptions OptionsThatFit(const SearchShape& shape, int64_t free_bytes) {
 }
 
 // Without thresholds every pair passes, and `first_rows` must then fit a list.
-void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_rows,
-               const SecondPassPolicy* second_pass = nullptr) {
+void RunRounds(
+    const Device& device, const Filter<kPlatform>& filter, int first_rows,
+    const std::function<void()>& before_far_rounds = [] {}) {
   const Schedule& schedule = filter.schedule;
   // Tensor cores do some twenty operations in the time of an ordinary one.
   constexpr double kTileOperations =
@@ -155,11 +164,8 @@ void RunRounds(const Device& device, const Filter<kPlatform>& filter, int first_
   const double offsets = schedule.near + schedule.offsets();
   for (Round round = schedule.first(first_rows); round.begin < schedule.offsets();
        round = schedule.after(round)) {
-    // A second pass has idle tiles from the start.
-    if (round.far || (second_pass && schedule.near > 0 && round.begin == 0))
-      UpdateQueryBounds(device, filter);
-    if (second_pass && round.far && round.begin == 0)
-      ReviewSecondPass(device, *second_pass, filter);
+    if (round.far) UpdateQueryBounds(device, filter);
+    if (round.far && round.begin == 0) before_far_rounds();
     const int before = round.far ? schedule.near : 0;
     const Device part =
         PartOf(device, (before + round.begin) / offsets, (before + round.end) / offsets);
@@ -246,10 +252,10 @@ void Finish(const Device& device, const FilteredSearch<T>& job, const Filter<kPl
   const Pruning pruning = filter.pruning;
   int32_t* const fallback_count = job.fallback.count;
   float* const pruned = job.pruned;
-  const bool is_first_part = filter.begin() == 0, is_first_pass = !filter.sums_differences();
+  const bool is_first_part = filter.begin() == 0;
   ForEachIf(device, filter.condition, 1, [=] JAXOPS_HD(int64_t) {
     if (is_first_part) *fallback_count = 0;
-    if (is_first_pass && pruning.grouping) *pruned = pruning.PrunedFraction();
+    if (pruned && pruning.grouping) *pruned = pruning.PrunedFraction();
   });
   Reranking<T, FilteredLists<kPlatform>> reranking{
       {filter}, job.search, job.fallback, filter.condition};
@@ -257,6 +263,40 @@ void Finish(const Device& device, const FilteredSearch<T>& job, const Filter<kPl
     reranking.stored_queries = job.queries, reranking.stored_data = job.data;
   }
   Rerank(device, reranking);
+}
+
+// A pass for some of the queries, which has idle tiles from the start.
+template <class T>
+void RunLaterPass(const Device& device, FilteredSearch<T> job, const Filter<kPlatform>& filter,
+                  const std::function<void()>& before_far_rounds) {
+  if (filter.pruning.groups > 0) UpdateQueryBounds(device, filter);
+  RunRounds(device, filter, filter.capacity, before_far_rounds);
+  job.pruned = nullptr;
+  Finish(device, job, filter);
+}
+
+void MarkTiedForScan(const Device& device, const Filter<kPlatform> filter) {
+  ForEach(device, filter.queries.positions, [=] JAXOPS_HD(int64_t query) {
+    if (filter.IsTied(query)) filter.MarkForScan(query);
+  });
+}
+
+// Searches again for the tied queries, from their final thresholds. The rows that filled their
+// lists usually tied only with the k-th nearest of an early round.
+template <class T>
+void RetryTiedQueries(const Device& device, const FilteredSearch<T>& job, FilterScratch& scratch) {
+  const Filter<kPlatform> first = scratch.filter;
+  bool* const runs = &scratch.second_pass->runs;
+  const int32_t* const failed = job.fallback.count;
+  const double min_failed = job.shape.queries / (kPlatform == Platform::kGpu ? 32. : 5.);
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *runs = *failed > min_failed; });
+  ForEachIf(device, {runs}, first.queries.positions, [=] JAXOPS_HD(int64_t query) {
+    if (first.IsTied(query)) return first.Update(query, 0, first.tied_thresholds[query]);
+    if (first.counts[query] <= first.capacity)
+      first.Update(query, first.kAnswered, -kInfinity<float>);
+  });
+  scratch.filter.tied_thresholds = nullptr, scratch.filter.condition = {runs};
+  RunLaterPass(device, job, scratch.filter, [] {});
 }
 
 // Answers the queries whose lists overflowed, if that beats the scan.
@@ -267,8 +307,8 @@ void RunSecondPass(const Device& device, const FilteredSearch<float>& job,
                                 job.shape.considers_scan ? with_fast_scan : 1 / 16.,
                                 job.shape.queries, job.shape.rows};
   BeginSecondPass(device, differences, policy, scratch.filter);
-  RunRounds(device, scratch.filter, scratch.filter.capacity, &policy);
-  Finish(device, job, scratch.filter);
+  RunLaterPass(device, job, scratch.filter,
+               [&] { ReviewSecondPass(device, policy, scratch.filter); });
 }
 
 }  // namespace
@@ -293,7 +333,7 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
   const Centring centring = ChooseCentring(device, job.data, mask, scratch.centring);
   const Lattice lattice =
       SeeksLattice(shape)
-          ? FindLattice(device, job.data, mask, shape.is_self_search ? nullptr : &job.queries,
+          ? FindLattice(device, job.data, mask, filter.schedule.symmetric ? nullptr : &job.queries,
                         scratch.lattice)
           : Lattice{};
   if (TraitsOf(shape.metric).filter) {
@@ -303,12 +343,16 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
                      scratch.norms, filter);
   }
   const bool has_second_pass = HasSecondPass(shape, filter.pruning.groups);
-  const double first_share = has_second_pass ? 0.95 : 1;
-  RunRounds(PartOf(device, 0, first_share), filter, filter.capacity);
+  const bool has_retry = HasRetry(shape);
+  // The later passes are usually idle.
+  const double retry_end = has_second_pass ? 0.97 : 1, first_end = retry_end - 0.03 * has_retry;
+  RunRounds(PartOf(device, 0, first_end), filter, filter.capacity);
+  if (has_retry) MarkTiedForScan(device, filter);
   Finish(device, job, filter);
+  if (has_retry) RetryTiedQueries(PartOf(device, first_end, retry_end), job, scratch);
   if constexpr (sizeof(T) == sizeof(float)) {
     if (!has_second_pass) return;
-    RunSecondPass(PartOf(device, first_share, 1), job,
+    RunSecondPass(PartOf(device, retry_end, 1), job,
                   {job.search, job.queries, job.data, centring.scale, lattice}, scratch);
   }
 }

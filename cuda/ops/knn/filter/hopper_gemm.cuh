@@ -99,7 +99,7 @@ class HopperGemm {
       Start(halves[half], half, stage, KeepsQueries(depth) ? 0 : stage, depth, [&] {
         // The second 8 columns of the left factor are zeros, so the right one may repeat its first.
         IssueFirstFromRegisters<Bf16, kTileRows>(halves[half].at, biases[half],
-                                                 Descriptor(query_biases_, 0));
+                                                 CoreMatrices(query_biases_, 0));
       });
     };
 
@@ -165,19 +165,13 @@ class HopperGemm {
     uint32_t before_, through_;
   };
 
-  // The wgmma descriptor of unswizzled core matrices (8 rows of 16 bytes), which are `along` rows
-  // apart in the direction of the dimensions.
-  __device__ static uint64_t Descriptor(const void* first, uint32_t along) {
-    return uint64_t{8} << 32 | (SharedAddress(first) % (1 << 18) / 16 + (along << 16));
-  }
-
   // Issues the wgmmas of one slab, after first(). `dims` dimensions remain, and the last slab may
   // be half as deep.
   template <class First>
   __device__ void Start(Half& sum, int half, int row_stage, int query_stage, int dims,
                         First first) const {
-    const uint64_t rows = Descriptor(stages_[row_stage].rows, kTileRows);
-    const uint64_t queries = Descriptor(stages_[query_stage].queries, kTileRows);
+    const uint64_t rows = CoreMatrices(stages_[row_stage].rows, kTileRows);
+    const uint64_t queries = CoreMatrices(stages_[query_stage].queries, kTileRows);
     const auto from = [](uint64_t slab, int row, int dim) {
       return slab >> 32 << 32 | (static_cast<uint32_t>(slab) + dim / 8 * kTileRows + row);
     };

@@ -31,6 +31,9 @@ void Survey(const Device& device, Rows rows, Mask mask, Lattice::Found* found) {
       }
     });
     AtomicMax(found->fineness, fineness);
+    // Under dot only the queries have scales.
+    if (rows.scales && rows.scales[row] > 0)
+      AtomicMax(found->longest, -std::ilogb(rows.scales[row]));
   };
   distances::ForEachRowIf(device, &found->is_coarse, rows.count, rows.dims, survey);
 }
@@ -54,7 +57,7 @@ Lattice FindLattice(const Device& device, const Rows& rows, Mask mask, const Row
     });
     // Most values of a lattice on which ties matter have only a few significant bits.
     const bool is_coarse = group.Sum(fine) < kSamples / 8;
-    if (group.rank() == 0) *found = {is_coarse, kCoarsest};
+    if (group.rank() == 0) *found = {is_coarse, kCoarsest, kCoarsest};
   });
   Survey(device, data, mask, found);
   if (queries) Survey(device, *queries, {}, found);

@@ -17,6 +17,7 @@ struct Lattice {
   struct Found {
     int32_t is_coarse;  // If a sample says otherwise, the rows are not read.
     int32_t fineness;   // All values are multiples of 2^-fineness.
+    int32_t longest;    // Under dot, all queries are shorter than 2^longest.
   };
 
   const Found* found = nullptr;
@@ -28,6 +29,13 @@ struct Lattice {
     if (!(unit < 0x1p20)) return {};
     const double step = power == 1 ? unit : unit * unit;
     return {step * row / rows, step};
+  }
+
+  // For dot products with queries of unit length.
+  JAXOPS_HD TieBreak OfDot(int64_t row, int64_t rows, double scale) const {
+    if (!found || !found->is_coarse) return {};
+    const double step = std::ldexp(scale, -2 * found->fineness - found->longest);
+    return step < 0x1p20 ? TieBreak{step * row / rows, step} : TieBreak{};
   }
 };
 

@@ -1,6 +1,7 @@
 // The filter's steps that go row by row, on the CPU: rounding and tightening.
 #include <algorithm>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "common/cpu/simd.h"
@@ -83,15 +84,23 @@ void Tighten(const Cpu& cpu, const CpuFilter& filter) {
   ParallelFor(cpu, filter.end() - filter.begin(), kTileRows, [&](int64_t begin, int64_t end) {
     std::vector<float> highs(filter.capacity);
     for (int64_t query = filter.begin() + begin; query < filter.begin() + end; ++query) {
+      if (filter.counts[query] > filter.capacity) filter.HandleOverflow(query);
       const int count = filter.counts[query];
-      if (count > filter.capacity) filter.MarkForScan(query);
       if (!filter.CanTighten(query, count)) continue;
       Candidate* list = filter.list(query);
       for (int i = 0; i < count; ++i) highs[i] = filter.High(list[i]);
       std::nth_element(highs.begin(), highs.begin() + filter.k - 1, highs.begin() + count);
-      const float threshold = filter.Threshold(query, highs[filter.k - 1]);
-      const auto too_far = [&](Candidate candidate) { return candidate.low > threshold; };
-      filter.Update(query, std::remove_if(list, list + count, too_far) - list, threshold);
+      const float kth_high = highs[filter.k - 1], threshold = filter.Threshold(query, kth_high);
+      const bool is_tied = filter.IsTied(query);
+      float lowest_dropped = kInfinity<float>;
+      int kept = 0;
+      for (const Candidate candidate : std::span(list, count)) {
+        const bool stays = filter.Stays(candidate, is_tied, kth_high, threshold);
+        lowest_dropped = stays ? lowest_dropped : Min(lowest_dropped, candidate.low);
+        list[kept] = candidate, kept += stays;
+      }
+      is_tied ? filter.UpdateTied(query, kept, kth_high, threshold, lowest_dropped)
+              : filter.Update(query, kept, threshold);
     }
   });
 }

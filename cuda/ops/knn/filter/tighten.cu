@@ -51,10 +51,16 @@ __global__ void TightenKernel(const __grid_constant__ GpuFilter filter) {
   uint32_t* keys = WarpShared<uint32_t>(kGroups * stride) + Lane() / kLanes * stride;
   for (int64_t query = filter.begin() + GlobalThread() / kLanes; query < filter.end();
        query += GlobalThreads() / kLanes) {
-    const int listed = filter.counts[query];
+    int listed = filter.counts[query];
+    if (__any_sync(kAllLanes, listed > filter.capacity)) {
+      __syncwarp();
+      if (listed > filter.capacity && T::rank() == 0) filter.HandleOverflow(query);
+      __syncwarp();
+      listed = filter.counts[query];
+    }
     const int count = filter.CanTighten(query, listed) ? listed : 0;
+    const bool is_tied = filter.IsTied(query);
     __syncwarp();
-    if (listed > filter.capacity && T::rank() == 0) filter.MarkForScan(query);
     if (!__any_sync(kAllLanes, count > 0)) continue;
     Candidate* list = filter.list(query);
     uint32_t low = kLargest<uint32_t>, high = 0;
@@ -63,18 +69,24 @@ __global__ void TightenKernel(const __grid_constant__ GpuFilter filter) {
       const uint32_t key = keys[i] = top_k::RealKey(filter.High(list[i]));
       low = Min(low, key), high = Max(high, key);
     }
-    const float threshold = filter.Threshold(
-        query, T::KthSmallest(keys, count, filter.k, T::GroupMin(low), T::GroupMax(high)));
+    const float kth_high =
+        T::KthSmallest(keys, count, filter.k, T::GroupMin(low), T::GroupMax(high));
+    const float threshold = filter.Threshold(query, kth_high);
+    float lowest_dropped = kInfinity<float>;
     int kept = 0;
     for (int i = T::rank(); __any_sync(kAllLanes, i < count); i += kLanes) {
       const Candidate candidate = i < count ? list[i] : Candidate{};
-      const bool stays = i < count && candidate.low <= threshold;
+      const bool stays = i < count && filter.Stays(candidate, is_tied, kth_high, threshold);
+      if (i < count && !stays) lowest_dropped = fminf(lowest_dropped, candidate.low);
       const unsigned ballot = T::Ballot(stays);
       __syncwarp();
       if (stays) list[kept + __popc(ballot & LowBits(T::rank()))] = candidate;
       kept += __popc(ballot);
     }
-    if (count > 0 && T::rank() == 0) filter.Update(query, kept, threshold);
+    if (__any_sync(kAllLanes, is_tied)) lowest_dropped = -GroupMax(-lowest_dropped, kLanes);
+    if (count == 0 || T::rank() > 0) continue;
+    is_tied ? filter.UpdateTied(query, kept, kth_high, threshold, lowest_dropped)
+            : filter.Update(query, kept, threshold);
   }
 }
 

@@ -32,7 +32,8 @@ struct FewRowsScratch {
     const int64_t positions = shape.batch * plan.positions();
     const int64_t queries = shape.batch * shape.queries;
     if (NormalizesRows(shape.metric)) data_scales = scratch.take<double>(positions);
-    if (NormalizesRows(shape.metric) || SumsProducts(shape.metric)) query_scales = scratch.take<double>(queries);
+    if (NormalizesRows(shape.metric) || SumsProducts(shape.metric))
+      query_scales = scratch.take<double>(queries);
     screen.elements = scratch.take<Element>(positions * screen.depth);
     screen.low_biases = scratch.take<float>(positions);
     screen.high_biases = scratch.take<float>(positions);

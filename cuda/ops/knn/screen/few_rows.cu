@@ -4,8 +4,10 @@
 // RoundKernel: a block rounds a tile of rows to float16.
 // ScreenKernel: a block rounds a tile of queries, multiplies it by all rows to find thresholds, and
 // again to mark the pairs that pass with a bit each. At k = 1 the first GEMM does both.
-// RankKernel, NearestKernel: a warp, or at k = 1 a quarter of one, ranks the marked rows of a
+// RankKernel, NearestKernel: a warp, or at k = 1 a lane, ranks the marked rows of a
 // query.
+#include <cuda_fp16.h>
+
 #include "common/divider.h"
 #include "ops/knn/screen/few_rows.h"
 #include "ops/knn/screen/ranking.cuh"
@@ -53,7 +55,6 @@ __device__ RowBounds RoundTile(const Screen& screen, int64_t element, Role role,
                                RowAt row_at) {
   const QuickRounding<Platform::kGpu> rounding(screen, element, role);
   const distances::QuartetReader<kPlain> reader(rounding.rows());
-  const auto round = [](float x) { return Widen(RoundTo<Fp16>(x)); };
   QuickRounding<Platform::kGpu>::Source sources[kOwned];
   const char* rows[kOwned];
 #pragma unroll
@@ -65,19 +66,26 @@ __device__ RowBounds RoundTile(const Screen& screen, int64_t element, Role role,
 #pragma unroll(kPlain ? 2 : 1)
   for (int j = 8 * QuadRank(); j < screen.depth; j += 8 * kQuad) {
     distances::Quartet raw[2][kOwned];
-    reader.Read(rows, j, raw[0]), reader.Read(rows, j + 4, raw[1]);
+    reader.Load(rows, j, raw[0]), reader.Load(rows, j + 4, raw[1]);
     float centre[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) offset += rounding.Offset(centre[i] = rounding.centre(j + i));
+    reader.Decode(raw[0]), reader.Decode(raw[1]);
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
-      const auto at = [&](int i) {
-        return rounding.Element(sources[r].factor, raw[i / 4][r].at[i % 4], centre[i], sums[r],
-                                round);
+      const auto value = [&](int i) {
+        return rounding.Value(sources[r].factor, raw[i / 4][r].at[i % 4], centre[i]);
       };
       Vector<uint32_t, 4> pairs;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs.at[i] = RoundToPair<Fp16>(at(2 * i), at(2 * i + 1));
+      for (int i = 0; i < 4; ++i) {
+        const __half2 limit = __float2half2_rn(Format<Platform::kGpu>::kLimit);
+        const __half2 rounded = __hmax2(
+            __hmin2(__floats2half2_rn(value(2 * i), value(2 * i + 1)), limit), __hneg2(limit));
+        sums[r].Add(value(2 * i), __low2float(rounded)),
+            sums[r].Add(value(2 * i + 1), __high2float(rounded));
+        pairs.at[i] = BitCast<uint32_t>(rounded);
+      }
       *reinterpret_cast<decltype(pairs)*>(screen.tiles_at(tile).at(OwnedRow(r), j)) = pairs;
     }
   }
@@ -85,8 +93,7 @@ __device__ RowBounds RoundTile(const Screen& screen, int64_t element, Role role,
   QuickSums total;
 #pragma unroll
   for (int r = 0; r < kOwned; ++r) {
-    const QuickSums row{GroupSum(sums[r].rounded, kQuad), GroupSum(sums[r].residual, kQuad),
-                        GroupSum(sums[r].clipped, kQuad)};
+    const QuickSums row{GroupSum(sums[r].rounded, kQuad), GroupSum(sums[r].residual, kQuad)};
     if (r == QuadRank()) source = sources[r], total = row;
   }
   return rounding.Finish(source, total, GroupSum(offset, kQuad));
@@ -277,6 +284,18 @@ class QueryTile {
   const bool is_active_;
 };
 
+// The block's next queries come from DRAM while it multiplies. Long rows would crowd the L2 cache.
+__device__ void PrefetchTile(const Screen& screen, int64_t item) {
+  constexpr int kLineBytes = 128, kMaxRowBytes = 512;
+  const int64_t element = item / screen.plan.query_tiles;
+  const int64_t query = item % screen.plan.query_tiles * kTileRows + threadIdx.x;
+  const StoredRows queries = screen.job.queries.from(element);
+  if (element >= screen.job.search.batch || query >= queries.count) return;
+  for (int at = 0; at < Min<int64_t>(queries.row_bytes(), kMaxRowBytes); at += kLineBytes) {
+    PrefetchToL2(queries[query].bytes + at);
+  }
+}
+
 template <bool kNearest>
 __global__ void __launch_bounds__(Gemm::kThreads, 2)
     ScreenKernel(const __grid_constant__ Screen screen) {
@@ -288,6 +307,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, 2)
     const RowBounds bounds = distances::IsPlain(screen.job.queries)
                                  ? RoundTile<true>(screen, element, kQueries, queries, row_at)
                                  : RoundTile<false>(screen, element, kQueries, queries, row_at);
+    PrefetchTile(screen, item + gridDim.x);
     const QueryTile tile(screen, element, first, queries, bounds);
     kNearest ? tile.MarkNearest() : tile.MarkNeighbors();
   }
@@ -319,42 +339,54 @@ __global__ void __launch_bounds__(128, kPlain ? 5 : 4)
   }
 }
 
-// Also writes the slot in which a query comes first.
+// The lanes walk through the bits of their own queries, and take turns to have a distance computed
+// by the warp's groups. It also writes the slot in which a query comes first.
 template <bool kPlain>
-__global__ void __launch_bounds__(256, kPlain ? 4 : 3)
+__global__ void __launch_bounds__(128, 6)
     NearestKernel(const __grid_constant__ Screen screen, Divider per_element) {
   using Lanes = distances::RowLanes<kPlain>;
-  const int tiles = screen.plan.data_tiles;
-  const int64_t queries = screen.job.search.batch * screen.job.queries.count;
-  for (int64_t item = GlobalThread() / Lanes::kLanes; item < queries;
-       item += GlobalThreads() / Lanes::kLanes) {
-    const auto [element, query] = per_element.Divide(item);
-    const ScreenedSearch job = screen.job.from(element);
-    const uint32_t* passing = screen.passing + item * tiles * kQuad;
-    const int32_t* rows = screen.row_indices + screen.first_position(element);
-    const unsigned group = LowBits(Lanes::kLanes) << (Lane() - Lanes::rank());
-    bool takes_self = job.fixed_slots() && job.search.query_mask[query];
-    const int end = job.fixed_slots() ? 0 : tiles * kQuad;
-    int word = (end ? screen.first_tiles[item] * kQuad : 0) + Lanes::rank() - Lanes::kLanes;
-    uint64_t best = RankedEntry::kNone;
-    int ranked = 0;
-    for (uint32_t bits = 0;; ++ranked, takes_self = false) {
-      while (bits == 0 && word + Lanes::kLanes < end) bits = passing[word += Lanes::kLanes];
-      const unsigned pending = __ballot_sync(group, bits != 0 || takes_self);
-      if (pending == 0) break;
-      int32_t row = query;
-      if (Lane() == LowestBit(pending) && !takes_self) {
-        row = rows[word * 32 + LowestBit(bits)], bits &= bits - 1;
-      }
-      row = __shfl_sync(group, row, LowestBit(pending));
-      const float distance =
-          Lanes::Distance(job.search.metric, job.queries, query, job.data, {row});
-      best = Min(best, RankedEntry::Of(distance, row));
+  constexpr int kGroups = kWarp / Lanes::kLanes;
+  const ScreenedSearch& job = screen.job;
+  const int64_t queries = job.search.batch * job.queries.count;
+  const int64_t item = Min(GlobalThread(), queries - 1);
+  const bool is_real = GlobalThread() < queries;
+  const auto [element, query] = per_element.Divide(item);
+  const uint32_t* passing = screen.passing + item * screen.plan.data_tiles * kQuad;
+  const int32_t* rows = screen.row_indices + screen.first_position(element);
+  const int end = is_real && !job.fixed_slots() ? screen.plan.data_tiles * kQuad : 0;
+  int word = (end > 0 ? screen.first_tiles[item] * kQuad : 0) - 1, ranked = 0;
+  uint32_t bits = 0;
+  const auto next_row = [&] {
+    while (bits == 0 && word + 1 < end) bits = passing[++word];
+    const int32_t row = bits == 0 ? -1 : rows[word * 32 + LowestBit(bits)];
+    bits &= bits - 1;
+    return row;
+  };
+  const bool takes_self =
+      is_real && job.fixed_slots() && job.search.query_mask.from(element)[query];
+  uint64_t best = RankedEntry::kNone;
+  for (int32_t row = takes_self ? query : next_row(); __any_sync(kAllLanes, row >= 0);
+       row = next_row()) {
+    const unsigned pending = __ballot_sync(kAllLanes, row >= 0);
+    const int turn = RankInBallot(pending), count = __popc(pending);
+    for (int first = 0; first < count; first += kGroups) {
+      const int wanted = Min(first + Lane() / Lanes::kLanes, count - 1);
+      const int served = pending == kAllLanes ? wanted : __fns(pending, 0, wanted + 1);
+      const int64_t query_row =
+          __shfl_sync(kAllLanes, element * job.queries.batch_stride + query, served);
+      const int64_t data_row[] = {
+          __shfl_sync(kAllLanes, element * job.data.batch_stride + row, served)};
+      const float distance = __shfl_sync(
+          kAllLanes, Lanes::Distance(job.search.metric, job.queries, query_row, job.data, data_row),
+          turn % kGroups * Lanes::kLanes);
+      if (row >= 0 && turn / kGroups == first / kGroups)
+        best = Min(best, RankedEntry::Of(distance, row));
     }
-    if (Lanes::rank() > 0) continue;
-    job.write(query, 0, best);
-    job.search.candidates[item] = ranked;
+    ranked += row >= 0;
   }
+  if (!is_real) return;
+  job.write(item, 0, best);
+  job.search.candidates[item] = ranked;
 }
 
 }  // namespace
@@ -371,8 +403,8 @@ void ScreenFewRows(const Gpu& gpu, const Screen& screen) {
   const bool is_plain = IsPlain(screen.job);
   const Divider per_element(screen.job.queries.count);
   if (plan.k == 1 || screen.job.fixed_slots()) {
-    Launch(gpu, {StridingBlocks(queries * distances::RowLanes<true>::kLanes, 256), 256},
-           is_plain ? NearestKernel<true> : NearestKernel<false>, screen, per_element);
+    Launch(gpu, {CeilDiv(queries, 128), 128}, is_plain ? NearestKernel<true> : NearestKernel<false>,
+           screen, per_element);
   }
   if (plan.k == 1) return;
   Launch(gpu, WarpGrid(queries, RankingMemory::Bytes(screen.job.ranked_slots())),

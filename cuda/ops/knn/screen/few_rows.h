@@ -44,9 +44,13 @@ struct FewRowsPlan {
   JAXOPS_HD int64_t positions() const { return data_tiles * kTileRows; }
 };
 
-// RowSums in float32.
+// As RowSums, in float32.
 struct QuickSums {
-  float rounded = 0, residual = 0, clipped = 0;
+  float rounded = 0, residual = 0;
+
+  JAXOPS_HD void Add(float value, float as_rounded) {
+    rounded += as_rounded * as_rounded, residual += (value - as_rounded) * (value - as_rounded);
+  }
 };
 
 template <Platform kPlatform>
@@ -114,40 +118,33 @@ class QuickRounding {
     return {rows_[row].bytes, norm_scale, fits ? static_cast<float>(norm_scale) : 0, true};
   }
 
-  template <class Round>
-  JAXOPS_HD float Element(float factor, float raw, float centre, QuickSums& sums,
-                          Round round) const {
-    constexpr float kLimit = Format<kPlatform>::kLimit;
-    const float value = std::fma(raw, factor, dot_queries_ ? 0 : -centre) *
-                        (dot_queries_ ? float{kDotQueryLength} : scale_);
-    const float below = value < kLimit ? value : kLimit;
-    const float limited = below > -kLimit ? below : -kLimit, rounded = round(limited);
-    sums.rounded += rounded * rounded;
-    sums.residual += (limited - rounded) * (limited - rounded);
-    sums.clipped += std::abs(value - limited) + raw * 0;
-    return rounded;
+  // The value to round. What is clipped to the format's range counts as rounded off.
+  JAXOPS_HD float Value(float factor, float raw, float centre) const {
+    return std::fma(raw, factor, dot_queries_ ? 0 : -centre) *
+           (dot_queries_ ? float{kDotQueryLength} : scale_);
   }
 
   // A dimension's part of the squared norm of the scaled centre.
   JAXOPS_HD float Offset(float centre) const { return centre * scale_ * (centre * scale_); }
 
-  // The bounds of a row that is masked or not finite have a bias of +inf.
+  // The bounds of a row that is masked or holds NaN have a bias of +inf.
   JAXOPS_HD RowBounds Finish(const Source& source, const QuickSums& sums, float offset) const {
-    if (!source.is_active || std::isnan(sums.clipped)) return {kInfinity<double>, 0, 0};
+    if (!source.is_active || std::isnan(sums.residual)) return {kInfinity<double>, 0, 0};
     const double widened = 1 + model_.gamma, length = std::sqrt(sums.rounded);
     // Dot products that overflow all tie, which the bounds do not allow for.
     const bool may_overflow =
-        dot_queries_ ? source.factor < 0x1p-63f && source.factor > 0
-                     : SumsProducts(metric_) &&
-                           !(length + std::sqrt(offset) + sums.clipped < 0x1p63 * scale_);
+        dot_queries_
+            ? source.factor < 0x1p-63f && source.factor > 0
+            : SumsProducts(metric_) &&
+                  !(length + std::sqrt(offset) + std::sqrt(sums.residual) < 0x1p63 * scale_);
     if (may_overflow || (source.factor == 0 && source.norm_scale != 0))
       return RowBounds::Unbounded();
     const double moved = std::sqrt(sums.residual) * widened + 0x1p-23 * length +
                          (NormalizesRows(metric_) ? 0x1p-23 * scale_ : 0) + 0x1p-60;
     // Scaling up can magnify a difference that was rounded to a subnormal number.
     const double underflow = NormalizesRows(metric_) ? 0x1p-140 * scale_ : 0;
-    const RowSums bounded{sums.rounded, (moved + underflow) * (moved + underflow),
-                          sums.clipped * widened, offset * widened + kUnderflow};
+    const RowSums bounded{sums.rounded, (moved + underflow) * (moved + underflow), 0,
+                          offset * widened + kUnderflow};
     return RowBounds::Of(model_, metric_, bounded, scale_, source.norm_scale, {});
   }
 

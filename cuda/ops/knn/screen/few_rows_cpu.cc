@@ -40,22 +40,23 @@ class PanelRounder {
                                              buffer_.data());
       for (int64_t j = 0; j < dims_; ++j) raw_[j * kPanelRows + i] = row[j];
     }
-    float rounded[kPanelRows] = {}, clipped[kPanelRows] = {}, offset = 0;
+    float rounded[kPanelRows] = {}, residual[kPanelRows] = {}, offset = 0;
     WithSimd([&, rounding = rounding_](auto) {
       for (int64_t j = 0; j < dims_; ++j) {
         const float centre = centre_[j], *raw = &raw_[j * kPanelRows];
 #pragma omp simd
         for (int i = 0; i < kPanelRows; ++i) {
-          QuickSums sums{rounded[i], 0, clipped[i]};
-          panel[j * kPanelRows + i] =
-              rounding.Element(factors[i], raw[i], centre, sums, std::identity{});
-          rounded[i] = sums.rounded, clipped[i] = sums.clipped;
+          constexpr float kLimit = Format<Platform::kCpu>::kLimit;
+          const float value = rounding.Value(factors[i], raw[i], centre);
+          QuickSums sums{rounded[i], residual[i]};
+          sums.Add(value, panel[j * kPanelRows + i] = Max(-kLimit, Min(kLimit, value)));
+          rounded[i] = sums.rounded, residual[i] = sums.residual;
         }
         offset += rounding.Offset(centre);
       }
     });
     for (int i = 0; i < kPanelRows; ++i) {
-      bounds[i] = rounding_.Finish(sources[i], {rounded[i], 0, clipped[i]}, offset);
+      bounds[i] = rounding_.Finish(sources[i], {rounded[i], residual[i]}, offset);
     }
   }
 

@@ -1,0 +1,52 @@
+// The streaming screen's products on Hopper. A warpgroup multiplies 64 rows with wgmma and waits
+// for the result. The block's other warpgroups keep the tensor cores busy meanwhile.
+#include "common/gpu/hopper.cuh"
+#include "ops/knn/screen/streaming_kernel.cuh"
+
+namespace jaxops::knn::streaming {
+namespace {
+
+template <class T, int kQueries, int kW = 12, int kS = 4>
+struct WgmmaProductsOf {
+  using Element = T;
+  static constexpr int kWidth = kQueries, kOwned = 2, kStepsAhead = kS;
+  static constexpr int kWarps = kW, kTeam = kWarpgroupWarps;
+
+  Fragment<kWidth> sums[1];
+
+  __device__ static void PublishQueries() { FenceProxyAsync(), __syncthreads(); }
+
+  __device__ void Add(const Words (&chunks)[2][kOwned], const Words* queries) {
+    Words fragments[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      fragments[i] = FragmentOf(chunks[i / 2], 0, i % 2);
+#pragma unroll
+      for (uint32_t& word : fragments[i].at) asm volatile("" : "+r"(word)::"memory");
+    }
+    Pin(sums[0]);
+    FenceWgmma();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      IssueFromRegisters<T, kWidth, false>(sums[0].at, fragments[i].at,
+                                           CoreMatrices(queries + 2 * i * kWidth, kWidth));
+    }
+    CommitWgmma();
+    AwaitMatmuls<0>(sums[0]);
+  }
+};
+
+template <class T, int kQueries>
+using WgmmaProducts = WgmmaProductsOf<T, kQueries>;
+
+}  // namespace
+
+BoundLaunch HopperLaunchFor(Storage storage, int width) {
+  const int v = getenv("V") ? atoi(getenv("V")) : 0;
+  if (v == 1) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 12, 2>, 2>, 12};
+  if (v == 2) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 16, 2>, 2>, 16};
+  if (v == 3) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 12, 6>, 2>, 12};
+  return (width == 64 ? LaunchFor<WgmmaProducts, 64> : LaunchFor<WgmmaProducts, 128>)(storage);
+}
+
+}  // namespace jaxops::knn::streaming

@@ -1,0 +1,295 @@
+// The streaming screen's pass over the rows on the GPU: a GEMM of (rows, dims) and (queries, dims),
+// whose epilogue keeps the two lowest bounds of each group.
+//
+// A block keeps a tile of queries in shared memory. The rows go straight from memory to the
+// registers that the tensor cores read. A sum does not depend on the order of the dimensions, so a
+// lane takes 16 adjacent bytes, and the queries are arranged to match.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "common/gpu/launch.cuh"
+#include "common/gpu/mma.cuh"
+#include "ops/knn/screen/streaming.h"
+
+namespace jaxops::knn::streaming {
+
+using distances::Storage;
+using Bounds = StreamingBounds;
+using Words = Vector<uint32_t, 4>;
+
+// A quad reads a step of a row at a time. A chunk is 32 dimensions, or 4 words in each lane.
+inline constexpr int kOctet = 8, kStepBytes = kQuad * sizeof(Words);
+
+// The 16 bytes from `offset` on of each row. Beyond the end there are zeros.
+class StepReader {
+ public:
+  __device__ explicit StepReader(const StoredRows& rows)
+      : row_bytes_(rows.row_bytes()),
+        alignment_(rows.is_aligned(16)  ? 16
+                   : rows.is_aligned(4) ? 4
+                                        : 1) {}
+
+  template <int kOwned>
+  __device__ void Read(const char* const (&rows)[kOwned], int offset, Words (&to)[kOwned]) const {
+    const int left = row_bytes_ - offset;
+#pragma unroll
+    for (Words& words : to) words = {};
+    if (alignment_ == 16) {
+      if (left <= 0) return;
+#pragma unroll
+      for (int r = 0; r < kOwned; ++r) {
+        // Prefetches 256 bytes into L2: they are needed soon, and DRAM is faster with long bursts.
+        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[r].at[0]), "=r"(to[r].at[1]), "=r"(to[r].at[2]), "=r"(to[r].at[3])
+                     : "l"(rows[r] + offset));
+      }
+    } else if (alignment_ == 4) {
+#pragma unroll
+      for (int i = 0; i < 4 * kOwned; ++i) {
+        const uint32_t* words = reinterpret_cast<const uint32_t*>(rows[i / 4] + offset);
+        if (i % 4 * 4 < left) to[i / 4].at[i % 4] = __ldg(words + i % 4);
+      }
+    } else {
+#pragma unroll 1
+      for (int byte = 0; byte < 4; ++byte) {
+#pragma unroll
+        for (int i = 0; i < 4 * kOwned; ++i) {
+          const uint8_t* bytes = reinterpret_cast<const uint8_t*>(rows[i / 4] + offset + byte);
+          if (i % 4 * 4 + byte < left) to[i / 4].at[i % 4] |= __ldg(bytes + i % 4 * 4) << 8 * byte;
+        }
+      }
+    }
+  }
+
+ private:
+  int row_bytes_, alignment_;
+};
+
+// Bytes 2 i and 2 i + 1 of a word as float16, which holds them exactly.
+template <Storage kStorage>
+__device__ uint32_t AsFloat16(distances::StoredAs<kStorage> as, uint32_t word, int i) {
+  const uint32_t to_low_bytes = i == 0 ? 0x4140 : 0x4342;
+  const auto fma = [](uint32_t pair, float factor, float term) {
+    return BitCast<uint32_t>(
+        __hfma2(BitCast<__half2>(pair), __float2half2_rn(factor), __float2half2_rn(term)));
+  };
+  if constexpr (kStorage == Storage::kFloat8E5M2) {
+    return __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
+  } else if constexpr (kStorage == Storage::kFloat8E4M3) {
+    return fma(as.E4M3AsFloat16(__byte_perm(word, 0, to_low_bytes)), 256, 0);
+  } else {
+    // Below the byte 0x64, a byte b makes the number 1024 + b.
+    constexpr bool kIsSigned = kStorage == Storage::kInt8;
+    return fma(__byte_perm(kIsSigned ? word ^ 0x80808080 : word, 0x64, to_low_bytes), 1,
+               kIsSigned ? -1152 : -1024);
+  }
+}
+
+struct TwoLowest {
+  float first, second;
+
+  __device__ void Add(float low) {
+    second = fminf(second, fmaxf(first, low)), first = fminf(first, low);
+  }
+  __device__ void Add(TwoLowest other) { Add(other.first), second = fminf(second, other.second); }
+};
+
+// The left operand of the products of half a chunk, with a quad's rows 2 f and 2 f + 1.
+template <int kOwned>
+__device__ Words FragmentOf(const Words (&chunk)[kOwned], int f, int half) {
+  const Words &upper = chunk[2 * f], &lower = chunk[2 * f + 1];
+  return {upper.at[2 * half], lower.at[2 * half], upper.at[2 * half + 1], lower.at[2 * half + 1]};
+}
+
+// A warp's rows of one group, multiplied by a tile of queries. `Products` has the accumulators
+// `sums`, and Add(chunks, queries), which adds the products of two chunks to them.
+template <class Products, int kStoredBytes>
+class WarpTile {
+ public:
+  static constexpr int kOwned = Products::kOwned, kRows = 8 * kOwned;
+  static constexpr int kKept = Products::kWidth / kWarp;
+
+  __device__ WarpTile(const Streaming& pass, const Words* queries, int group, int first_member)
+      : pass_(pass), first_member_(first_member) {
+    constexpr int kSteps = Products::kStepsAhead;
+    const StoredRows& data = pass.job.data;
+    const char* rows[kOwned];
+#pragma unroll
+    for (int r = 0; r < kOwned; ++r) {
+      const int32_t row = pass.row(group, member(r));
+      is_active_[r] = pass.is_active(row);
+      rows[r] = data[is_active_[r] ? row : 0].bytes;
+    }
+    const StepReader reader(data);
+    const int bytes = data.row_bytes(), lane_offset = Lane() % kQuad * sizeof(Words);
+    Words ahead[kSteps][kOwned];
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) reader.Read(rows, lane_offset + i * kStepBytes, ahead[i]);
+#pragma unroll 1
+    for (int offset = 0; offset < bytes; offset += kSteps * kStepBytes) {
+#pragma unroll
+      for (int first = 0; first < kSteps; first += kStoredBytes) {
+        if (first > 0 && offset + first * kStepBytes >= bytes) break;
+        Words chunks[2][kOwned];
+        Unpack(ahead + first, chunks);
+#pragma unroll
+        for (int i = first; i < first + kStoredBytes; ++i) {
+          reader.Read(rows, lane_offset + offset + (i + kSteps) * kStepBytes, ahead[i]);
+        }
+        AddSquares(chunks[0]), AddSquares(chunks[1]);
+        products_.Add(chunks, queries);
+        queries += 2 * Products::kWidth * kQuad;
+      }
+    }
+  }
+
+  // Adds the bounds to those that the lane keeps, which are of the queries KeptQuery(i).
+  __device__ void Bound(const Bounds::QueryTerms* query_terms, TwoLowest (&kept)[kKept]) const {
+    Bounds::RowTerms rows[kOwned];
+#pragma unroll
+    for (int r = 0; r < kOwned; ++r) {
+      const uint32_t bits =
+          GroupReduce(bits_[r], kQuad, [](uint32_t a, uint32_t b) { return a | b; });
+      rows[r] =
+          pass_.bounds.OfRow(GroupSum(squares_[r], kQuad), (bits & 0x7fff7fff) == 0, is_active_[r]);
+    }
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      TwoLowest columns[8];
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        const int octet = 4 * i + c / 2;
+        const Bounds::QueryTerms query =
+            query_terms[octet * kOctet + FirstFragmentColumn() + c % 2];
+        const auto low = [&](int r) {
+          return Bounds::Low(products_.sums[r / 2].at[4 * octet + r % 2 * 2 + c % 2], rows[r],
+                             query, member(r));
+        };
+        columns[c] = {fminf(low(0), low(1)), fmaxf(low(0), low(1))};
+#pragma unroll
+        for (int r = 2; r < kOwned; ++r) columns[c].Add(low(r));
+      }
+      // At each step, a lane keeps half of its columns and sends the others to its partner.
+#pragma unroll
+      for (int half = 4; half > 0; half /= 2) {
+        const bool keeps_upper = Lane() & half * kQuad;
+#pragma unroll
+        for (int c = 0; c < half; ++c) {
+          const TwoLowest sent = keeps_upper ? columns[c] : columns[c + half];
+          columns[c] = keeps_upper ? columns[c + half] : columns[c];
+          columns[c].Add({__shfl_xor_sync(kAllLanes, sent.first, half * kQuad),
+                          __shfl_xor_sync(kAllLanes, sent.second, half * kQuad)});
+        }
+      }
+      kept[i].Add(columns[0]);
+    }
+  }
+
+  __device__ static int KeptQuery(int i) {
+    const int c = Lane() / kQuad;
+    return (4 * i + c / 2) * kOctet + FirstFragmentColumn() + c % 2;
+  }
+
+ private:
+  __device__ int member(int r) const { return first_member_ + FragmentRow(r); }
+
+  __device__ void Unpack(const Words (*steps)[kOwned], Words (&chunks)[2][kOwned]) const {
+    if constexpr (kStoredBytes == 2) {
+#pragma unroll
+      for (int i = 0; i < 2 * kOwned; ++i)
+        chunks[i / kOwned][i % kOwned] = steps[i / kOwned][i % kOwned];
+    } else {
+      distances::WithStorage(pass_.job.data.storage, [&](auto as) {
+        if constexpr (BytesOf(as.kValue) == 1) {
+#pragma unroll
+          for (int i = 0; i < 8 * kOwned; ++i) {
+            chunks[i / 4 % 2][i / 8].at[i % 4] =
+                AsFloat16(as, steps[0][i / 8].at[i % 8 / 2], i % 2);
+          }
+        } else {
+          __builtin_unreachable();
+        }
+      });
+    }
+  }
+
+  __device__ void AddSquares(const Words (&chunk)[kOwned]) {
+    using T = Products::Element;
+#pragma unroll
+    for (int i = 0; i < 4 * kOwned; ++i) {
+      const uint32_t pair = chunk[i / 4].at[i % 4];
+      const float first = WidenFromPair<T>(pair, 0), second = WidenFromPair<T>(pair, 1);
+      squares_[i / 4] = fmaf(first, first, fmaf(second, second, squares_[i / 4]));
+      bits_[i / 4] |= pair;
+    }
+  }
+
+  const Streaming& pass_;
+  const int first_member_;
+  Products products_ = {};
+  float squares_[kOwned] = {};
+  uint32_t bits_[kOwned] = {};
+  bool is_active_[kOwned];
+};
+
+// Consecutive blocks take different tiles of queries and the same rows, which they share in L2. A
+// narrow tile that does not fit shared memory is read from the cache.
+template <class Products, int kStoredBytes>
+__global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
+    BoundKernel(const __grid_constant__ Streaming pass, int tiles, bool fits_shared) {
+  using Tile = WarpTile<Products, kStoredBytes>;
+  constexpr int kWidth = Products::kWidth, kWarps = Products::kWarps;
+  __shared__ Bounds::QueryTerms query_terms[kWidth];
+  const int first_query = blockIdx.x % tiles * kWidth, count = pass.job.queries.count;
+  const int words = kWidth * pass.plan.depth / 8;
+  const Words* queries =
+      static_cast<const Words*>(pass.query_elements) + int64_t{words} * (blockIdx.x % tiles);
+  if (kWidth > 32 || fits_shared) {
+    for (int i = threadIdx.x; i < words; i += blockDim.x) {
+      CopyAsync(SharedAddress(AlignedShared<Words>() + i), queries + i);
+    }
+    CommitCopies(), AwaitCopies<0>();
+    queries = AlignedShared<Words>();
+  }
+  if (threadIdx.x < kWidth) query_terms[threadIdx.x] = pass.query_terms[first_query + threadIdx.x];
+  Products::PublishQueries();
+  // The warps of a team multiply together, so the last ones may repeat a group.
+  const int groups = pass.plan.groups, stride = gridDim.x / tiles * kWarps;
+  const int warp = Uniform<int>(threadIdx.x / kWarp), rank = warp % Products::kTeam;
+  for (int first = blockIdx.x / tiles * kWarps + warp - rank; first < groups; first += stride) {
+    const int group = Min(first + rank, groups - 1);
+    TwoLowest kept[Tile::kKept];
+#pragma unroll
+    for (TwoLowest& two : kept) two = {Bounds::kExcluded, Bounds::kExcluded};
+#pragma unroll 1
+    for (int member = 0; member < pass.plan.group_rows; member += Tile::kRows) {
+      Tile(pass, queries, group, member).Bound(query_terms, kept);
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kKept; ++i) {
+      const int64_t query = first_query + Tile::KeptQuery(i);
+      if (query >= count || first + rank >= groups) continue;
+      pass.lowest[query * groups + group] = kept[i].first;
+      pass.second[int64_t{group} * count + query] = kept[i].second;
+    }
+  }
+}
+
+struct BoundLaunch {
+  void (*kernel)(Streaming, int, bool);
+  int warps;
+};
+
+template <template <class, int> class Products, int kWidth>
+BoundLaunch LaunchFor(Storage storage) {
+  return {storage == Storage::kBFloat16  ? BoundKernel<Products<Bf16, kWidth>, 2>
+          : storage == Storage::kFloat16 ? BoundKernel<Products<Fp16, kWidth>, 2>
+                                         : BoundKernel<Products<Fp16, kWidth>, 1>,
+          Products<Fp16, kWidth>::kWarps};
+}
+
+// For tiles of 64 or 128 queries on sm_90a.
+BoundLaunch HopperLaunchFor(Storage storage, int width);
+
+}  // namespace jaxops::knn::streaming

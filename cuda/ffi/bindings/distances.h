@@ -13,6 +13,7 @@
 #include "ops/distances/direct.h"
 #include "ops/distances/mapped.h"
 #include "ops/distances/pairwise.h"
+#include "ops/distances/products/backward.h"
 
 namespace jaxops::distances {
 
@@ -79,6 +80,23 @@ struct PairwiseDistancesBinding {
   }
 };
 
+struct PairwiseBackwardBinding {
+  static constexpr auto kName = "jaxops_pairwise_distances_backward";
+  static PairwiseBackward Bind(const Call& call) {
+    const AnyMetric metric = MetricOf(call);
+    if (metric != AnyMetric{Metric::kEuclidean} && metric != AnyMetric{Metric::kSqEuclidean}) {
+      throw std::invalid_argument("the metric must be euclidean or sqeuclidean");
+    }
+    return {.x = call.operand(0),
+            .y = call.operand(1),
+            .distances = call.operand(2),
+            .cotangent = call.operand(3),
+            .metric = std::get<Metric>(metric),
+            .of_y = call.integer("of_y") != 0,
+            .gradient = call.result(0)};
+  }
+};
+
 // The constants that Python shares with these kernels.
 inline nanobind::dict Constants() {
   nanobind::dict metrics;
@@ -105,6 +123,6 @@ inline nanobind::dict Constants() {
   return constants;
 }
 
-using Bindings = std::tuple<PairwiseDistancesBinding>;
+using Bindings = std::tuple<PairwiseDistancesBinding, PairwiseBackwardBinding>;
 
 }  // namespace jaxops::distances

@@ -1,5 +1,6 @@
 #include "ops/distances/mapped.h"
 
+#include "ops/distances/products/forward.h"
 #include "ops/distances/row_loops.h"
 
 namespace jaxops::distances {
@@ -79,20 +80,27 @@ int64_t MappedPairwise::ScratchBytes(const Device&) const {
   constexpr int64_t kMaxElements = 1 << 24;
   Arena counter;
   PairwiseScratch(counter, *this);
-  const int64_t row_elements = distances.batch * y.dim(0);
+  const int64_t row_elements = distances.batch * y.dim(0), rows = counter.used();
   counter.take<double>(Clamp(kMaxElements / row_elements, 1, x.dim(0)) * row_elements);
-  return counter.used();
+  return Max(counter.used(),
+             rows + ProductBytes(Device::kPlatform, BaseOf(metric), x.dim(1), distances));
 }
 
 void MappedPairwise::Run(const Device& device, Arena scratch) const {
   const PairwiseScratch mapped(scratch, *this);
   MapRows(device, metric, x, mapped.x);
   MapRows(device, metric, y, mapped.y);
+  const auto left = ScaledPoints<double>(device, mapped.x, mapped.x_scales);
+  const auto right = ScaledPoints<double>(device, mapped.y, mapped.y_scales);
+  if (metric != MappedMetric::kHaversine &&
+      UsesProducts(Device::kPlatform, BaseOf(metric), x.dim(1), distances)) {
+    const Rounding rounding{BaseOf(metric), metric == MappedMetric::kHellinger};
+    return ComputeByProducts(device, ProductMatrix(rounding, left, right, distances, scratch));
+  }
   const int64_t row_elements = distances.batch * y.dim(0);
   const int64_t rows = Min<int64_t>(x.dim(0), scratch.left() / sizeof(double) / row_elements);
   DistanceBlock<double> block{BaseOf(metric),
-                              ScaledPoints<double>(device, mapped.x, mapped.x_scales),
-                              ScaledPoints<double>(device, mapped.y, mapped.y_scales),
+left, right,
                               distances.batch,
                               {0, 0},
                               scratch.take<double>(rows * row_elements)};

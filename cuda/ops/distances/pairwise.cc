@@ -1,6 +1,7 @@
 #include "ops/distances/pairwise.h"
 
 #include "common/driver.h"
+#include "ops/distances/products/forward.h"
 
 namespace jaxops::distances {
 namespace {
@@ -26,7 +27,24 @@ DistanceBlock<T> WholeMatrix(const Device& device, const PairwiseDistances& op, 
 
 }  // namespace
 
+int64_t PairwiseDistances::ScratchBytes(const Device&) const {
+  Arena counter;
+  for (const Array* array : {&x, &y}) TakeScales(counter, *array, NormalizesRows(metric));
+  const int64_t products = ProductBytes(Device::kPlatform, metric, x.dim(1), distances);
+  // A call on part of the batch may do without products, or round more rows at a time.
+  const int64_t scales = counter.used();
+  counter.take<double>(distances.batch * RowsToRound() * y.dim(0));
+  return Max(counter.used(), scales + products);
+}
+
 void PairwiseDistances::Run(const Device& device, Arena scratch) const {
+  if (UsesProducts(Device::kPlatform, metric, x.dim(1), distances)) {
+    return WithReal(x.dtype, [&]<class T>(T) {
+      const DistanceBlock<T> whole = WholeMatrix<T>(device, *this, scratch);
+      ComputeByProducts(device, ProductMatrix<T>({metric, TakesSqrt(metric)}, whole.queries,
+                                                 whole.data, distances, scratch));
+    });
+  }
   if (RowsToRound() == 0) {
     return WithReal(x.dtype, [&]<class T>(T) {
       ComputeDistances(device, WholeMatrix<T>(device, *this, scratch));

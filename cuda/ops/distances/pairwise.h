@@ -17,13 +17,8 @@ struct PairwiseDistances {
     return Clamp<int64_t>(kMaxElements / (distances.batch * y.dim(0)), 1, x.dim(0));
   }
 
-  int64_t ScratchBytes(const auto&) const {
-    Arena counter;
-    for (const Array* array : {&x, &y}) TakeScales(counter, *array, NormalizesRows(metric));
-    // A call on part of the batch may take more rows at a time, as far as scratch allows.
-    counter.take<double>(distances.batch * RowsToRound() * y.dim(0));
-    return counter.used();
-  }
+  int64_t ScratchBytes(const Cpu&) const;
+  int64_t ScratchBytes(const Gpu&) const;
 
   void Run(const Cpu&, Arena scratch) const;
   void Run(const Gpu&, Arena scratch) const;

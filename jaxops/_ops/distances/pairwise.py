@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxops._core.batches import in_mesh_of, map_rows
 from jaxops._core.checks import Checks
-from jaxops._core.primitive import Implementation, Op, from_operands
+from jaxops._core.primitive import Implementation
+from jaxops._ops.distances.matrix import pairwise
 from jaxops._ops.distances.metrics import (
     ROW_METRICS,
     AnyMetric,
@@ -46,9 +47,9 @@ def pairwise_distances(
 ) -> Array:
     """Computes the distance from each row of ``x`` to each row of ``y``.
 
-    Distances are summed in float64 from direct differences, so close rows lose no precision and
-    equal rows are at exactly 0. They are differentiable, with zero gradient at zero distance.
-    The ``"xla"`` implementation and the derivatives sum in the precision of the rows.
+    Each distance is the float64 sum of direct differences, rounded, so close rows lose no precision
+    and equal rows are at exactly 0. They are differentiable, with zero gradient at zero distance.
+    The ``"xla"`` implementation and the derivatives have the precision of the rows.
 
     Args:
         x: shape ``(n, d)``.
@@ -86,7 +87,7 @@ def distance_matrix(
     # These kernels compute in the precision of the rows, and write it too.
     is_direct = metric in (Metric.CHEBYSHEV, Metric.HAMMING, Metric.JACCARD)
     bits = 8 * (x.dtype if is_direct else dtype).itemsize
-    return _pairwise(x, y, metric=metric, bits=bits, implementation=implementation)[0].astype(dtype)
+    return pairwise(x, y, metric=metric, bits=bits, implementation=implementation)[0].astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -120,22 +121,3 @@ def map_distances(
         return use(lax.map(jax.checkpoint(to_block), data).ravel()[:rows], *others)
 
     return map_rows(for_query, queries, *others, row_elements=row_elements)
-
-
-def _results(x: Any, y: Any, *, metric: Metric, bits: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((x.shape[0], y.shape[0]), f"float{bits}")]
-
-
-def _reference(x: Array, y: Array, *, metric: Metric, bits: int) -> list[Array]:
-    def distances_from(row: Array) -> Array:
-        return distance(metric, row[None], y).astype(f"float{bits}")
-
-    return [map_rows(distances_from, x, row_elements=y.size)]
-
-
-_pairwise = Op(
-    "pairwise_distances",
-    results=_results,
-    reference=_reference,
-    recompute=from_operands(_reference),
-)

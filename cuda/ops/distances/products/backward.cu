@@ -9,26 +9,25 @@ namespace {
 static_assert(kIsSame<GpuWeightedTask, WeightedTask<kGemmColumns, kGemmRows>>);
 static_assert(kGemmRows == kGemmThreads && kGemmDepth == WeightSummary::kBlockRows);
 
-// A thread weighs every eighth own row against one other row of each step.
-constexpr int kApart = kGemmThreads / kGemmDepth, kWeights = kGemmColumns / kApart;
+// A thread weighs this many own rows against one other row of each step.
+constexpr int kWeights = kGemmColumns / kApart;
 
 // A step reads 64 bytes of a row of the matrix, and DRAM is faster with longer bursts.
-__device__ float LoadAhead(const float* from) {
+struct LoadAhead {
+__device__ float operator()(const float* from) const {
   float value;
   asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(from));
   return value;
-}
+}};
 
 __global__ void __launch_bounds__(kGemmThreads, 2) MultiplyWeightsKernel(WeightedSums sums) {
   __shared__ DepthMajor<kGemmRows> others;
   __shared__ DepthMinor<kGemmColumns> weights;
-  __shared__ float limits[kGemmColumns];
   __shared__ int32_t first_close[kGemmColumns], last_close[kGemmColumns];
   const GpuWeightedTask task(sums, blockIdx.x);
   const int thread = threadIdx.x;
   const int64_t dims = sums.own.dims;
   if (thread < kGemmColumns) {
-    limits[thread] = task.limits[Min(thread, task.own_count - 1)];
     first_close[thread] = WeightSummary{}.first_close;
     last_close[thread] = WeightSummary{}.last_close;
   }
@@ -39,36 +38,29 @@ __global__ void __launch_bounds__(kGemmThreads, 2) MultiplyWeightsKernel(Weighte
   const int k = is_transposed ? thread / kApart : thread % kGemmDepth;
   const int first_own = is_transposed ? thread % kApart : thread / kGemmDepth;
   const double centre = thread < task.dim_count ? task.centre[thread] : 0;
-  float values[kGemmDepth], distances[kWeights], cotangent[kWeights];
+  float values[kGemmDepth], distances[kWeights], cotangent[kWeights], limits[kWeights];
+  LoadStrided<kWeights>(limits, task.limits + first_own, kApart,
+ CountApart(first_own, task.own_count));
   double totals[kWeights] = {};
   // Beyond the matrix, the distance is 0 and so is the weight.
   const auto load = [&](int64_t first) {
     const int depth = Min<int64_t>(kGemmDepth, task.end - first);
-    const int own_left = k < depth ? task.own_count - first_own : 0;
-    int64_t pair = first_own * sums.own_stride + (first + k) * sums.other_stride;
-#pragma unroll
-    for (int i = 0; i < kWeights; ++i, pair += kApart * sums.own_stride) {
-      asm("" : "+l"(pair));  // Keeps the compiler from holding every address in registers.
-      distances[i] = i * kApart < own_left ? LoadAhead(task.distances + pair) : 0;
-      cotangent[i] = i * kApart < own_left ? LoadAhead(task.cotangent + pair) : 0;
-    }
-    const float* from = task.others + first * dims + thread;
-    const int others_left = thread < task.dim_count ? depth : 0;
-#pragma unroll
-    for (int i = 0; i < kGemmDepth; ++i, from += dims) {
-      asm("" : "+l"(from));
-      values[i] = i < others_left ? __ldg(from) : 0;
-    }
+    const int pairs = k < depth ? CountApart(first_own, task.own_count) : 0;
+    const int64_t start = first_own * sums.own_stride + (first + k) * sums.other_stride;
+    const int64_t stride = kApart * sums.own_stride;
+    LoadStrided<kWeights>(distances, task.distances + start, stride, pairs, LoadAhead{});
+    LoadStrided<kWeights>(cotangent, task.cotangent + start, stride, pairs, LoadAhead{});
+    LoadStrided<kGemmDepth>(values, task.others + first * dims + thread, dims,
+                            thread < task.dim_count ? depth : 0);
   };
   const auto store = [&](int64_t first) {
     uint32_t close = 0;
 #pragma unroll
     for (int i = 0; i < kWeights; ++i) {
-      const int own = first_own + i * kApart;
-      const double weight = FarWeight(sums.takes_root, distances[i], cotangent[i], limits[own]);
-      weights(own, k) = weight;
+      const double weight = FarWeight(sums.takes_root, distances[i], cotangent[i], limits[i]);
+      weights(first_own + i * kApart, k) = weight;
       totals[i] += weight;
-      close |= IsClose(distances[i], limits[own]) << i;
+      close |= IsClose(distances[i], limits[i]) << i;
     }
     for (; close; close &= close - 1) {
       const int own = first_own + LowestBit(close) * kApart, block = first / kGemmDepth;

@@ -35,6 +35,12 @@ class TileWorker {
         columns_(tile.y.count) {}
 
   __device__ void Run() {
+    Compute();
+    if (tile_.mirror) Mirror();
+  }
+
+ private:
+  __device__ void Compute() {
     ReadRowTerms();
     GemmSums products;
     const auto y = [&](int column, int k) { return shared_.rows(kGemmRows + column, k); };
@@ -57,22 +63,45 @@ class TileWorker {
     RecomputeListed(count);
   }
 
- private:
+  // Copies the finished tile across the diagonal. A warp takes 8 x 8 at a time, so that both its
+  // loads and its stores cover whole sectors.
+  __device__ void Mirror() const {
+    constexpr int kSquare = 8, kSquares = kGemmColumns / kSquare;
+    __syncthreads();
+    const int first_column = Lane() / kSquare * 2;
+#pragma unroll 2
+    for (int row = threadIdx.x / kWarp * kSquare + Lane() % kSquare; row < kGemmRows;
+         row += kGemmThreads / kWarp * kSquare) {
+      const auto column = [&](int i) { return first_column + i / 2 * kSquare + i % 2; };
+      float values[2 * kSquares];
+#pragma unroll
+      for (int i = 0; i < 2 * kSquares; ++i)
+        values[i] = column(i) < columns_ ? tile_.out[row * tile_.out_stride + column(i)] : 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kSquares; ++i) {
+        if (column(i) < columns_) tile_.mirror[column(i) * tile_.out_stride + row] = values[i];
+      }
+    }
+  }
+
   __device__ void ReadRowTerms() {
-    for (int i = threadIdx.x; i < kStaged; i += kGemmThreads) {
-      const bool is_x = i < kGemmRows;
+#pragma unroll
+    for (int first = 0; first < kStaged; first += kGemmThreads) {
+      const int i = first + threadIdx.x;
+      if (i >= kStaged) break;
+      const bool is_x = first < kGemmRows;
       const int row = is_x ? Min(i, rows_ - 1) : Min(i - kGemmRows, columns_ - 1);
       shared_.scales[i] = is_x ? tile_.x[row].scale : tile_.y[row].scale;
       if (tile_.centre) shared_.terms[i] = (is_x ? tile_.x_terms : tile_.y_terms)[row];
     }
     if (threadIdx.x == 0) shared_.unsettled = 0;
-    if (tile_.x.scales) __syncthreads();
+    __syncthreads();
   }
 
   // Stages the scaled rows, minus `centre` if there is one. Beyond the last dimension they are 0.
   template <class Use>
   __device__ void PassOverRows(const double* centre, Use use) {
-    constexpr int kApart = kGemmThreads / kGemmDepth, kCount = kStaged / kApart;
+    constexpr int kCount = kStaged / kApart, kOfX = kGemmRows / kApart;
     const int k = threadIdx.x % kGemmDepth, first_row = threadIdx.x / kGemmDepth;
     const int64_t dims = tile_.x.dims;
     T loaded[kCount];
@@ -80,28 +109,23 @@ class TileWorker {
     const auto load = [&](int64_t first) {
       const bool is_inside = first + k < dims;
       shift = centre && is_inside ? centre[first + k] : 0;
-      const auto load_from = [&](const T* values, int rows, T* to, int count) {
-        const T* from = values + first_row * dims + first + k;
-        const int left = is_inside ? rows - first_row : 0;
-#pragma unroll
-        for (int i = 0; i < count; ++i, from += kApart * dims) {
-          asm("" : "+l"(from));  // Keeps the compiler from holding every address in registers.
-          to[i] = i * kApart < left ? __ldg(from) : 0;
-        }
-      };
-      load_from(tile_.x.values, rows_, loaded, kGemmRows / kApart);
-      load_from(tile_.y.values, columns_, loaded + kGemmRows / kApart, kGemmColumns / kApart);
-    };
-    const auto store_all = [&](auto scaled) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int row = first_row + i * kApart;
-        shared_.rows(row, k) = scaled(loaded[i], row) - shift;
-      }
+      const int64_t start = first_row * dims + first + k;
+      LoadStrided<kOfX>(loaded, tile_.x.values + start, kApart * dims,
+                        is_inside ? CountApart(first_row, rows_) : 0);
+      LoadStrided<kCount - kOfX>(loaded + kOfX, tile_.y.values + start, kApart * dims,
+                                 is_inside ? CountApart(first_row, columns_) : 0);
     };
     const auto store = [&](int64_t) {
-      if (!tile_.x.scales) return store_all([](double value, int) { return value; });
-      store_all([&](double value, int row) { return __dmul_rn(value, shared_.scales[row]); });
+      double values[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = loaded[i];
+      if (tile_.x.scales) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+          values[i] = __dmul_rn(values[i], shared_.scales[first_row + i * kApart]);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) shared_.rows(first_row + i * kApart, k) = values[i] - shift;
     };
     ForEachStep(0, dims, load, store, use);
   }
@@ -114,18 +138,18 @@ class TileWorker {
 #pragma unroll
     for (int r = 0; r < kSide; ++r) {
       if (GemmSums::Row(r) >= rows_) break;
-      float* out = tile_.out + GemmSums::Row(r) * tile_.out_stride;
+      float* out = Opaque(tile_.out + GemmSums::Row(r) * tile_.out_stride + GemmSums::Column(0));
       float values[kSide];
 #pragma unroll
       for (int c = 0; c < kSide; ++c) values[c] = distance(r, c);
       if (is_vectorized) {
 #pragma unroll
         for (int c = 0; c < kSide; c += 2)
-          __stcs(reinterpret_cast<float2*>(out + GemmSums::Column(c)), {values[c], values[c + 1]});
+          __stcg(reinterpret_cast<float2*>(out + GemmSums::Offset(c)), {values[c], values[c + 1]});
       } else {
 #pragma unroll
         for (int c = 0; c < kSide; ++c) {
-          if (GemmSums::Column(c) < columns_) out[GemmSums::Column(c)] = values[c];
+          if (GemmSums::Column(c) < columns_) __stcg(out + GemmSums::Offset(c), values[c]);
         }
       }
     }
@@ -207,7 +231,8 @@ class TileWorker {
 template <class T>
 __global__ void __launch_bounds__(kGemmThreads, 2) ProductTilesKernel(ProductMatrix<T> matrix) {
   __shared__ Shared shared;
-  TileWorker<T>(matrix.rounding, {matrix, blockIdx.x}, shared).Run();
+  const typename TileWorker<T>::Tile tile(matrix, blockIdx.x);
+  if (!tile.is_copy) TileWorker<T>(matrix.rounding, tile, shared).Run();
 }
 
 }  // namespace

@@ -67,6 +67,11 @@ struct ProductTile {
   const RowTerms *x_terms, *y_terms;
   float* out;
   int64_t out_stride;
+  // If x is y, the squares of kRows above the diagonal are also written, transposed, to `mirror`.
+  // Such a tile has all its rows. The tiles below the diagonal are their copies.
+  static_assert(kRows % kColumns == 0);
+  float* mirror;
+  bool is_copy;
 
   static int64_t Count(const ProductMatrix<T>& matrix) {
     return matrix.batch * CeilDiv(matrix.x.count, kRows) * CeilDiv(matrix.y.count, kColumns);
@@ -87,6 +92,9 @@ struct ProductTile {
     y_terms = matrix.scratch.terms + element * (n + m) + n + column;
     out = matrix.out + (element * n + row) * m + column;
     out_stride = m;
+    const bool is_symmetric = matrix.x.from(element).values == matrix.y.from(element).values && n == m;
+    mirror = is_symmetric && column >= row + kRows ? matrix.out + (element * n + column) * m + row : nullptr;
+    is_copy = is_symmetric && column < row;
   }
 
  private:

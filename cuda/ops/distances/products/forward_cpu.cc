@@ -1,5 +1,6 @@
 // A thread multiplies a tile, settles its distances, and sums the differences of the other pairs.
 #include "common/cpu/matrix.h"
+#include "common/cpu/pages.h"
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
 #include "ops/distances/products/forward.h"
@@ -8,7 +9,7 @@
 namespace jaxops::distances {
 namespace {
 
-constexpr int kRows = 256, kColumns = 192, kDepth = 128;
+constexpr int kRows = 240, kColumns = 240, kDepth = 128;
 constexpr int kPairsAtOnce = 4;
 
 template <class T>
@@ -58,6 +59,14 @@ class Worker {
 
   template <int kBytes>
   void Run(const Tile<T>& tile) {
+    if (tile.is_copy) return;
+    Compute<kBytes>(tile);
+    if (tile.mirror) Mirror(tile);
+  }
+
+ private:
+  template <int kBytes>
+  void Compute(const Tile<T>& tile) {
     Multiply(tile);
     if (!tile.centre) return Negate(tile);
     for (int c = 0; c < tile.y.count; ++c)
@@ -68,7 +77,21 @@ class Worker {
     }
   }
 
- private:
+  // In strips of a cache line, since the rows of a whole tile may share a few cache sets.
+  static void Mirror(const Tile<T>& tile) {
+    constexpr int kStrip = kLineBytes / sizeof(float);
+    float strip[kRows][kStrip];
+    for (int first = 0; first < tile.y.count; first += kStrip) {
+      const int count = Min<int64_t>(kStrip, tile.y.count - first);
+      for (int r = 0; r < kRows; ++r)
+        std::copy_n(tile.out + r * tile.out_stride + first, count, strip[r]);
+      for (int c = 0; c < count; ++c) {
+        float* to = tile.mirror + (first + c) * tile.out_stride;
+        for (int r = 0; r < kRows; ++r) to[r] = strip[r][c];
+      }
+    }
+  }
+
   void Multiply(const Tile<T>& tile) {
     static constexpr double kOrigin[kDepth] = {};
     const int rows = tile.x.count, columns = tile.y.count;
@@ -141,6 +164,8 @@ class Worker {
 template <class T>
 void ComputeTiles(const Cpu& cpu, const ProductMatrix<T>& matrix) {
   const int64_t tiles = Tile<T>::Count(matrix);
+  PreferHugePages({reinterpret_cast<char*>(matrix.out),
+                   matrix.batch * matrix.x.count * matrix.y.count * sizeof(float)});
   // Each chunk of tiles allocates its matrices.
   const int64_t grain = CeilDiv(tiles, 8 * Max<int64_t>(cpu.threads, 1));
   ParallelFor(cpu, tiles, grain, [&](int64_t begin, int64_t end) {

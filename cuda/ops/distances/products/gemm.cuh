@@ -12,6 +12,12 @@ namespace jaxops::distances {
 
 inline constexpr int kGemmThreads = 128, kGemmRows = 128, kGemmColumns = 64, kGemmDepth = 16;
 
+// A thread that stages one depth of a DepthMinor takes every kApart-th of its rows.
+inline constexpr int kApart = kGemmThreads / kGemmDepth;
+
+// How many of the rows first, first + kApart, ... are below `end`.
+__device__ inline int CountApart(int first, int end) { return (end - first + kApart - 1) / kApart; }
+
 // One step of an operand. The padding spreads the loads of a fragment over the banks.
 template <int kCount>
 struct alignas(16) DepthMinor {
@@ -26,6 +32,28 @@ struct DepthMajor {
 
   __device__ double& operator()(int i, int k) { return values[k][i]; }
 };
+
+// Keeps the compiler from deriving each address of an unrolled loop anew, or holding them all.
+template <class T>
+__device__ T Opaque(T value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// Loads to[i] = load(from + i * stride) for i below `count`, and 0 for the others.
+template <int kCount, class T, class Load>
+__device__ void LoadStrided(T* to, const T* from, int64_t stride, int count, Load load) {
+  const char* next = reinterpret_cast<const char*>(from);
+  const int64_t bytes = Opaque(stride * sizeof(T));
+#pragma unroll
+  for (int i = 0; i < kCount; ++i, next = Opaque(next + bytes))
+    to[i] = i < count ? load(reinterpret_cast<const T*>(next)) : 0;
+}
+
+template <int kCount, class T>
+__device__ void LoadStrided(T* to, const T* from, int64_t stride, int count) {
+  LoadStrided<kCount>(to, from, stride, count, [](const T* at) { return __ldg(at); });
+}
 
 // Calls load(first), store(first) and use() for each step of [begin, end). `load` reads into
 // registers, and `store` moves those to shared memory. The whole block must call it.
@@ -49,9 +77,10 @@ struct GemmSums {
   double at[kSide][kSide] = {};
 
   __device__ static int Row(int r) {
-    return (r / 2 * 2 + threadIdx.x / kWarp / 2) * kFragmentRows + FragmentRow(r % 2);
+    return (r / 2 * 2 + Warp() / 2) * kFragmentRows + FragmentRow(r % 2);
   }
-  __device__ static int Column(int c) { return Octet(c / 2) + FirstFragmentColumn() + c % 2; }
+  __device__ static int Column(int c) { return Octet(0) + FirstFragmentColumn() + Offset(c); }
+  __device__ static constexpr int Offset(int c) { return c / 2 * 8 + c % 2; }
 
   // Only the sums of the first `rows` rows are needed.
   template <class Left, class Right>
@@ -75,8 +104,10 @@ struct GemmSums {
   }
 
  private:
+  __device__ static int Warp() { return threadIdx.x / kWarp; }
+
   // The first column of one of the warp's four fragments.
-  __device__ static int Octet(int i) { return threadIdx.x / kWarp % 2 * (kGemmColumns / 2) + 8 * i; }
+  __device__ static int Octet(int i) { return Warp() % 2 * (kGemmColumns / 2) + 8 * i; }
 
   // (16 x 8) += a (16 x 8) b (8 x 8)^T, where `upper` and `lower` are in rows 8 apart.
   __device__ static void MultiplyAdd(double* upper, double* lower, const double* a,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxops as jo
-from benchmarks import decoding, harness
+from benchmarks import decoding, harness, pairwise
 from benchmarks import plain_llama as plain
 from benchmarks.cliffs.race import Function, Operand, Race
 from benchmarks.masks import select_by_scatter
@@ -120,6 +120,21 @@ def knn() -> Iterator[Race]:
     )
 
 
+def pairwise_distances() -> Iterator[Race]:
+    many = 10_000 if GPU else 2000
+    shapes = [(many, many, dims) for dims in (3, 16, 128)]
+    for n, m, dims in [*shapes, (many // 4, many // 4, 784), (64, 10 * many, 128), (256, 256, 64)]:
+        name, rows = (
+            _named("pairwise_distances", (n, m, dims)),
+            [Operand((n, dims)), Operand((m, dims))],
+        )
+        functions = jo.pairwise_distances, pairwise.by_matmul
+        yield Race(name, functions[0], {"matmul": functions[1]}, rows, tolerance=ROUNDING)
+        ours, peer = map(pairwise.with_gradients, functions)
+        operands = [*rows, Operand((n, m))]
+        yield Race(f"{name} gradient", ours, {"matmul": peer}, operands, tolerance=ROUNDING)
+
+
 def farthest_points() -> Iterator[Race]:
     def race(batch: int, rows: int, dims: int, count: int) -> Race:
         ours, peer = (jax.vmap(partial(f, count=count)) for f in (jo.farthest_points, by_loop))
@@ -133,6 +148,7 @@ def farthest_points() -> Iterator[Race]:
     for (batch, dims), count in itertools.product([(1, 3), (1, 6), (32, 3), (1000, 3)], (8, 200)):
         yield race(batch, max(many // batch, 200), dims, count)
     yield from (race(1, many // 10, 20, 50), race(1, many // 10, 384, 50), race(16, 1024, 64, 128))
+    yield from (race(4, 4096, 6, 200), race(4, 4097, 3, 200), race(1, many // 10, 67, 50))
 
 
 def masks() -> Iterator[Race]:
@@ -291,5 +307,6 @@ def linear() -> Iterator[Race]:
 
 
 def races() -> Iterator[Race]:
-    for family in (top_k, knn, farthest_points, masks, slices, attention, decode, rows, linear):
+    searches = top_k, knn, pairwise_distances, farthest_points
+    for family in (*searches, masks, slices, attention, decode, rows, linear):
         yield from family()

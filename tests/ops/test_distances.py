@@ -125,5 +125,7 @@ def test_zero_distances_have_zero_gradient(device, metric):
 def test_the_gradient_of_many_rows_is_computed_in_row_blocks(device):
     x, y = normal(700, 50), normal(500, 50)
     weights = 1 / oracles.distances(x, y, "euclidean")
-    gradient = jax.jit(jax.grad(lambda x: jo.pairwise_distances(x, y).sum()))(x)
+    gradient = jax.jit(jax.grad(lambda x: jo.pairwise_distances(x, y, implementation="xla").sum()))(
+        x
+    )
     assert_close(gradient, weights.sum(axis=1, keepdims=True) * x - weights @ y, 1e-4)

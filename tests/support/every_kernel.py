@@ -105,16 +105,34 @@ def tree(rng):
 
 
 def farthest(rng):
-    for dtype, count, dims, prefers_tree in [
-        ("float32", 2101, 3, True),
-        ("float64", 301, 5, True),
-        ("float32", 130_001, 2, True),
-        ("float32", 2101, 3, False),
-        ("float64", 2101, 37, False),
+    for dtype, count, dims, method in [
+        ("float32", 2101, 3, "tree"),
+        ("float64", 301, 5, "tree"),
+        ("float32", 130_001, 2, "tree"),
+        ("float32", 2101, 3, "scan"),
+        ("float64", 2101, 37, "scan"),
+        ("float32", 2101, 37, "scan"),
+        ("float32", 2101, 200, "scan"),
     ]:
         data, where = rng.normal(size=(count, dims)).astype(dtype), rng.random(count) < 0.9
-        found = sample(data, 9, 5, where, prefers_tree)
+        found = sample(data, 9, 5, where, method)
         assert_close(found, oracles.farthest_points(data, 9, 5, where))
+    # The default keeps these in a GPU's registers, and the larger ones in those of a cluster.
+    for count, dims in [(301, 3), (2101, 5), (4201, 2), (9001, 8)]:
+        data = rng.normal(size=(count, dims)).astype("float32")
+        assert_close(jo.farthest_points(data, 9), oracles.farthest_points(data, 9))
+
+
+def pairwise(rng):
+    # The copies leave a list of pairs unsettled in some tiles, and most pairs in others.
+    x = rng.normal(size=(790, 37)).astype("float32")
+    x[:150], x[300] = x[700], x[301] * (1 + 2.0**-22)
+    for metric, y in [("euclidean", x), ("dot", x[:701]), ("correlation", x[:701])]:
+        expected = oracles.distances(x, y, metric)
+        assert_close(jo.pairwise_distances(x, None if y is x else y, metric=metric), expected, 1e-7)
+    x, y, cotangent = x[200:333], x[:601], rng.normal(size=(133, 601)).astype("float32")
+    found = jax.vjp(jo.pairwise_distances, x, y)[1](cotangent)
+    assert_close(found, oracles.distance_gradients(x, y, cotangent, "euclidean"), 1e-5)
 
 
 def metrics(rng):
@@ -304,7 +322,7 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (fuse, transformer, short_decoding, own, sparse, umap_options),
-        (approximate, lean_filter, umap, pruning, tree, farthest, knn, metrics),
+        (approximate, lean_filter, umap, pruning, tree, farthest, knn, metrics, pairwise),
         (top_k, masks, slices),
     ]
     for family in group

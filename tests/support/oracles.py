@@ -36,6 +36,15 @@ def distances(x, y, metric):
         return np.where(((norms[0] == 0) != (norms[1] == 0).T) & ~np.isnan(chords), 1, chords)
 
 
+def distance_gradients(x, y, cotangent, metric):
+    """The gradients of euclidean or sqeuclidean distances, from direct differences."""
+    differences = np.float64(x)[:, None] - np.float64(y)[None]
+    lengths = np.linalg.norm(differences, axis=2)
+    slopes = 2.0 if metric == "sqeuclidean" else 1 / np.where(lengths == 0, np.inf, lengths)
+    terms = (cotangent * slopes)[..., None] * differences
+    return terms.sum(axis=1), -terms.sum(axis=0)
+
+
 def _other_distances(x, y, metric):
     if metric == "correlation":
         centred = (

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 import jaxops as jo
+from jaxops._core import native
 from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.points import as_floats
@@ -38,9 +39,10 @@ def search(*args, **options):
     return search_in_detail(*args, **options)[:2]
 
 
-def sample(data, count, start=0, where=None, prefers_tree=True):
-    """``farthest_points`` by the tree or by the scan, whatever the cost model says."""
+def sample(data, count, start=0, where=None, method="tree"):
+    """``farthest_points`` by the named method, whatever the cost model says."""
     operands = [x if x is None else jnp.asarray(x) for x in (data, start, where)]
     operands[1] = operands[1].astype(jnp.int32)
-    options = {"count": count, "prefers_tree": prefers_tree, "implementation": "native"}
+    number = native.CONSTANTS["knn"]["sampling_methods"][method]
+    options = {"count": count, "method": number, "implementation": "native"}
     return sample_farthest(*operands, **options)[0]

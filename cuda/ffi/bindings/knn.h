@@ -52,9 +52,9 @@ struct FarthestPointsBinding {
     return {.data = call.operand(0),
             .start = call.operand(1),
             .where = call.operand(2),
-            .prefers_tree = call.has("prefers_tree")
-                                ? std::optional(call.integer("prefers_tree") != 0)
-                                : std::nullopt,
+            .method = call.has("method")
+                          ? std::optional(static_cast<SamplingMethod>(call.integer("method")))
+                          : std::nullopt,
             .indices = call.result(0)};
   }
 };
@@ -68,6 +68,11 @@ inline nanobind::dict Constants() {
   constants["scanned"] = kScanned;
   constants["tree_searched"] = kTreeSearched;
   constants["approximated"] = kApproximated;
+  nanobind::dict methods;
+  methods["scan"] = static_cast<int>(SamplingMethod::kScan);
+  methods["tree"] = static_cast<int>(SamplingMethod::kTree);
+  methods["resident"] = static_cast<int>(SamplingMethod::kResident);
+  constants["sampling_methods"] = methods;
   return constants;
 }
 

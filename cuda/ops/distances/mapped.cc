@@ -99,11 +99,8 @@ void MappedPairwise::Run(const Device& device, Arena scratch) const {
   }
   const int64_t row_elements = distances.batch * y.dim(0);
   const int64_t rows = Min<int64_t>(x.dim(0), scratch.left() / sizeof(double) / row_elements);
-  DistanceBlock<double> block{BaseOf(metric),
-left, right,
-                              distances.batch,
-                              {0, 0},
-                              scratch.take<double>(rows * row_elements)};
+  DistanceBlock<double> block{BaseOf(metric),  left,   right,
+                              distances.batch, {0, 0}, scratch.take<double>(rows * row_elements)};
   for (QueryRange& range = block.range; range.first < x.dim(0); range.first += rows) {
     range.count = Min(rows, x.dim(0) - range.first);
     ComputeDistances(device, block);

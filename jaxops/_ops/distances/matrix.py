@@ -64,7 +64,9 @@ def _tangents(
         # The kernel divides by the distances, so they must be those of the rounded vectors.
         chords = functools.partial(pairwise, metric=Metric.EUCLIDEAN, bits=bits, **call)
         return tangents_of(chords, [u, v], [du, dv])
-    formula = _dot_by_matmul if metric == Metric.DOT else functools.partial(_reference, metric=metric)
+    formula = (
+        _dot_by_matmul if metric == Metric.DOT else functools.partial(_reference, metric=metric)
+    )
     return tangents_of(by_problem(functools.partial(formula, bits=bits)), [x, y], tangents)
 
 

@@ -86,4 +86,4 @@ def _reference(
 
 
 sample_farthest = Op("farthest_points", results=_results, reference=_reference)
-"""Tests pass ``prefers_tree`` to choose between the tree and the scan."""
+"""Tests pass ``method``, one of the extension's ``sampling_methods``, to bypass the cost model."""

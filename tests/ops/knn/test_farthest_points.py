@@ -1,4 +1,4 @@
-"""farthest_points chooses the rows that a greedy loop in float64 does, by either method."""
+"""farthest_points chooses the rows that a greedy loop in float64 does, by every method."""
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +10,26 @@ from tests.support import hard_data, oracles
 from tests.support.compare import assert_close
 from tests.support.searching import sample
 
-both_methods = pytest.mark.parametrize("prefers_tree", [True, False], ids=["tree", "scan"])
+both_methods = pytest.mark.parametrize("method", ["tree", "scan"])
 
 
 @pytest.mark.each_instruction_set
 @both_methods
 @pytest.mark.parametrize(("dims", "dtype"), [(2, "f4"), (3, "f4"), (3, "f8"), (7, "f4")])
-def test_every_kind_of_data(device, x64, prefers_tree, dims, dtype):
+def test_every_kind_of_data(device, x64, method, dims, dtype):
     for kind in hard_data.ALL:
         data = hard_data.make(kind, 1200, dims, dtype)
         expected = oracles.farthest_points(data, 150, 7)
-        assert_close(sample(data, 150, 7, None, prefers_tree), expected)
+        assert_close(sample(data, 150, 7, None, method), expected)
 
 
 @both_methods
 @pytest.mark.parametrize("rows", [1, 33, 1025, 33_000])
-def test_trees_of_each_depth_under_vmap(device, prefers_tree, rows):
+def test_trees_of_each_depth_under_vmap(device, method, rows):
     rng = np.random.default_rng(rows)
     data = np.float32(rng.integers(-20, 20, (3, rows, 3)) / 10)
     starts, masks = rng.integers(rows, size=3), rng.random((3, rows)) < [[1], [0.5], [0.001]]
-    found = jax.vmap(lambda x, i, where: sample(x, 70, i, where, prefers_tree))(data, starts, masks)
+    found = jax.vmap(lambda x, i, where: sample(x, 70, i, where, method))(data, starts, masks)
     expected = map(oracles.farthest_points, data, [70] * 3, starts, masks)
     assert_close(found, np.stack([*expected]))
 
@@ -42,19 +42,55 @@ def test_wide_rows(device, dims):
     assert_close(jo.farthest_points(data, 40), oracles.farthest_points(data, 40))
 
 
+@pytest.mark.each_instruction_set
+@pytest.mark.parametrize(("dims", "dtype"), [(12, "f4"), (203, "f4"), (12, "f8")])
+def test_every_kind_of_wide_data(device, x64, dims, dtype):
+    for kind in hard_data.ALL:
+        data = hard_data.make(kind, 320, dims).astype(dtype)
+        assert_close(jo.farthest_points(data, 120, start=7), oracles.farthest_points(data, 120, 7))
+
+
+def test_wide_rows_run_out_under_vmap(device):
+    rng = np.random.default_rng(0)
+    data, masks = np.float32(rng.integers(2, size=(3, 90, 10))), rng.random((3, 90)) < 0.6
+    found = jax.vmap(lambda x, where: jo.farthest_points(x, 90, where=where))(data, masks)
+    assert_close(found, np.stack([*map(oracles.farthest_points, data, [90] * 3, [0] * 3, masks)]))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dims"), [(1, 1), (70, 2), (1200, 7), (4096, 3), (4097, 8), (9001, 3), (32_768, 2)]
+)
+def test_clouds_that_stay_in_registers(device, rows, dims):
+    if device.platform != "gpu" or (rows > 4096 and device.compute_capability != "9.0"):
+        with pytest.raises(
+            (ValueError, jax.errors.JaxRuntimeError), match="do not fit this device's registers"
+        ):
+            sample(np.zeros((rows, dims), "f"), 1, method="resident").block_until_ready()
+        return
+    rng = np.random.default_rng(rows)
+    data = np.stack(
+        [hard_data.make(kind, rows + -rows % 40, dims)[:rows] for kind in hard_data.ALL]
+    )
+    starts, masks = rng.integers(rows, size=len(data)), rng.random(data.shape[:2]) < 0.9
+    masks[0, 20:] = False
+    found = jax.vmap(lambda x, i, where: sample(x, 80, i, where, "resident"))(data, starts, masks)
+    expected = map(oracles.farthest_points, data, [80] * len(data), starts, masks)
+    assert_close(found, np.stack([*expected]))
+
+
 def test_the_methods_differ_in_their_scratch():
-    def scratch(prefers_tree):
-        program = jax.jit(lambda x: sample(x, 9, prefers_tree=prefers_tree))
+    def scratch(method):
+        program = jax.jit(lambda x: sample(x, 9, method=method))
         return (
             program.lower(np.zeros((10_000, 3), "f")).compile().memory_analysis().temp_size_in_bytes
         )
 
-    assert scratch(True) > 2 * scratch(False)
+    assert scratch("tree") > 2 * scratch("scan")
 
 
 @both_methods
-def test_copies_are_each_chosen_once(device, prefers_tree):
-    found = sample(np.float32(np.arange(1100) % 2)[:, None], 1103, 4, None, prefers_tree)
+def test_copies_are_each_chosen_once(device, method):
+    found = sample(np.float32(np.arange(1100) % 2)[:, None], 1103, 4, None, method)
     assert found.tolist() == [4, 1, 0, 2, 3, *range(5, 1100), -1, -1, -1]
 
 

@@ -14,11 +14,12 @@ constexpr int kWeights = kGemmColumns / kApart;
 
 // A step reads 64 bytes of a row of the matrix, and DRAM is faster with longer bursts.
 struct LoadAhead {
-__device__ float operator()(const float* from) const {
-  float value;
-  asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(from));
-  return value;
-}};
+  __device__ float operator()(const float* from) const {
+    float value;
+    asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(from));
+    return value;
+  }
+};
 
 __global__ void __launch_bounds__(kGemmThreads, 2) MultiplyWeightsKernel(WeightedSums sums) {
   __shared__ DepthMajor<kGemmRows> others;
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kGemmThreads, 2) MultiplyWeightsKernel(Weighte
   const double centre = thread < task.dim_count ? task.centre[thread] : 0;
   float values[kGemmDepth], distances[kWeights], cotangent[kWeights], limits[kWeights];
   LoadStrided<kWeights>(limits, task.limits + first_own, kApart,
- CountApart(first_own, task.own_count));
+                        CountApart(first_own, task.own_count));
   double totals[kWeights] = {};
   // Beyond the matrix, the distance is 0 and so is the weight.
   const auto load = [&](int64_t first) {

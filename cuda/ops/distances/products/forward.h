@@ -30,7 +30,8 @@ struct ProductScratch {
         terms(scratch.take<RowTerms>(distances.batch * (distances.dim(0) + distances.dim(1)))) {}
 };
 
-inline int64_t ProductBytes(Platform platform, Metric metric, int64_t dims, const Array& distances) {
+inline int64_t ProductBytes(Platform platform, Metric metric, int64_t dims,
+                            const Array& distances) {
   Arena counter;
   if (UsesProducts(platform, metric, dims, distances)) ProductScratch(counter, dims, distances);
   return counter.used();
@@ -92,8 +93,10 @@ struct ProductTile {
     y_terms = matrix.scratch.terms + element * (n + m) + n + column;
     out = matrix.out + (element * n + row) * m + column;
     out_stride = m;
-    const bool is_symmetric = matrix.x.from(element).values == matrix.y.from(element).values && n == m;
-    mirror = is_symmetric && column >= row + kRows ? matrix.out + (element * n + column) * m + row : nullptr;
+    const bool is_symmetric =
+        matrix.x.from(element).values == matrix.y.from(element).values && n == m;
+    mirror = is_symmetric && column >= row + kRows ? matrix.out + (element * n + column) * m + row
+                                                   : nullptr;
     is_copy = is_symmetric && column < row;
   }
 

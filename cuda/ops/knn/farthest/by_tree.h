@@ -180,9 +180,6 @@ class TreeSampler {
   double point_[kDims] = {};
 };
 
-// Point clouds get their own instance of TreeSampler.
-inline constexpr int kPointCloudDims = 3;
-
 // `records` has RecordBytes for each element of the batch.
 template <class T>
 void SampleByTree(const Cpu&, const Sampling<T>& sampling, const Tree<T>& trees, char* records);

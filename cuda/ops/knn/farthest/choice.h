@@ -1,4 +1,4 @@
-// The cost model that chooses between the tree and the scan. Times are as in costs.h.
+// The cost model that chooses among the methods. Times are as in costs.h.
 #pragma once
 
 #include "ops/knn/farthest/sampling.h"
@@ -24,16 +24,24 @@ struct SamplingShape {
     return leaves;
   }
 
-  bool tree_is_faster(Platform platform) const {
-    const double build = TreeBuildTime(platform, batch, rows, dims), width = dims <= 3 ? 1 : 2;
-    if (platform == Platform::kCpu) {
-      return build + batch * opened_leaves() * 60 * width < 0.55 * steps * batch * rows * dims;
-    }
+  // The kernels for narrow rows take about twice as long unless the rows are a point cloud.
+  double width() const { return dims <= kPointCloudDims ? 1 : 2; }
+
+  double tree_time(Platform platform) const {
+    const double build = TreeBuildTime(platform, batch, rows, dims);
+    if (platform == Platform::kCpu) return build + batch * opened_leaves() * 60 * width();
     constexpr double kMultiprocessors = 132;
-    const double tree =
-        steps * 1500.0 + opened_leaves() * 20 * width * Max(batch / kMultiprocessors, 1.0);
-    return build + tree < steps * (3500 + batch * rows * (dims + 2) * 2e-3);
+    return build + steps * 1500.0 +
+           opened_leaves() * 20 * width() * Max(batch / kMultiprocessors, 1.0);
   }
+
+  double scan_time(Platform platform) const {
+    if (platform == Platform::kCpu) return 0.55 * steps * batch * rows * dims;
+    return steps * (3500 + batch * rows * (dims + 2) * 2e-3);
+  }
+
+  // A step has a latency, unless there are enough rows to keep the GPU busy.
+  double resident_time() const { return steps * Max(900.0, batch * rows * 9e-4 * width()); }
 };
 
 }  // namespace jaxops::knn

@@ -3,6 +3,7 @@
 #include "common/driver.h"
 #include "ops/knn/farthest/by_tree.h"
 #include "ops/knn/farthest/choice.h"
+#include "ops/knn/farthest/resident.h"
 #include "ops/knn/farthest/scan.h"
 #include "ops/knn/tree/build.h"
 
@@ -20,7 +21,9 @@ double* TakeScores(Arena& scratch, const SamplingShape& shape) {
 
 ScanChunks TakeChunks(Arena& scratch, const SamplingShape& shape) {
   const int32_t count = ScanChunks::Most(shape.rows, shape.dims);
-  return {count, scratch.take<Scored>(shape.batch * 2 * count)};
+  const bool is_lazy = Device::kPlatform == Platform::kCpu && shape.dims > kNarrowDims;
+  return {count, scratch.take<Scored>(shape.batch * 2 * count),
+          is_lazy ? scratch.take<int32_t>(shape.batch * shape.rows) : nullptr};
 }
 
 template <class T>
@@ -38,8 +41,19 @@ struct TreeScratch {
 template <class T>
 int64_t TreeBytes(const FarthestPoints& op, const SamplingShape& shape) {
   if (!shape.tree_supports()) return 0;
-  if (!op.prefers_tree.value_or(shape.tree_is_faster(Device::kPlatform))) return 0;
+  const bool is_faster = shape.tree_time(Device::kPlatform) < shape.scan_time(Device::kPlatform);
+  if (op.method ? op.method != SamplingMethod::kTree : !is_faster) return 0;
   return TreeScratch<T>({}, shape).storage.end;
+}
+
+// This depends on the GPU at hand, so the scratch is that of the other methods.
+bool StaysResident(const Device& device, const FarthestPoints& op, const SamplingShape& shape) {
+  const bool fits =
+      op.data.dtype.bytes == sizeof(float) && FitsRegisters(device, shape.rows, shape.dims);
+  if (!op.method) return fits && shape.resident_time() < shape.tree_time(Device::kPlatform);
+  if (op.method != SamplingMethod::kResident) return false;
+  if (!fits) throw std::invalid_argument("these rows do not fit this device's registers");
+  return true;
 }
 
 template <class T>
@@ -66,6 +80,11 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
                              .count = op.indices.dim(0),
                              .scores = TakeScores(scratch, shape),
                              .indices = indices};
+  if (StaysResident(device, op, shape)) {
+    if constexpr (Device::kPlatform == Platform::kGpu && kIsSame<T, float>)
+      SampleInRegisters(device, sampling);
+    return;
+  }
   // A shard of the batch may prefer a tree for which the whole batch has left no room.
   if (const int64_t bytes = TreeBytes<T>(op, shape); bytes > 0 && bytes <= scratch.left()) {
     const TreeScratch<T> parts(scratch, shape);

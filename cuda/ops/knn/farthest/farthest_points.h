@@ -9,12 +9,14 @@
 
 namespace jaxops::knn {
 
+enum class SamplingMethod { kScan, kTree, kResident };
+
 struct FarthestPoints {
-  Array data;                        // (rows, dims)
-  Array start;                       // ()
-  Array where;                       // (rows), optional
-  std::optional<bool> prefers_tree;  // Overrides the cost model.
-  Array indices;                     // (count)
+  Array data;                            // (rows, dims)
+  Array start;                           // ()
+  Array where;                           // (rows), optional
+  std::optional<SamplingMethod> method;  // Overrides the cost model.
+  Array indices;                         // (count)
 
   int64_t ScratchBytes(const Cpu&) const;
   int64_t ScratchBytes(const Gpu&) const;

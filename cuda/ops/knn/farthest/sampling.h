@@ -1,4 +1,4 @@
-// What both methods of farthest point sampling share.
+// What all methods of farthest point sampling share.
 //
 // A row's *score* is its squared distance to the nearest sample so far. Each step samples the row
 // with the highest score, and lowers the other rows' scores. Every method and device adds the
@@ -15,6 +15,9 @@ inline constexpr double kUnavailable = -1;
 // Up to this many squares are added in order. Column j of a wider row goes into partial sum
 // j % kNarrowDims, and a butterfly adds those.
 inline constexpr int kNarrowDims = 8;
+
+// Point clouds get their own instances of the kernels for narrow rows.
+inline constexpr int kPointCloudDims = 3;
 
 JAXOPS_HD inline double AddSquare(double sum, double difference) {
 #ifdef __CUDA_ARCH__
@@ -39,12 +42,26 @@ struct Scored {
 
   JAXOPS_HD int32_t row_if_available() const { return score < 0 ? -1 : row; }
 
+  JAXOPS_HD bool LosesTo(Scored other) const {
+    return (other.score > score) | ((other.score == score) & (other.row < row));
+  }
+
   JAXOPS_HD void Consider(Scored other) {
-    if (other.score > score || (other.score == score && other.row < row)) *this = other;
+    if (LosesTo(other)) *this = other;
   }
 };
 
 #ifdef __CUDACC__
+__device__ inline float AddFloat32Square(float sum, float difference) {
+  return fmaf(difference, difference, sum);
+}
+
+// The *screen*: a row whose float32 sum of squared differences is not at most this keeps its score.
+// No term cancels, so that sum is off by at most dims + 2 roundoffs in any order, plus underflow.
+__device__ inline float ScreenLimit(double score, float dims) {
+  return fmaf(static_cast<float>(score), 1 + (dims + 8) * 0x1p-23f, (dims + 1) * 0x1p-126f);
+}
+
 // The best of the lanes' rows. Scores order like their bits, since only one is negative.
 __device__ inline Scored WarpBest(Scored own) {
   const int high = __reduce_max_sync(~0u, __double2hiint(own.score));

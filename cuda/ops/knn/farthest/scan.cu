@@ -1,12 +1,13 @@
 // A launch for each step. Every block finds the sample among the chunks' best rows of the previous
 // launch, and then updates its own chunk.
 #include "common/gpu/launch.cuh"
+#include "common/gpu/pack.cuh"
 #include "ops/knn/farthest/scan.h"
 
 namespace jaxops::knn {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kBlocksPerMultiprocessor = 4;
 
 // The whole block must call it, with `exchange` not in use.
 __device__ Scored BlockBest(Scored own, Scored* exchange) {
@@ -16,9 +17,49 @@ __device__ Scored BlockBest(Scored own, Scored* exchange) {
   return WarpBest(exchange[Lane() % (kThreads / kWarp)]);
 }
 
+// A lane's part of the float32 sum of a wide row. It issues several loads before it uses any.
+template <int kSize>
+__device__ float ScreenPart(const float* row, const float* sample, int64_t dims, int rank) {
+  constexpr int kLoads = kSize == 1 ? 12 : 6, kStep = kNarrowDims * kSize;
+  using Elements = Pack<float, kSize>;
+  float sum = 0;
+  for (int64_t first = rank * kSize; first < dims; first += kLoads * kStep) {
+    const int left = Min<int64_t>(dims - first, kLoads * kStep);
+    Elements loaded[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      loaded[i] = Elements::LoadOrZeros(row + first + i * kStep, i * kStep < left);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const Elements other = Elements::LoadOrZeros(sample + first + i * kStep, i * kStep < left);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sum = AddFloat32Square(sum, loaded[i][j] - other[j]);
+    }
+  }
+  return sum;
+}
+
+// Whether a row passes the screen. Only wide float32 rows gain from one.
+template <int kLanes, class T>
+__device__ bool MayFall(const Sampling<T>& sampling, int64_t row, int32_t sample, double score,
+                        unsigned group) {
+  if constexpr (kLanes == 1 || !kIsSame<T, float>) {
+    return true;
+  } else {
+    constexpr int kSize = kFullPack<float>;
+    const int64_t dims = sampling.data.dims;
+    const float *x = sampling.row(row), *y = sampling.row(sample);
+    const int rank = threadIdx.x % kLanes;
+    const float part = dims % kSize == 0 && Pack<float>::IsAt(sampling.data.values)
+                           ? ScreenPart<kSize>(x, y, dims, rank)
+                           : ScreenPart<1>(x, y, dims, rank);
+    return GroupSum(part, kLanes, group) <= ScreenLimit(score, dims);
+  }
+}
+
 // kLanes lanes share a row. Step -1 has no sample, and only finds the chunks' best rows.
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     ScanStepKernel(Sampling<T> batch, ScanChunks chunks, int32_t step) {
   __shared__ Scored exchange[2][kThreads / kWarp];
   ReleaseNextKernel();
@@ -40,15 +81,17 @@ __global__ void __launch_bounds__(kThreads)
   Scored best;
   const int rank = threadIdx.x % kLanes;
   const unsigned group = LowBits(kLanes) << (Lane() - rank);
-  for (int64_t row = begin + threadIdx.x / kLanes; row < end; row += kThreads / kLanes) {
-    const double before = rank == 0 ? sampling.scores[row] : kUnavailable;
+  for (int64_t i = threadIdx.x / kLanes; i < end - begin; i += kThreads / kLanes) {
+    // Steps alternate in direction, so each starts with the rows that are still in the L2 cache.
+    const int64_t row = step & 1 ? end - 1 - i : begin + i;
+    const double before = sampling.scores[row];
     double score = before;
-    if (sample >= 0) {
+    if (sample >= 0 && MayFall<kLanes>(sampling, row, sample, before, group)) {
       const double part = SumOfSquares<kLanes>(
           sampling.row(row) + rank, sampling.row(sample) + rank, sampling.data.dims - rank);
       score = Lowered(before, GroupSum(part, kLanes, group), row == sample);
     }
-    if (score != before) sampling.scores[row] = score;
+    if (rank == 0 && score != before) sampling.scores[row] = score;
     best.Consider({score, static_cast<int32_t>(row)});
   }
   best = BlockBest(best, exchange[1]);
@@ -59,7 +102,6 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 void SampleByScan(const Gpu& gpu, const Sampling<T>& sampling, ScanChunks chunks) {
-  constexpr int kBlocksPerMultiprocessor = 4;
   chunks.count = Clamp<int64_t>(kBlocksPerMultiprocessor * Multiprocessors() / sampling.batch, 1,
                                 chunks.count);
   const auto kernel =

@@ -9,6 +9,8 @@ namespace jaxops::knn {
 struct ScanChunks {
   int32_t count;
   Scored* best;  // (batch, 2, count). Steps alternate between the halves.
+  // (batch, rows): how many samples each score accounts for. Only for wide rows on a CPU.
+  int32_t* seen;
 
   static int32_t Most(int64_t rows, int64_t dims) {
     return Clamp<int64_t>(rows * Max<int64_t>(dims, kNarrowDims) / 4096, 1,

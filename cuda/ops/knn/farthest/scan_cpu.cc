@@ -1,7 +1,7 @@
 // The problems of a batch run in parallel. Any threads that are left share a problem's chunks.
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
-#include "common/cpu/vector.h"
+#include "ops/knn/farthest/lazy_cpu.h"
 #include "ops/knn/farthest/scan.h"
 
 namespace jaxops::knn {
@@ -21,30 +21,7 @@ void NarrowDistances(const T* rows, const T* sample, int dims, int count, double
   }(std::make_integer_sequence<int, kNarrowDims + 1>{});
 }
 
-// The same for kRows wide rows, whose additions overlap and which share the sample's conversion.
-template <int kRows, class T>
-void WideDistances(const T* rows, const T* sample, int64_t dims, double* sums) {
-  double parts[kRows][kNarrowDims] = {};
-  const auto add = [&](int64_t first, int count) {
-#pragma omp simd
-    for (int j = 0; j < count; ++j) {
-#pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        const double difference = double{rows[i * dims + first + j]} - double{sample[first + j]};
-        parts[i][j] = AddSquare(parts[i][j], difference);
-      }
-    }
-  };
-  const int64_t whole = dims / kNarrowDims * kNarrowDims;
-  for (int64_t j = 0; j < whole; j += kNarrowDims) add(j, kNarrowDims);
-  add(whole, dims - whole);
-  constexpr int kBytes = sizeof parts[0];
-  for (int i = 0; i < kRows; ++i) {
-    sums[i] = SumOfLanes<double, kBytes>(*reinterpret_cast<Simd<double, kBytes>*>(parts[i]));
-  }
-}
-
-// Lowers the scores of the rows [begin, end), unless `sample` is -1, and returns the best.
+// Lowers the scores of the narrow rows [begin, end), unless `sample` is -1, and returns the best.
 template <class T>
 Scored Update(const Sampling<T>& sampling, int32_t sample, int64_t begin, int64_t end) {
   constexpr int kTile = 256;
@@ -55,18 +32,12 @@ Scored Update(const Sampling<T>& sampling, int32_t sample, int64_t begin, int64_
     double sums[kTile], *scores = sampling.scores + first, highest = kUnavailable;
     if (sample < 0) {
       std::fill_n(sums, count, kInfinity<double>);
-    } else if (dims <= kNarrowDims) {
-      NarrowDistances(sampling.row(first), sampling.row(sample), dims, count, sums);
     } else {
-      const T* point = sampling.row(sample);
-      int i = 0;
-      for (; i + 4 <= count; i += 4)
-        WideDistances<4>(sampling.row(first + i), point, dims, sums + i);
-      for (; i < count; ++i) WideDistances<1>(sampling.row(first + i), point, dims, sums + i);
+      NarrowDistances(sampling.row(first), sampling.row(sample), dims, count, sums);
     }
 #pragma omp simd reduction(max : highest)
     for (int i = 0; i < count; ++i) {
-      scores[i] = Lowered(scores[i], sums[i], first + i == sample);
+      scores[i] = Lowered(scores[i], sums[i], false);
       highest = Max(highest, scores[i]);
     }
     if (highest > best.score) {
@@ -81,17 +52,22 @@ template <class T>
 void SampleOne(const Cpu& cpu, const Sampling<T>& sampling, ScanChunks chunks) {
   const int64_t rows = sampling.data.count;
   int32_t sample = -1;
+  if (chunks.seen) std::fill_n(chunks.seen, rows, 0);
   for (int32_t step = 0; step < sampling.steps(); ++step) {
     ParallelFor(cpu, chunks.count, 1, [&](int64_t chunk, int64_t) {
       WithSimd([&](auto) {
-        chunks.best[chunk] = Update(sampling, sample, chunks.first_row(chunk, rows),
-                                    chunks.first_row(chunk + 1, rows));
+        const int64_t begin = chunks.first_row(chunk, rows),
+                      end = chunks.first_row(chunk + 1, rows);
+        chunks.best[chunk] = chunks.seen
+                                 ? LazyScores<T>(sampling, chunks.seen, step).Best(begin, end)
+                                 : Update(sampling, sample, begin, end);
       });
     });
     Scored best;
     for (int32_t chunk = 0; chunk < chunks.count; ++chunk) best.Consider(chunks.best[chunk]);
     if ((sample = best.row_if_available()) < 0) return;
     sampling.indices[step] = sample;
+    sampling.scores[sample] = kUnavailable;
   }
 }
 
@@ -104,7 +80,8 @@ void SampleByScan(const Cpu& cpu, const Sampling<T>& sampling, ScanChunks chunks
   const int64_t worth = sampling.data.count / GrainFor(sampling.data.dims);
   const int32_t count = Clamp<int64_t>(Min(worth, share.threads), 1, chunks.count);
   ParallelFor(cpu, sampling.batch, 1, [&](int64_t element, int64_t) {
-    SampleOne(share, sampling.from(element), {count, chunks.of(element, 0)});
+    int32_t* seen = chunks.seen ? chunks.seen + element * sampling.data.count : nullptr;
+    SampleOne(share, sampling.from(element), {count, chunks.of(element, 0), seen});
   });
 }
 

@@ -117,10 +117,10 @@ def farthest(rng):
         data, where = rng.normal(size=(count, dims)).astype(dtype), rng.random(count) < 0.9
         found = sample(data, 9, 5, where, method)
         assert_close(found, oracles.farthest_points(data, 9, 5, where))
-    # The default keeps these in a GPU's registers, and the larger ones in those of a cluster.
-    for count, dims in [(301, 3), (2101, 5), (4201, 2), (9001, 8)]:
+    # The narrow ones stay in the registers of a block or a cluster, and the last gets int8 codes.
+    for count, dims in [(301, 3), (2101, 5), (4201, 2), (9001, 8), (301, 70)]:
         data = rng.normal(size=(count, dims)).astype("float32")
-        assert_close(jo.farthest_points(data, 9), oracles.farthest_points(data, 9))
+        assert_close(jo.farthest_points(data, 32), oracles.farthest_points(data, 32))
 
 
 def pairwise(rng):

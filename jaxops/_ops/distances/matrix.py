@@ -46,7 +46,7 @@ def _tangents(
         return over_batch(function, call["batch_rank"])
 
     # Float64 products are accurate enough only for float32 rows.
-    has_kernel = x.dtype == jnp.float32 and bits == 32
+    has_kernel = x.dtype == jnp.float32 and bits == 32 and call["implementation"] != "xla"
     if has_kernel and metric in (Metric.EUCLIDEAN, Metric.SQEUCLIDEAN):
         return _derivative(x, y, distances, *tangents, metric=metric, **call)
     if has_kernel and metric in _BY_UNIT_VECTORS:
@@ -91,9 +91,10 @@ def _backward_reference(
 
 
 def _xla_is_faster(platform: str, *avals: Any, batch_rank: int, **_: Any) -> bool:
-    """A GPU fuses the differences of a few pairs in less time than the kernels take to launch."""
+    """XLA fuses the differences of a few rows, and of fewer pairs than pay for GPU launches."""
     (n, dims), (m, _dims) = (aval.shape[batch_rank:] for aval in avals[:2])
-    return platform == "cuda" and math.prod(batch_shape(avals, batch_rank)) * n * m * dims < 1 << 20
+    terms = math.prod(batch_shape(avals, batch_rank)) * n * m * dims
+    return min(n, m) < 4 or (platform == "cuda" and terms < 1 << 20)
 
 
 pairwise = Op(

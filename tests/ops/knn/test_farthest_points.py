@@ -43,17 +43,20 @@ def test_wide_rows(device, dims):
 
 
 @pytest.mark.each_instruction_set
-@pytest.mark.parametrize(("dims", "dtype"), [(12, "f4"), (203, "f4"), (12, "f8")])
+@pytest.mark.parametrize(("dims", "dtype"), [(12, "f4"), (203, "f4"), (64, "f8")])
 def test_every_kind_of_wide_data(device, x64, dims, dtype):
     for kind in hard_data.ALL:
         data = hard_data.make(kind, 320, dims).astype(dtype)
         assert_close(jo.farthest_points(data, 120, start=7), oracles.farthest_points(data, 120, 7))
 
 
-def test_wide_rows_run_out_under_vmap(device):
+@pytest.mark.parametrize(("dims", "axis"), [(10, 0), (70, 0), (70, None)])
+def test_wide_rows_run_out_under_vmap(device, dims, axis):
     rng = np.random.default_rng(0)
-    data, masks = np.float32(rng.integers(2, size=(3, 90, 10))), rng.random((3, 90)) < 0.6
-    found = jax.vmap(lambda x, where: jo.farthest_points(x, 90, where=where))(data, masks)
+    data, masks = np.float32(rng.integers(2, size=(3, 90, dims))), rng.random((3, 90)) < 0.6
+    data = data if axis == 0 else data[[0, 0, 0]]
+    choose = jax.vmap(lambda x, where: jo.farthest_points(x, 90, where=where), (axis, 0))
+    found = choose(data if axis == 0 else data[0], masks)
     assert_close(found, np.stack([*map(oracles.farthest_points, data, [90] * 3, [0] * 3, masks)]))
 
 

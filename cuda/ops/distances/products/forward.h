@@ -16,7 +16,7 @@ static_assert(
 inline bool UsesProducts(Platform platform, Metric metric, int64_t dims, const Array& distances) {
   if (!TraitsOf(metric).fused_scan || distances.dtype.bytes != sizeof(float)) return false;
   const int64_t side = Min(distances.dim(0), distances.dim(1));
-  if (platform == Platform::kCpu) return dims >= 12 && side >= 32;
+  if (platform == Platform::kCpu) return dims >= 12 && side >= 16;
   // Fewer pairs would leave most of the GPU without a tile.
   return dims >= 8 && side >= 48 && distances.total() >= 1 << 19;
 }

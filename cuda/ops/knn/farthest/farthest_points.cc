@@ -19,6 +19,10 @@ double* TakeScores(Arena& scratch, const SamplingShape& shape) {
   return scratch.take<double>(shape.batch * RoundUp(shape.rows, kFanOut));
 }
 
+RowCodes TakeCodes(Arena& scratch, const FarthestPoints& op, const SamplingShape& shape) {
+  return RowCodes::PayFor(shape.dims, shape.steps) ? RowCodes::Take(scratch, op.data) : RowCodes{};
+}
+
 ScanChunks TakeChunks(Arena& scratch, const SamplingShape& shape) {
   const int32_t count = ScanChunks::Most(shape.rows, shape.dims);
   const bool is_lazy = Device::kPlatform == Platform::kCpu && shape.dims > kNarrowDims;
@@ -79,7 +83,8 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
                              .batch = shape.batch,
                              .count = op.indices.dim(0),
                              .scores = TakeScores(scratch, shape),
-                             .indices = indices};
+                             .indices = indices,
+                             .codes = TakeCodes(scratch, op, shape)};
   if (StaysResident(device, op, shape)) {
     if constexpr (Device::kPlatform == Platform::kGpu && kIsSame<T, float>)
       SampleInRegisters(device, sampling);
@@ -92,6 +97,7 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
     SampleByTree(device, sampling, parts.storage.tree, parts.records);
   } else {
     InitializeScores(device, sampling);
+    if (sampling.codes.present()) Encode(device, op.data, sampling.codes);
     SampleByScan(device, sampling, TakeChunks(scratch, shape));
   }
 }
@@ -100,10 +106,11 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
 
 int64_t FarthestPoints::ScratchBytes(const Device&) const {
   const SamplingShape shape = ShapeOf(*this);
-  Arena scores, chunks;
-  TakeScores(scores, shape);
+  Arena common, chunks;
+  TakeScores(common, shape);
+  TakeCodes(common, *this, shape);
   TakeChunks(chunks, shape);
-  return scores.used() + Max(chunks.used(), WithReal(data.dtype, [&]<class T>(T) {
+  return common.used() + Max(chunks.used(), WithReal(data.dtype, [&]<class T>(T) {
                                return TreeBytes<T>(*this, shape);
                              }));
 }

@@ -53,10 +53,22 @@ class LazyScores {
       const int32_t missing = samples_ - seen_[row];
       if (missing == 0) {
         best_ = {sampling_.scores[row], row};
+      } else if (sampling_.codes.present()) {
+        MayFall(row) ? CatchUp<1>(row) : void(++seen_[row]);
       } else {
         missing >= 3 ? CatchUp<3>(row) : CatchUp<1>(row);
       }
     }
+  }
+
+  // Whether the codes allow that the first missing sample lowers the score.
+  bool MayFall(int32_t row) const {
+    const RowCodes& codes = sampling_.codes;
+    const int32_t sample = sampling_.indices[seen_[row]];
+    const int8_t *x = codes.of(row), *y = codes.of(sample);
+    int32_t product = 0;
+    for (int64_t j = 0; j < codes.stride; ++j) product += x[j] * y[j];
+    return MayBeWithin(sampling_.scores[row], codes.terms[row], codes.terms[sample], product);
   }
 
   // The additions for kCount samples overlap, and they share the row's conversion.

@@ -5,6 +5,7 @@
 // squares in the same order, so all give the same samples.
 #pragma once
 
+#include "ops/knn/farthest/codes.h"
 #include "ops/knn/tree/tree.h"
 
 namespace jaxops::knn {
@@ -81,6 +82,7 @@ struct Sampling {
   int64_t batch, count;
   double* scores;    // (batch, padded_rows()): by row in a scan, and by position in a tree.
   int32_t* indices;  // (batch, count), filled with -1 beforehand.
+  RowCodes codes;    // Only a scan of wide rows may have them.
 
   JAXOPS_HD int64_t padded_rows() const { return RoundUp(data.count, kFanOut); }
   JAXOPS_HD int32_t steps() const { return Min(count, data.count); }
@@ -92,7 +94,8 @@ struct Sampling {
             1,
             count,
             scores + element * padded_rows(),
-            indices + element * count};
+            indices + element * count,
+            codes.from(element)};
   }
 
   JAXOPS_HD const T* row(int64_t index) const { return data.values + index * data.dims; }

@@ -1,8 +1,8 @@
 // A launch for each step. Every block finds the sample among the chunks' best rows of the previous
 // launch, and then updates its own chunk.
 #include "common/gpu/launch.cuh"
-#include "common/gpu/pack.cuh"
 #include "ops/knn/farthest/scan.h"
+#include "ops/knn/farthest/screens.cuh"
 
 namespace jaxops::knn {
 namespace {
@@ -15,46 +15,6 @@ __device__ Scored BlockBest(Scored own, Scored* exchange) {
   if (Lane() == 0) exchange[threadIdx.x / kWarp] = own;
   __syncthreads();
   return WarpBest(exchange[Lane() % (kThreads / kWarp)]);
-}
-
-// A lane's part of the float32 sum of a wide row. It issues several loads before it uses any.
-template <int kSize>
-__device__ float ScreenPart(const float* row, const float* sample, int64_t dims, int rank) {
-  constexpr int kLoads = kSize == 1 ? 12 : 6, kStep = kNarrowDims * kSize;
-  using Elements = Pack<float, kSize>;
-  float sum = 0;
-  for (int64_t first = rank * kSize; first < dims; first += kLoads * kStep) {
-    const int left = Min<int64_t>(dims - first, kLoads * kStep);
-    Elements loaded[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i)
-      loaded[i] = Elements::LoadOrZeros(row + first + i * kStep, i * kStep < left);
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const Elements other = Elements::LoadOrZeros(sample + first + i * kStep, i * kStep < left);
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) sum = AddFloat32Square(sum, loaded[i][j] - other[j]);
-    }
-  }
-  return sum;
-}
-
-// Whether a row passes the screen. Only wide float32 rows gain from one.
-template <int kLanes, class T>
-__device__ bool MayFall(const Sampling<T>& sampling, int64_t row, int32_t sample, double score,
-                        unsigned group) {
-  if constexpr (kLanes == 1 || !kIsSame<T, float>) {
-    return true;
-  } else {
-    constexpr int kSize = kFullPack<float>;
-    const int64_t dims = sampling.data.dims;
-    const float *x = sampling.row(row), *y = sampling.row(sample);
-    const int rank = threadIdx.x % kLanes;
-    const float part = dims % kSize == 0 && Pack<float>::IsAt(sampling.data.values)
-                           ? ScreenPart<kSize>(x, y, dims, rank)
-                           : ScreenPart<1>(x, y, dims, rank);
-    return GroupSum(part, kLanes, group) <= ScreenLimit(score, dims);
-  }
 }
 
 // kLanes lanes share a row. Step -1 has no sample, and only finds the chunks' best rows.
@@ -86,7 +46,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     const int64_t row = step & 1 ? end - 1 - i : begin + i;
     const double before = sampling.scores[row];
     double score = before;
-    if (sample >= 0 && MayFall<kLanes>(sampling, row, sample, before, group)) {
+    if (sample >= 0 && (kLanes == 1 || MayFall(sampling, row, sample, before, group))) {
       const double part = SumOfSquares<kLanes>(
           sampling.row(row) + rank, sampling.row(sample) + rank, sampling.data.dims - rank);
       score = Lowered(before, GroupSum(part, kLanes, group), row == sample);

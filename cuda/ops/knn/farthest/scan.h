@@ -1,4 +1,4 @@
-// Farthest point sampling that compares each sample with every row.
+// Farthest point sampling that visits every row in each step.
 #pragma once
 
 #include "ops/knn/farthest/sampling.h"

@@ -18,13 +18,15 @@ inline constexpr int kResidentWarps = ResidentLayout::kMaxThreads / kWarp;
 
 inline Grid ResidentGrid(const Sampling<float>& sampling) {
   const ResidentLayout layout(sampling.data.count);
-  return {.blocks = sampling.batch * layout.blocks,
-          .threads = static_cast<int>(layout.threads),
-          .shared_bytes = layout.threads * layout.kThreadRows * int64_t{sizeof(double)},
-          .cluster = layout.blocks > 1 ? static_cast<int>(layout.blocks) : 0};
+  return {
+      .blocks = sampling.batch * layout.blocks,
+      .threads = static_cast<int>(layout.threads),
+      .shared_bytes = layout.threads * layout.kThreadRows * int64_t{sizeof(double) + sizeof(float)},
+      .cluster = layout.blocks > 1 ? static_cast<int>(layout.blocks) : 0};
 }
 
-// The dimensions are padded to kDims with zeros, which change no sum.
+// A thread's rows. Their scores are in shared memory, followed by the screen's limits. The
+// dimensions are padded to kDims with zeros, which change no sum.
 template <int kDims>
 class ResidentRows {
  public:
@@ -41,7 +43,7 @@ class ResidentRows {
 #pragma unroll
       for (const float value : rows_[i]) is_usable &= IsFinite(value);
       score(i) = sampling.InitialScore(own, is_usable);
-      limits_[i] = ScreenLimit(score(i), kDims);
+      limit(i) = ScreenLimit(score(i), kDims);
     }
   }
 
@@ -55,7 +57,7 @@ class ResidentRows {
       float sum = 0;
 #pragma unroll
       for (int j = 0; j < kDims; ++j) sum = AddFloat32Square(sum, rows_[i][j] - point[j]);
-      if (sum <= limits_[i]) near |= 1 << i;
+      if (sum <= limit(i)) near |= 1 << i;
     }
     bool may_have_fallen = false;
     for (; near; near &= near - 1) {
@@ -82,6 +84,9 @@ class ResidentRows {
 
   __device__ int32_t row(int i) const { return first_row_ + i * kWarp; }
   __device__ double& score(int i) const { return DynamicShared<double>()[slot_ + i * kWarp]; }
+  __device__ float& limit(int i) const {
+    return DynamicShared<float>()[2 * kRows * blockDim.x + slot_ + i * kWarp];
+  }
 
   __device__ void Load(int32_t row, float (&to)[kDims]) const {
     const float* from = values_ + row * dims_;
@@ -97,15 +102,13 @@ class ResidentRows {
       own[i % kDims] = i / kDims == index ? rows_[i / kDims][i % kDims] : own[i % kDims];
     const double sum = SumOfSquares<1>(own, point, kDims);
     const double lowered = score(index) = Lowered(score(index), sum, row(index) == sample);
-    const float limit = ScreenLimit(lowered, kDims);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) limits_[i] = i == index ? limit : limits_[i];
+    limit(index) = ScreenLimit(lowered, kDims);
   }
 
   const float* const values_;
   const int dims_, slot_;
   const int32_t first_row_;
-  float rows_[kRows][kDims], limits_[kRows];
+  float rows_[kRows][kDims];
 };
 
 // Two blocks of a point cloud fit a multiprocessor, so that clusters need not wait for whole ones.

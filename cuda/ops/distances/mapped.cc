@@ -95,7 +95,9 @@ void MappedPairwise::Run(const Device& device, Arena scratch) const {
   if (metric != MappedMetric::kHaversine &&
       UsesProducts(Device::kPlatform, BaseOf(metric), x.dim(1), distances)) {
     const Rounding rounding{BaseOf(metric), metric == MappedMetric::kHellinger};
-    return ComputeByProducts(device, ProductMatrix(rounding, left, right, distances, scratch));
+    const bool is_symmetric = x.data == y.data && x.batch == y.batch && x.shape == y.shape;
+    return ComputeByProducts(
+        device, ProductMatrix(rounding, left, is_symmetric ? left : right, distances, scratch));
   }
   const int64_t row_elements = distances.batch * y.dim(0);
   const int64_t rows = Min<int64_t>(x.dim(0), scratch.left() / sizeof(double) / row_elements);

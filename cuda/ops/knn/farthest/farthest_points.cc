@@ -3,6 +3,7 @@
 #include "common/driver.h"
 #include "ops/knn/farthest/by_tree.h"
 #include "ops/knn/farthest/choice.h"
+#include "ops/knn/farthest/resident.h"
 #include "ops/knn/farthest/scan.h"
 #include "ops/knn/tree/build.h"
 
@@ -18,9 +19,15 @@ double* TakeScores(Arena& scratch, const SamplingShape& shape) {
   return scratch.take<double>(shape.batch * RoundUp(shape.rows, kFanOut));
 }
 
+RowCodes TakeCodes(Arena& scratch, const FarthestPoints& op, const SamplingShape& shape) {
+  return RowCodes::PayFor(shape.dims, shape.steps) ? RowCodes::Take(scratch, op.data) : RowCodes{};
+}
+
 ScanChunks TakeChunks(Arena& scratch, const SamplingShape& shape) {
   const int32_t count = ScanChunks::Most(shape.rows, shape.dims);
-  return {count, scratch.take<Scored>(shape.batch * 2 * count)};
+  const bool is_lazy = Device::kPlatform == Platform::kCpu && shape.dims > kNarrowDims;
+  return {count, scratch.take<Scored>(shape.batch * 2 * count),
+          is_lazy ? scratch.take<int32_t>(shape.batch * shape.rows) : nullptr};
 }
 
 template <class T>
@@ -38,8 +45,19 @@ struct TreeScratch {
 template <class T>
 int64_t TreeBytes(const FarthestPoints& op, const SamplingShape& shape) {
   if (!shape.tree_supports()) return 0;
-  if (!op.prefers_tree.value_or(shape.tree_is_faster(Device::kPlatform))) return 0;
+  const bool is_faster = shape.tree_time(Device::kPlatform) < shape.scan_time(Device::kPlatform);
+  if (op.method ? op.method != SamplingMethod::kTree : !is_faster) return 0;
   return TreeScratch<T>({}, shape).storage.end;
+}
+
+// This depends on the GPU at hand, so the scratch is that of the other methods.
+bool StaysResident(const Device& device, const FarthestPoints& op, const SamplingShape& shape) {
+  const bool fits =
+      op.data.dtype.bytes == sizeof(float) && FitsRegisters(device, shape.rows, shape.dims);
+  if (!op.method) return fits && shape.resident_time() < shape.tree_time(Device::kPlatform);
+  if (op.method != SamplingMethod::kResident) return false;
+  if (!fits) throw std::invalid_argument("these rows do not fit this device's registers");
+  return true;
 }
 
 template <class T>
@@ -65,7 +83,13 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
                              .batch = shape.batch,
                              .count = op.indices.dim(0),
                              .scores = TakeScores(scratch, shape),
-                             .indices = indices};
+                             .indices = indices,
+                             .codes = TakeCodes(scratch, op, shape)};
+  if (StaysResident(device, op, shape)) {
+    if constexpr (Device::kPlatform == Platform::kGpu && kIsSame<T, float>)
+      SampleInRegisters(device, sampling);
+    return;
+  }
   // A shard of the batch may prefer a tree for which the whole batch has left no room.
   if (const int64_t bytes = TreeBytes<T>(op, shape); bytes > 0 && bytes <= scratch.left()) {
     const TreeScratch<T> parts(scratch, shape);
@@ -73,6 +97,7 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
     SampleByTree(device, sampling, parts.storage.tree, parts.records);
   } else {
     InitializeScores(device, sampling);
+    if (sampling.codes.present()) Encode(device, op.data, sampling.codes);
     SampleByScan(device, sampling, TakeChunks(scratch, shape));
   }
 }
@@ -81,10 +106,11 @@ void Sample(const Device& device, const FarthestPoints& op, Arena scratch) {
 
 int64_t FarthestPoints::ScratchBytes(const Device&) const {
   const SamplingShape shape = ShapeOf(*this);
-  Arena scores, chunks;
-  TakeScores(scores, shape);
+  Arena common, chunks;
+  TakeScores(common, shape);
+  TakeCodes(common, *this, shape);
   TakeChunks(chunks, shape);
-  return scores.used() + Max(chunks.used(), WithReal(data.dtype, [&]<class T>(T) {
+  return common.used() + Max(chunks.used(), WithReal(data.dtype, [&]<class T>(T) {
                                return TreeBytes<T>(*this, shape);
                              }));
 }

@@ -2,11 +2,12 @@
 // launch, and then updates its own chunk.
 #include "common/gpu/launch.cuh"
 #include "ops/knn/farthest/scan.h"
+#include "ops/knn/farthest/screens.cuh"
 
 namespace jaxops::knn {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kBlocksPerMultiprocessor = 4;
 
 // The whole block must call it, with `exchange` not in use.
 __device__ Scored BlockBest(Scored own, Scored* exchange) {
@@ -18,7 +19,7 @@ __device__ Scored BlockBest(Scored own, Scored* exchange) {
 
 // kLanes lanes share a row. Step -1 has no sample, and only finds the chunks' best rows.
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     ScanStepKernel(Sampling<T> batch, ScanChunks chunks, int32_t step) {
   __shared__ Scored exchange[2][kThreads / kWarp];
   ReleaseNextKernel();
@@ -40,15 +41,17 @@ __global__ void __launch_bounds__(kThreads)
   Scored best;
   const int rank = threadIdx.x % kLanes;
   const unsigned group = LowBits(kLanes) << (Lane() - rank);
-  for (int64_t row = begin + threadIdx.x / kLanes; row < end; row += kThreads / kLanes) {
-    const double before = rank == 0 ? sampling.scores[row] : kUnavailable;
+  for (int64_t i = threadIdx.x / kLanes; i < end - begin; i += kThreads / kLanes) {
+    // Steps alternate in direction, so each starts with the rows that are still in the L2 cache.
+    const int64_t row = step & 1 ? end - 1 - i : begin + i;
+    const double before = sampling.scores[row];
     double score = before;
-    if (sample >= 0) {
+    if (sample >= 0 && (kLanes == 1 || MayFall(sampling, row, sample, before, group))) {
       const double part = SumOfSquares<kLanes>(
           sampling.row(row) + rank, sampling.row(sample) + rank, sampling.data.dims - rank);
       score = Lowered(before, GroupSum(part, kLanes, group), row == sample);
     }
-    if (score != before) sampling.scores[row] = score;
+    if (rank == 0 && score != before) sampling.scores[row] = score;
     best.Consider({score, static_cast<int32_t>(row)});
   }
   best = BlockBest(best, exchange[1]);
@@ -59,7 +62,6 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 void SampleByScan(const Gpu& gpu, const Sampling<T>& sampling, ScanChunks chunks) {
-  constexpr int kBlocksPerMultiprocessor = 4;
   chunks.count = Clamp<int64_t>(kBlocksPerMultiprocessor * Multiprocessors() / sampling.batch, 1,
                                 chunks.count);
   const auto kernel =

@@ -16,7 +16,8 @@ from jaxops._ops.attention.cache import KVCache, cached_attention
 from jaxops._ops.attention.dot_product import dot_product_attention
 from jaxops._ops.distances.pairwise import pairwise_distances
 from jaxops._ops.knn.farthest import farthest_points
-from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.knn.neighbors import Neighbors, RadiusNeighbors
+from jaxops._ops.knn.radius import radius_neighbors
 from jaxops._ops.knn.recall import estimate_recall
 from jaxops._ops.knn.search import knn
 from jaxops._ops.masks.count import masked_count, masked_prefix_sum
@@ -45,6 +46,7 @@ __all__ = [
     "Launch",
     "Neighbors",
     "Normed",
+    "RadiusNeighbors",
     "Selection",
     "TopK",
     "Trace",
@@ -70,6 +72,7 @@ __all__ = [
     "nonzero",
     "optimize",
     "pairwise_distances",
+    "radius_neighbors",
     "rms_norm",
     "rope",
     "slice_assign",

@@ -10,10 +10,10 @@ import scipy.sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from jaxops._core.checks import Checks
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.knn import local
 from jaxops._ops.knn.local import Search, check_recall_target
+from jaxops._ops.knn.radius import check_radius
 from jaxops.sklearn._background import interruptibly
 from jaxops.sklearn._device_rows import DeviceRows
 from jaxops.sklearn._estimator import (
@@ -23,20 +23,16 @@ from jaxops.sklearn._estimator import (
     integer_at_least,
     one_of,
 )
-from jaxops.sklearn._inputs import read_rows
+from jaxops.sklearn._inputs import read_rows, to_numpy
 from jaxops.sklearn._memory import can_serve, fits, largest_block
 from jaxops.sklearn._metrics import WITH_P, describe, metric_of
 from jaxops.sklearn._searching import neighbors_of
-from jaxops.sklearn._sparse import NumPyArray, nearest_stored, to_csr_graph
+from jaxops.sklearn._sparse import NumPyArray, csr_graph, nearest_stored, to_csr_graph
 from jaxops.sklearn._streaming.blocks import scan
 from jaxops.sklearn._streaming.host_rows import HostRows
+from jaxops.sklearn._within_radius import Lists, within_radius
 
 _MODES = ("connectivity", "distance")
-
-
-def _check_radius(check: Checks, name: str, radius: Any) -> None:
-    if radius is not None and radius != np.inf:
-        check.real(name, radius)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -149,15 +145,67 @@ class NearestNeighbors(_NeighborsBase):
     """Nearest neighbours, with the parameters of scikit-learn's ``NearestNeighbors``.
 
     The metric is one of SciPy's or umap-learn's names, or a JAX function. ``fit`` raises an
-    error for unsupported parameter values. There is no radius search. The search is exact unless
-    ``recall_target`` is below 1, as in ``jaxops.knn``.
+    error for unsupported parameter values. ``kneighbors`` is exact unless ``recall_target`` is
+    below 1, as in ``jaxops.knn``. ``radius_neighbors`` is always exact.
 
     Attributes:
         effective_metric_: the canonical name of the metric, or the function.
         n_samples_fit_: the number of training rows.
     """
 
-    radius: float | None = ignored(1.0, _check_radius)
+    radius: float | None = 1.0
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Copies ``X`` to the device, if it fits. No index is built, and ``y`` is ignored."""
+        if self.radius is not None and self.radius != np.inf:
+            self._check.real("radius", self.radius)
+        return super().fit(X, y)
+
+    def radius_neighbors(
+        self,
+        X: Any = None,
+        radius: Any = None,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> tuple[NumPyArray, NumPyArray] | NumPyArray:
+        """Returns object arrays with the distances and indices of all rows within the radius.
+
+        Rows at exactly the radius are included. Each list is sorted by distance and then by index,
+        whatever ``sort_results`` says. If ``X`` is omitted, it returns the neighbours of each
+        training row, excluding the row itself.
+        """
+        return_distance = self._check.flag("return_distance", return_distance)
+        if self._check.flag("sort_results", sort_results) and not return_distance:
+            raise self._check.value_error("return_distance must be True if sort_results is True")
+        lists = self._within(X, radius)
+        indices = lists.ragged(lists.indices)
+        return (lists.ragged(lists.distances), indices) if return_distance else indices
+
+    def radius_neighbors_graph(
+        self,
+        X: Any = None,
+        radius: Any = None,
+        mode: str = "connectivity",
+        sort_results: bool = False,
+    ) -> Any:
+        """``radius_neighbors`` as a CSR matrix of ones, or of distances with that ``mode``."""
+        self._check.choice("mode", mode, _MODES)
+        self._check.flag("sort_results", sort_results)
+        lists = self._within(X, radius)
+        values = lists.distances if mode == "distance" else np.ones_like(lists.distances)
+        return csr_graph(values, lists.indices, lists.offsets, self.n_samples_fit_)
+
+    def _within(self, X: Any, radius: Any) -> Lists:
+        check_is_fitted(self, "n_samples_fit_")
+        check, radius = self._check, self.radius if radius is None else radius
+        if radius is None:
+            raise check.value_error("radius is None; pass it to the method or to the constructor")
+        metric = metric_of(self.effective_metric_, self.effective_metric_params_)
+        data, queries = self._operands(X, Search(1, metric, local.Self.COMPETES, None))
+        count = (data if queries is None else queries).shape[0]
+        radius = radius if np.isscalar(radius) else to_numpy(check, "radius", radius)
+        radii = np.asarray(check_radius(check, radius, Metric.EUCLIDEAN, count), np.float64)
+        return within_radius(check, metric, data, queries, radii, skips_self=X is None)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -31,6 +31,11 @@ def nearest_stored(check: Checks, matrix: Any, k: int, *, exclude_self: bool) ->
 def to_csr_graph(values: NumPyArray, indices: NumPyArray, columns: int) -> Any:
     """Keeps explicit zeros and the order within each row, as scikit-learn's estimators expect."""
     rows, k = indices.shape
+    return csr_graph(values.ravel(), indices.ravel(), np.arange(rows + 1) * k, columns)
+
+
+def csr_graph(values: NumPyArray, indices: NumPyArray, offsets: NumPyArray, columns: int) -> Any:
+    """A matrix or an array, as scikit-learn is configured."""
     wants_array = sklearn.get_config().get("sparse_interface") == "sparray"
     make = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix
-    return make((values.ravel(), indices.ravel(), np.arange(rows + 1) * k), (rows, columns))
+    return make((values, indices, offsets), (len(offsets) - 1, columns))

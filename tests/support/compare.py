@@ -72,3 +72,9 @@ def assert_exact(neighbors, expected):
     assert neighbors.distances.dtype == distances.dtype
     tolerance = 1e-12 if distances.dtype == np.float64 else 2.0**-23
     np.testing.assert_allclose(neighbors.distances, distances, rtol=tolerance)
+
+
+def assert_exact_within(found, expected):
+    """``assert_exact`` for a radius search, whose counts must be equal too."""
+    assert_exact(found, expected[:2])
+    assert_close(found.counts, expected[2], dtype=np.int32)

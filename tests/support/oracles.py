@@ -1,5 +1,7 @@
 """Reference results, computed independently in NumPy and SciPy with float64."""
 
+import itertools
+
 import numpy as np
 import scipy.optimize
 from scipy.spatial.distance import cdist
@@ -56,14 +58,41 @@ def _near_one(rows):
     return np.ldexp(rows, -np.frexp(abs(rows).max(axis=1, keepdims=True, initial=0))[1])
 
 
-def knn(data, k, queries=None, metric="euclidean", include_self=False, where=None):
+def periodic_distances(x, y, metric, box):
+    """The least distance over all the images that could be the nearest."""
+    x, y, box = (np.asarray(a, np.float64) for a in (x, y, box))
+    with np.errstate(all="ignore"):
+        if box.ndim == 1:
+            gaps = np.fmod(abs(np.fmod(x, box)[:, None] - np.fmod(y, box)), box)
+            gaps = np.minimum(gaps, box - gaps)
+            if metric in ("manhattan", "chebyshev"):
+                return gaps.sum(axis=2) if metric == "manhattan" else gaps.max(axis=2, initial=0)
+            squares = np.square(gaps).sum(axis=2)
+        else:
+            inverse, gaps = np.linalg.inv(box), x[:, None] - y
+            gaps -= np.round(gaps @ inverse) @ box
+            squares = np.square(gaps).sum(axis=2)
+            # An image that is n cells away is at least n - 1/2 of the cell's heights away.
+            longest = np.sqrt(squares.max(initial=0, where=np.isfinite(squares)))
+            reach = np.int64(longest * np.linalg.norm(inverse, axis=0) + 0.5)
+            for cells in itertools.product(*(range(-n, n + 1) for n in reach)):
+                image = gaps + np.array(cells) @ box
+                squares = np.minimum(squares, np.einsum("ijd,ijd->ij", image, image))
+        return squares if metric == "sqeuclidean" else np.sqrt(squares)
+
+
+def knn(data, k, queries=None, metric="euclidean", include_self=False, where=None, box=None):
     data = np.asarray(data)
     result_type = np.float64 if data.dtype == np.float64 else np.float32
     data = data.astype(result_type)
     query_rows = data if queries is None else np.asarray(queries)
     precomputed = metric == "precomputed"
     with np.errstate(over="ignore"):
-        matrix = (data if precomputed else distances(query_rows, data, metric)).astype(result_type)
+        if box is not None:
+            matrix = periodic_distances(query_rows, data, metric, box).astype(result_type)
+        else:
+            matrix = data if precomputed else distances(query_rows, data, metric)
+            matrix = matrix.astype(result_type)
     if not precomputed:
         matrix[:, ~np.isfinite(data).all(axis=1)] = np.inf
         matrix[~np.isfinite(query_rows).all(axis=1)] = np.inf
@@ -81,6 +110,14 @@ def knn(data, k, queries=None, metric="euclidean", include_self=False, where=Non
     indices = np.lexsort((matrix, is_not_self), axis=1)[:, :k]
     nearest = np.take_along_axis(matrix, indices, axis=1)
     return nearest, np.where(nearest == np.inf, -1, indices)
+
+
+def radius_neighbors(data, radius, *, size, **options):
+    nearest, indices = knn(data, max(np.shape(data)[0], np.shape(data)[1], size), **options)
+    within = (nearest <= np.asarray(radius, nearest.dtype).reshape(-1, 1)) & (indices >= 0)
+    order = np.argsort(~within, axis=1, kind="stable")[:, :size]
+    lists = np.where(within, nearest, np.inf), np.where(within, indices, -1)
+    return *(np.take_along_axis(x, order, axis=1) for x in lists), within.sum(axis=1)
 
 
 def farthest_points(data, count, start=0, where=None):

@@ -11,6 +11,10 @@
 #include "ffi/call.h"
 #include "ops/knn/farthest/farthest_points.h"
 #include "ops/knn/knn.h"
+#include "ops/knn/radius/lattice.h"
+#include "ops/knn/radius/radius_count.h"
+#include "ops/knn/radius/radius_search.h"
+#include "ops/knn/tree/tree.h"
 
 namespace jaxops::knn {
 
@@ -59,6 +63,36 @@ struct FarthestPointsBinding {
   }
 };
 
+struct RadiusSearchBinding {
+  static constexpr auto kName = "jaxops_radius_search";
+  static RadiusSearch Bind(const Call& call) {
+    return {.data = call.operand(0),
+            .queries = call.operand(1),
+            .where = call.operand(2),
+            .radii = call.operand(3),
+            .box = call.operand(4),
+            .metric = distances::MetricOf(call),
+            .self = SelfRuleOf(call),
+            .distances = call.result(0),
+            .indices = call.result(1),
+            .counts = call.result(2),
+            .lattice = call.result(3)};
+  }
+};
+
+struct RadiusCountBinding {
+  static constexpr auto kName = "jaxops_radius_count";
+  static RadiusCount Bind(const Call& call) {
+    return {.data = call.operand(0),
+            .queries = call.operand(1),
+            .where = call.operand(2),
+            .radii = call.operand(3),
+            .metric = distances::MetricOf(call),
+            .self = SelfRuleOf(call),
+            .counts = call.result(0)};
+  }
+};
+
 // The constants that Python shares with these kernels.
 inline nanobind::dict Constants() {
   nanobind::dict constants;
@@ -68,9 +102,14 @@ inline nanobind::dict Constants() {
   constants["scanned"] = kScanned;
   constants["tree_searched"] = kTreeSearched;
   constants["approximated"] = kApproximated;
+  constants["max_tree_positions"] = kMaxTreePositions;
+  constants["max_box_dims"] = kMaxBoxDims;
+  constants["max_cell_dims"] = Lattice::kMaxDims;
+  constants["flat_cell"] = Lattice::kFlat;
   return constants;
 }
 
-using Bindings = std::tuple<KnnBinding, FarthestPointsBinding>;
+using Bindings =
+    std::tuple<KnnBinding, FarthestPointsBinding, RadiusSearchBinding, RadiusCountBinding>;
 
 }  // namespace jaxops::knn

@@ -27,18 +27,22 @@ def mask_slots(found: Neighbors, kept: Array) -> Neighbors:
     return Neighbors(jnp.where(kept, found.distances, jnp.inf), jnp.where(kept, found.indices, -1))
 
 
+def order_keys(distances: Array) -> Array:
+    """Integers in the same order, because XLA's CPU code flushes subnormal numbers to zero."""
+    integer = np.iinfo(f"int{8 * distances.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(distances, integer.dtype)
+    return jnp.where(bits < 0, -(bits & integer.max), bits)
+
+
 def k_nearest(found: Neighbors, k: int, self_indices: Array | None = None) -> Neighbors:
     """The first ``k`` of each list, sorted by distance and then by index.
 
     With ``self_indices``, each query's own row comes first whatever its distance.
     """
     distances, indices = found
-    # Sort integer keys, because XLA's CPU code flushes subnormal numbers to zero.
-    integer = np.iinfo(f"int{8 * distances.dtype.itemsize}")
-    bits = lax.bitcast_convert_type(distances, integer.dtype)
-    keys = jnp.where(bits < 0, -(bits & integer.max), bits)
+    keys = order_keys(distances)
     if self_indices is not None:
-        keys = jnp.where(indices == self_indices, integer.min, keys)
+        keys = jnp.where(indices == self_indices, np.iinfo(keys.dtype).min, keys)
     _, indices, distances = lax.sort((keys, indices, distances), num_keys=2, is_stable=False)
     return Neighbors(distances[:, :k], indices[:, :k])
 

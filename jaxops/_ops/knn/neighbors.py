@@ -1,4 +1,4 @@
-"""The result of a search."""
+"""The results of the searches."""
 
 from typing import NamedTuple
 
@@ -19,3 +19,11 @@ class Neighbors(NamedTuple):
         """
         indices = jnp.where(self.indices > 2**24, jnp.nan, self.indices.astype(jnp.float32))
         return jnp.concatenate([indices, self.distances.astype(jnp.float32)], axis=-1)
+
+
+class RadiusNeighbors(NamedTuple):
+    """Lists as in ``Neighbors``, and the true number of rows within each query's radius."""
+
+    distances: Array
+    indices: Array
+    counts: Array

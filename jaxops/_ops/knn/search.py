@@ -22,6 +22,8 @@ from jaxops._ops.distances.points import (
 from jaxops._ops.distances.row_sharding import AxisName, find_row_sharding
 from jaxops._ops.knn.local import Search, Self, check_recall_target, row_count
 from jaxops._ops.knn.neighbors import Neighbors
+from jaxops._ops.knn.periodic import as_box, check_box
+from jaxops._ops.knn.radius_search import search_tree
 from jaxops._ops.knn.ring import search_blocks, search_global
 
 
@@ -34,6 +36,7 @@ def knn(
     include_self: bool = False,
     where: ArrayLike | None = None,
     recall_target: float = 1.0,
+    box: ArrayLike | None = None,
     mesh: Mesh | AbstractMesh | None = None,
     axis_name: AxisName | None = None,
     implementation: Implementation = None,
@@ -61,6 +64,10 @@ def knn(
             It measures its recall on a sample of the queries, and works on until it finds at least
             this share of the true neighbours. The distances are still the true ones, and the lists
             are still sorted and free of repeats.
+        box: makes space periodic: ``(d,)`` side lengths, with inf for an open axis, or for up to
+            three dimensions a ``(d, d)`` matrix whose rows span the cell. Distances are those to
+            each row's nearest image, are differentiable in the box, and are always exact. An
+            invalid box that is traced or on a device gives distances of NaN and indices of -1.
         mesh: the rows are sharded across its devices, and passed around them in a ring. The result
             is sharded in the same way. Rows with an ``Explicit`` sharding use the ring without
             ``mesh`` or ``axis_name``, and the result is then replicated.
@@ -72,25 +79,21 @@ def knn(
     check.implementation(implementation)
     parsed = parse_metric(check, metric)
     sharding = find_row_sharding(check, mesh, axis_name, data, queries)
-    points, query_rows = check_points(check, "data", data), None
+    points = check_points(check, "data", data)
     k = check.integer("k", k, 0)
-    self_rule = Self.FIRST if check.flag("include_self", include_self) else Self.LEFT_OUT
-    if parsed == Metric.PRECOMPUTED:
-        if sharding and sharding.is_manual:
+    if parsed == Metric.PRECOMPUTED and sharding and sharding.is_manual:
+        raise check.value_error(
+            f"metric='precomputed' cannot go with axis_name={axis_name!r} inside shard_map; "
+            "call knn outside it, on the whole matrix"
+        )
+    query_rows, self_rule = check_queries(check, parsed, points, queries, include_self)
+    if box is not None:
+        if sharding and sharding.is_named:
             raise check.value_error(
-                f"metric='precomputed' cannot go with axis_name={axis_name!r} inside shard_map; "
-                "call knn outside it, on the whole matrix"
+                "box cannot go with mesh or axis_name; leave them out, or give each device its own "
+                "queries with shard_map"
             )
-        _check_precomputed(check, points, queries, include_self)
-        self_rule = Self.COMPETES if include_self else Self.LEFT_OUT
-    elif queries is not None:
-        if include_self:
-            raise check.value_error(
-                "include_self=True has no meaning with queries; leave one of them out"
-            )
-        query_rows = check_points(check, "queries", queries)
-        check_columns(check, ("data", "queries"), points, query_rows)
-        self_rule = Self.COMPETES
+        box, sharding = check_box(check, box, parsed, points, query_rows), None
     rows = row_count(points, parsed)
     check.indexable("data", rows if sharding is None else sharding.global_rows(rows))
     search = Search(k, parsed, self_rule, implementation, check_recall_target(check, recall_target))
@@ -100,13 +103,20 @@ def knn(
     dtype = result_dtype(points, query_rows)
     with x64_for_points(points, query_rows):
         points, query_rows = as_floats(check, parsed, sharding, points, query_rows)
-        if sharding is None:
+        if box is not None and points.shape[1] > 0:
+            operands = points, query_rows, mask, None, as_box(check, box, points)
+            found = Neighbors(*search_tree(search, *operands)[:2])
+        elif sharding is None:
             found = search.locally(points, query_rows, mask)
         elif sharding.is_manual:
             found = search_blocks(search, sharding, points, query_rows, mask)
         else:
             found = search_global(search, sharding, points, query_rows, mask)
-        return found if found.distances.dtype == dtype else _rounded(found)
+        return with_dtype(found, dtype)
+
+
+def with_dtype(found: Neighbors, dtype: Any) -> Neighbors:
+    return found if found.distances.dtype == dtype else _rounded(found)
 
 
 @jax.jit
@@ -114,6 +124,25 @@ def _rounded(found: Neighbors) -> Neighbors:
     """Rounds the distances to float32. As in any search, an overflow leaves an empty slot."""
     distances = found.distances.astype(jnp.float32)
     return Neighbors(distances, jnp.where(distances < jnp.inf, found.indices, -1))
+
+
+def check_queries(
+    check: Checks, metric: AnyMetric, data: Any, queries: Any, include_self: Any
+) -> tuple[Any, Self]:
+    """Returns the queries, if there are any, and what a query does with its own row."""
+    include_self = check.flag("include_self", include_self)
+    if metric == Metric.PRECOMPUTED:
+        _check_precomputed(check, data, queries, include_self)
+        return None, Self.COMPETES if include_self else Self.LEFT_OUT
+    if queries is None:
+        return None, Self.FIRST if include_self else Self.LEFT_OUT
+    if include_self:
+        raise check.value_error(
+            "include_self=True has no meaning with queries; leave one of them out"
+        )
+    query_rows = check_points(check, "queries", queries)
+    check_columns(check, ("data", "queries"), data, query_rows)
+    return query_rows, Self.COMPETES
 
 
 def _check_precomputed(check: Checks, data: Any, queries: Any, include_self: bool) -> None:

@@ -75,7 +75,9 @@ void BuildTree(const Device& device, const Points<T>& data, Mask mask, int32_t f
   const Tree<C>& tree = storage.tree;
   const PointCloud<T> cloud{data};
   ListRows(device, cloud, mask, batch, tree, first, end);
-  OrderRows(device, Ordering<T>{cloud, batch, tree.positions, tree.rows}, storage.for_ordering);
+  if (storage.is_ordered) {
+    OrderRows(device, Ordering<T>{cloud, batch, tree.positions, tree.rows}, storage.for_ordering);
+  }
   FillLeaves(device, cloud, batch, tree);
   for (int32_t level = tree.first_leaf, count = tree.leaves(); level > 0;
        level = Tree<C>::Parent(level), count = CeilDiv(count, kFanOut)) {

@@ -13,6 +13,8 @@ struct TreeStorage {
   Tree<C> tree;
   Arena for_ordering;  // Shared with what is filled once the rows are in order.
   int64_t end;         // The bytes of scratch, with all earlier parts.
+  bool is_ordered =
+      true;  // If not, the rows stay as they are, and a search is a scan of the leaves.
 
   TreeStorage(const auto& device, Arena scratch, int64_t batch, int64_t rows, int dims)
       : batch(batch), tree(Tree<C>::Shaped(rows, dims)) {

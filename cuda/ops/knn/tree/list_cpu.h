@@ -12,6 +12,15 @@
 
 namespace jaxops::knn {
 
+// Bit i says whether holds(i).
+template <class Word, class Test>
+uint32_t Ballot(Test holds) {
+  Word ballot = 0;
+#pragma omp simd reduction(| : ballot)
+  for (Word i = 0; i < kFanOut; ++i) ballot |= Word{holds(i)} << i;
+  return ballot;
+}
+
 template <class T>
 class BestRowsOnCpu {
  public:

@@ -11,15 +11,6 @@ namespace {
 
 constexpr int64_t kItemsPerTask = 64;
 
-// Bit i says whether holds(i).
-template <class Word, class Test>
-uint32_t Ballot(Test holds) {
-  Word ballot = 0;
-#pragma omp simd reduction(| : ballot)
-  for (Word i = 0; i < kFanOut; ++i) ballot |= Word{holds(i)} << i;
-  return ballot;
-}
-
 // The children of a node on the path. One that has been visited is infinitely far.
 template <class T>
 struct Children {

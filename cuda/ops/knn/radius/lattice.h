@@ -74,11 +74,13 @@ class Lattice {
     return x.Minus(basis[2], cells.at[2]).Minus(basis[1], cells.at[1]).Minus(basis[0], cells.at[0]);
   }
 
+  // Whether a vector of this squared length is sure to be the shortest of its images.
+  JAXOPS_HD bool IsShortest(double square) const { return square <= basis[0].Dot(basis[0]) / 4; }
+
   // The squared length of the shortest image of a difference.
   JAXOPS_HD double NearestSquare(Vector3 difference) const {
     const Vector3 v = Wrapped(difference);
-    const double square = v.Dot(v);
-    if (square <= basis[0].Dot(basis[0]) / 4) return square;
+    if (IsShortest(v.Dot(v))) return v.Dot(v);
     // With a reduced basis, the shortest image is in this cell or in one that touches it.
     double best_gain = 0, sign = 0;
     int best = 0;
@@ -91,15 +93,31 @@ class Lattice {
     return nearest.Dot(nearest);
   }
 
-  // The tree's coordinate j is the fractional one times this period. Distances in that rectangular
-  // box never exceed the true ones, by Gershgorin's bound on the Gram matrix of the faces' normals.
-  JAXOPS_HD double Period(int j) const {
-    double overlap = 0;
-    for (const Vector3& other : dual) overlap += std::abs(dual[j].Unit().Dot(other.Unit()));
-    return 1 / std::sqrt(overlap * dual[j].Dot(dual[j]));
+  // The tree's coordinates are the fractional ones times these periods. Distances in that
+  // rectangular box never exceed the true ones, as long as diag(weights) minus the Gram matrix of
+  // the faces' normals is positive semidefinite. Gershgorin's weights ensure that, and may then
+  // shrink.
+  JAXOPS_HD Vector3 Periods() const {
+    Vector3 cosines, weights, periods;  // cosines.at[j] is between the two other normals.
+    for (int j = 0; j < 3; ++j)
+      cosines.at[j] = dual[(j + 1) % 3].Unit().Dot(dual[(j + 2) % 3].Unit());
+    for (int j = 0; j < 3; ++j) {
+      weights.at[j] = 1 + std::abs(cosines.at[(j + 1) % 3]) + std::abs(cosines.at[(j + 2) % 3]);
+    }
+    while (ExceedsGram(weights.Times(0.98), cosines)) weights = weights.Times(0.98);
+    for (int j = 0; j < 3; ++j) periods.at[j] = 1 / std::sqrt(weights.at[j] * dual[j].Dot(dual[j]));
+    return periods;
   }
 
  private:
+  // Sylvester's criterion, with a margin for rounding.
+  JAXOPS_HD static bool ExceedsGram(Vector3 weights, Vector3 cosines) {
+    const auto [x, y, z] = cosines.at;
+    const Vector3 a{{weights.at[0] - 1, -z, -y}}, b{{-z, weights.at[1] - 1, -x}},
+        c{{-y, -x, weights.at[2] - 1}};
+    return a.at[0] > 0 && a.Cross(b).at[2] > 1e-9 && a.Cross(b).Dot(c) > 1e-9;
+  }
+
   // Greedy reduction. Like Euclid's algorithm, it takes rounds logarithmic in the skew.
   JAXOPS_HD bool Reduce(int dims) {
     constexpr int kMaxRounds = 2000;

@@ -2,6 +2,7 @@
 // it.
 #include "ops/knn/radius/radius_search.h"
 
+#include "common/cpu/pages.h"
 #include "common/slicer.h"
 #include "ops/knn/radius/walk.h"
 #include "ops/knn/tree/build.h"
@@ -98,8 +99,9 @@ void ReadBoxes(const Device& device, const Array& array, Space space) {
     double* periods = space.periods[element];
     Lattice* lattice = space.lattices[element];
     bool is_valid = !lattice || lattice->Set(box, space.dims);
+    const Vector3 skewed = lattice && is_valid ? lattice->Periods() : Vector3{};
     for (int j = 0; is_valid && j < space.dims; ++j) {
-      periods[j] = lattice ? lattice->Period(j) : box ? box[j] : kInfinity<double>;
+      periods[j] = lattice ? skewed.at[j] : box ? box[j] : kInfinity<double>;
       is_valid = periods[j] > 0;
     }
     for (int j = 0; !is_valid && j < space.dims; ++j) periods[j] = kNaN<double>;
@@ -193,6 +195,11 @@ void RunSearch(const Device& device, const RadiusSearch& op, Arena arena) {
   walk.distances = op.distances.as<T>();
   walk.indices = op.indices.as<int32_t>();
   walk.counts = op.counts.as<int32_t>();
+  if constexpr (Device::kPlatform == Platform::kCpu) {
+    for (const Array& lists : {op.distances, op.indices}) {
+      PreferHugePages({static_cast<char*>(lists.data), static_cast<size_t>(lists.bytes())});
+    }
+  }
   // A walk visits some hundreds of rows and boxes for each neighbour.
   Slicer(300.0 * walk.size * space.dims)
       .Run(device, op.counts.batch * walk.items(), [&](int64_t first, int64_t count) {

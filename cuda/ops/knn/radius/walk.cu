@@ -87,8 +87,9 @@ __device__ Rank<T> RankQueued(const Walker<T>& walker, const WarpState& state, i
   __syncwarp();
   if (Lane() < count) {
     const int32_t row = state.rows[first + Lane()];
-    const T distance =
-        walker.Distance(walker.is_skewed() ? walker.SkewedSum(row) : state.sums[first + Lane()]);
+    const Lattice* lattice = walker.lattice();
+    const T distance = walker.Distance(lattice ? lattice->NearestSquare(walker.Difference(row))
+                                               : state.sums[first + Lane()]);
     if (walker.IsNeighbor(distance, row)) rank = Rank<T>::Of(distance, row);
   }
   __syncwarp();

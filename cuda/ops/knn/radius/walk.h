@@ -18,15 +18,19 @@ JAXOPS_HD double AddGap(double sum, double gap) {
   return kNorm == Norm::kMaximum ? Max(gap, sum) : AddTerm(kNorm == Norm::kAbsolute, sum, gap);
 }
 
-// Along one axis, the shorter way to a row: directly, or through the boundary.
+// Along one axis, the gap to a row or a box. With a period, the way may lead through the boundary.
+JAXOPS_HD inline double GapToRow(double query, double row) { return std::abs(query - row); }
+
 JAXOPS_HD inline double GapToRow(double query, double row, double period) {
-  const double direct = std::abs(query - row);
-  return Min(direct, period - direct);
+  return Min(GapToRow(query, row), period - GapToRow(query, row));
+}
+
+JAXOPS_HD inline double GapToBox(double query, double low, double high) {
+  return Max(Max(low - query, query - high), 0.0);
 }
 
 JAXOPS_HD inline double GapToBox(double query, double low, double high, double period) {
-  const double below = low - query, above = query - high;
-  return Min(Max(Max(below, above), 0.0), period + Min(below, above));
+  return Min(GapToBox(query, low, high), period + Min(low - query, query - high));
 }
 
 // What a query may still find.
@@ -98,6 +102,8 @@ class Walker {
     return walk_.query_coordinates[element_] + int64_t{query_} * walk_.trees.dims;
   }
 
+  JAXOPS_HD int64_t output() const { return element_ * walk_.queries + query_; }
+
   JAXOPS_HD bool searches() const {
     bool searches = radius_ >= 0 && walk_.query_mask.from(element_)[query_];
     JAXOPS_UNROLL_BY(1)
@@ -119,11 +125,10 @@ class Walker {
     return {Min(sum, kLargest<double>), worst.bits == 0 ? worst.row : kLargest<uint32_t>};
   }
 
-  // A candidate's sum, where that of the tree is only a lower bound.
-  JAXOPS_HD bool is_skewed() const { return walk_.lattices.data != nullptr; }
-  JAXOPS_HD double SkewedSum(int32_t row) const {
-    return walk_.lattices[element_]->NearestSquare(
-        walk_.query_positions[element_][query_].Minus(walk_.row_positions[element_][row]));
+  // Null unless the cell is skewed. A candidate's true sum is then NearestSquare(Difference(row)).
+  JAXOPS_HD const Lattice* lattice() const { return walk_.lattices[element_]; }
+  JAXOPS_HD Vector3 Difference(int32_t row) const {
+    return walk_.query_positions[element_][query_].Minus(walk_.row_positions[element_][row]);
   }
 
   JAXOPS_HD T Distance(double sum) const { return walk_.takes_sqrt ? std::sqrt(sum) : sum; }
@@ -135,11 +140,10 @@ class Walker {
   // Writes every `step`-th slot from `first`. best[i] is the i-th of the `count` neighbours.
   template <class List>
   JAXOPS_HD void Write(const List& best, bool searched, int32_t count, int first, int step) const {
-    const int64_t output = element_ * walk_.queries + query_;
     const bool is_valid = periods()[0] > 0, has_self = walk_.self == Self::kFirst;
     const T empty = is_valid ? kInfinity<T> : kNaN<T>;
-    T* const distances = walk_.distances + output * walk_.size;
-    int32_t* const indices = walk_.indices + output * walk_.size;
+    T* const distances = walk_.distances + output() * walk_.size;
+    int32_t* const indices = walk_.indices + output() * walk_.size;
     count += has_self && searched;
     const int32_t filled = Min(count, walk_.size);
     int64_t slot = first;
@@ -150,7 +154,7 @@ class Walker {
     }
     JAXOPS_UNROLL_BY(1)
     for (; slot < walk_.size; slot += step) distances[slot] = empty, indices[slot] = -1;
-    if (first == 0) walk_.counts[output] = !is_valid ? -1 : walk_.has_radius() ? count : filled;
+    if (first == 0) walk_.counts[output()] = !is_valid ? -1 : walk_.has_radius() ? count : filled;
   }
 
  private:

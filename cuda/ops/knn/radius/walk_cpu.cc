@@ -4,8 +4,9 @@
 
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
+#include "common/cpu/vector.h"
+#include "ops/knn/radius/list_cpu.h"
 #include "ops/knn/radius/walk.h"
-#include "ops/knn/tree/list_cpu.h"
 
 namespace jaxops::knn {
 namespace {
@@ -36,7 +37,7 @@ template <class T>
 class Searcher {
  public:
   explicit Searcher(const Walk<T>& walk)
-      : walk_(walk), best_(walk.capacity()), path_(walk.trees.depth) {}
+      : walk_(walk), best_(walk.capacity(), walk.has_radius()), path_(walk.trees.depth) {}
 
   void Answer(const Walker<T>& walker) {
     const bool searches = walker.searches();
@@ -51,7 +52,7 @@ class Searcher {
 
   void Search(const Walker<T>& walker) {
     tree_ = walker.tree(), query_ = walker.coordinates(), periods_ = walker.periods();
-    reach_ = walker.ReachFor(best_.worst());
+    UpdateReach(walker);
     int32_t node = 0;
     Children* children = path_.data();
     Open(node, *children);
@@ -73,13 +74,24 @@ class Searcher {
       }
       RankQueued(walker);
     }
+    best_.Finish();
+  }
+
+  void UpdateReach(const Walker<T>& walker) {
+    reach_ = walker.ReachFor(best_.worst());
+    // By monotonicity, no way through the boundary is shorter than that to a row on its far side.
+    may_wrap_ = false;
+    for (int j = 0; j < tree_.dims; ++j) {
+      const double gap = periods_[j] - (std::abs(query_[j]) + periods_[j] / 2);
+      may_wrap_ |= gap * gap <= reach_.sum;  // NaN, and so false, on an open axis.
+    }
   }
 
   void Open(int32_t node, Children& children) const {
     const double *lows = tree_.lows(node, 0), *highs = tree_.highs(node, 0);
     Sums sums;
-    Sum(sums, [&](int64_t j, int i, double query, double period) {
-      return GapToBox(query, lows[j * 2 * kFanOut + i], highs[j * 2 * kFanOut + i], period);
+    Sum(sums, [&](int64_t j, int i, double query, auto... period) {
+      return GapToBox(query, lows[j * 2 * kFanOut + i], highs[j * 2 * kFanOut + i], period...);
     });
     children.open = InReach(sums);
     if (walk_.has_radius()) return;
@@ -91,8 +103,8 @@ class Searcher {
     const double* coordinates = tree_.coordinates_of(leaf, 0);
     const int32_t* rows = tree_.rows_of(leaf);
     Sums sums;
-    Sum(sums, [&](int64_t j, int i, double query, double period) {
-      return GapToRow(query, coordinates[j * kFanOut + i], period);
+    Sum(sums, [&](int64_t j, int i, double query, auto... period) {
+      return GapToRow(query, coordinates[j * kFanOut + i], period...);
     });
     int queued = queued_;
     for (uint32_t candidates = InReach(sums); candidates; candidates &= candidates - 1, ++queued) {
@@ -108,7 +120,7 @@ class Searcher {
     queued_ -= taken;
     double* sums = sums_ + queued_;
     const int32_t* rows = rows_ + queued_;
-    for (int i = 0; walker.is_skewed() && i < taken; ++i) sums[i] = walker.SkewedSum(rows[i]);
+    if (walker.lattice()) FindTrueSums(walker, rows, taken, sums);
     top_k::KeyFor<T> bits[kFanOut];
 #pragma omp simd
     for (int i = 0; i < kFanOut; ++i) bits[i] = Rank<T>::Of(walker.Distance(sums[i]), 0).bits;
@@ -116,11 +128,30 @@ class Searcher {
                                  return walker.IsNeighbor(BitCast<T>(bits[i]), rows[i]);
                                });
     count_ += CountBits(neighbors);
-    const auto worst = best_.worst().bits;
-    best_.Offer(bits, rows,
-                neighbors & Ballot<top_k::KeyFor<T>>([&](int i) { return bits[i] <= worst; }));
-    best_.Merge();
-    if (!walk_.has_radius()) reach_ = walker.ReachFor(best_.worst());
+    best_.Offer(bits, rows, neighbors);
+    if (!walk_.has_radius()) UpdateReach(walker);
+  }
+
+  // Most differences need only be wrapped, which is done with SIMD.
+  static void FindTrueSums(const Walker<T>& walker, const int32_t* rows, int count, double* sums) {
+    const Lattice& lattice = *walker.lattice();
+    double differences[3][kFanOut];
+    for (int i = 0; i < count; ++i) {
+      const Vector3 v = walker.Difference(rows[i]);
+      for (int j = 0; j < 3; ++j) differences[j][i] = v.at[j];
+    }
+    const auto difference = [&](int i) {
+      return Vector3{{differences[0][i], differences[1][i], differences[2][i]}};
+    };
+    double longest = 0;
+#pragma GCC ivdep
+    for (int i = 0; i < count; ++i) {
+      const Vector3 wrapped = lattice.Wrapped(difference(i));
+      sums[i] = wrapped.Dot(wrapped);
+    }
+    for (int i = 0; i < count; ++i) longest = Max(longest, sums[i]);
+    if (lattice.IsShortest(longest)) return;
+    for (int i = 0; i < count; ++i) sums[i] = lattice.NearestSquare(difference(i));
   }
 
   uint32_t InReach(const Sums& sums) const {
@@ -131,33 +162,55 @@ class Searcher {
   // gap(j, i, query, period) is the gap along axis j to the i-th row or box.
   template <Norm kNorm, class Gap>
   void Fold(Sums& sums, Gap gap) const {
-#pragma omp simd
-    for (int i = 0; i < kFanOut; ++i) sums[i] = AddGap<kNorm>(0, gap(0, i, *query_, *periods_));
+    const double first_query = query_[0], first_period = periods_[0];
+#pragma omp simd simdlen(kFanOut)
+    for (int i = 0; i < kFanOut; ++i) {
+      const double first = gap(0, i, first_query, first_period);
+      sums[i] = kNorm == Norm::kSquares ? first * first : first;
+    }
     for (int j = 1; j < tree_.dims; ++j) {
       const double query = query_[j], period = periods_[j];
-#pragma omp simd
+#pragma omp simd simdlen(kFanOut)
       for (int i = 0; i < kFanOut; ++i) sums[i] = AddGap<kNorm>(sums[i], gap(j, i, query, period));
     }
   }
 
+  // Most queries are too far from the boundary to reach through it, which halves the arithmetic.
   template <class Gap>
   void Sum(Sums& sums, Gap gap) const {
-    if (walk_.norm == Norm::kSquares) return Fold<Norm::kSquares>(sums, gap);
-    walk_.norm == Norm::kAbsolute ? Fold<Norm::kAbsolute>(sums, gap)
-                                  : Fold<Norm::kMaximum>(sums, gap);
+    if (walk_.norm == Norm::kAbsolute) return Fold<Norm::kAbsolute>(sums, gap);
+    if (walk_.norm == Norm::kMaximum) return Fold<Norm::kMaximum>(sums, gap);
+    if (may_wrap_) return Fold<Norm::kSquares>(sums, gap);
+    Fold<Norm::kSquares>(sums,
+                         [&](int j, int i, double query, double) { return gap(j, i, query); });
   }
 
   const Walk<T>& walk_;
-  BestRowsOnCpu<T> best_;
+  NeighborList<T> best_;
   std::vector<Children> path_;
   Tree<double> tree_;
   const double *query_, *periods_;
   Reach reach_;
+  bool may_wrap_;  // Under the norm of squares.
   int32_t count_ = 0;
   int queued_ = 0;
   double sums_[2 * kFanOut] = {};
   int32_t rows_[2 * kFanOut] = {};
 };
+
+// In the tree's order, consecutive queries and their lists are far apart in memory. GCC drops a
+// call that only prefetches, unless it is inlined first.
+template <class T>
+[[gnu::always_inline]] inline void Prefetch(const Walk<T>& walk, const Walker<T>& walker) {
+  if (walker.is_padding()) return;
+  __builtin_prefetch(walker.coordinates());
+  __builtin_prefetch(walk.counts + walker.output(), 1);
+  constexpr int kMaxSlots = 128;
+  for (int slot = 0; slot < Min(walk.size, kMaxSlots); slot += kLineBytes / sizeof(T)) {
+    __builtin_prefetch(walk.distances + walker.output() * walk.size + slot, 1);
+    __builtin_prefetch(walk.indices + walker.output() * walk.size + slot, 1);
+  }
+}
 
 }  // namespace
 
@@ -167,10 +220,14 @@ void WalkTree(const Cpu& cpu, const Walk<T>& walk, int64_t first, int64_t count,
       Clamp<int64_t>(count / (4 * Max<int64_t>(cpu.threads, 1)), 1, kItemsPerTask);
   ParallelFor(cpu, count, grain, [&](int64_t begin, int64_t end) {
     Searcher<T> searcher(walk);
+    const auto walker_of = [&](int64_t item) {
+      const int64_t element = item < walk.items() ? 0 : item / walk.items();
+      return Walker<T>(walk, element, item - element * walk.items());
+    };
     WithSimd([&](auto) {
       for (int64_t item = first + begin; item < first + end; ++item) {
-        const Walker<T> walker(walk, item / walk.items(), item % walk.items());
-        if (!walker.is_padding()) searcher.Answer(walker);
+        if (item + 1 < first + end) Prefetch(walk, walker_of(item + 1));
+        if (const Walker<T> walker = walker_of(item); !walker.is_padding()) searcher.Answer(walker);
       }
     });
   });

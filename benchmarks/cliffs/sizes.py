@@ -15,6 +15,7 @@ from benchmarks import decoding, harness
 from benchmarks import plain_llama as plain
 from benchmarks.cliffs.race import Function, Operand, Race
 from benchmarks.masks import select_by_scatter
+from benchmarks.radius import by_all_pairs
 from benchmarks.rows import pulled_back
 from benchmarks.sampling import by_loop
 from benchmarks.selection import HAS_UNSTABLE_TOP_K, fastest_lax_top_k
@@ -133,6 +134,40 @@ def farthest_points() -> Iterator[Race]:
     for (batch, dims), count in itertools.product([(1, 3), (1, 6), (32, 3), (1000, 3)], (8, 200)):
         yield race(batch, max(many // batch, 200), dims, count)
     yield from (race(1, many // 10, 20, 50), race(1, many // 10, 384, 50), race(16, 1024, 64, 128))
+
+
+def radius_neighbors() -> Iterator[Race]:
+    def race(batch: int, rows: int, dims: int, kind: str, radius: float, size: int) -> Race:
+        def search(function: Function, data: Array) -> tuple[Array, Array]:
+            box = jnp.full(dims, 64.0) if kind == "periodic" else None
+            distances, indices, counts = function(data, radius, size=size, box=box)
+            return jnp.where(indices >= 0, distances, 0), counts
+
+        def make(normal: Array) -> Array:
+            # On a grid, float32 is exact too, so both find the same rows.
+            if kind == "clustered":
+                return jnp.round(4 * normal) + 100 * (jnp.arange(rows) % 5)[:, None]
+            return jnp.round(normal * {"periodic": 64, "normal": 16, "copies": 0.4}[kind])
+
+        ours, peer = (jax.vmap(partial(search, f)) for f in (jo.radius_neighbors, by_all_pairs))
+        operand = Operand((batch, rows, dims), make=make)
+        name = _named("radius_neighbors", operand.shape, data=kind, radius=radius, size=size)
+        return Race(name, ours, {"all pairs": peer}, [operand], tolerance=1e-6)
+
+    many = 20_000 if GPU else 4000
+    for batch, rows in [(1, 200), (1, many), (many // 4, 20), (many // 100, 300)]:
+        yield race(batch, rows, 3, "periodic", 64 * (3 / rows) ** (1 / 3), 16)
+    yield from (
+        race(1, many, 3, "periodic", 40.5, 16),
+        race(1, many, 3, "periodic", 12.5, 1000),
+        race(1, many // 2, 20, "periodic", 55.5, 32),
+        race(1, many, 3, "clustered", 2.5, 64),
+        race(1, many, 3, "copies", 0.5, 16),
+        race(1, many, 8, "normal", 22.5, 32),
+        race(1, many, 128, "normal", 200.5, 32),
+        race(1, many, 128, "normal", 240.5, 32),
+        race(32, 1024, 64, "normal", 140.5, 32),
+    )
 
 
 def masks() -> Iterator[Race]:
@@ -291,5 +326,6 @@ def linear() -> Iterator[Race]:
 
 
 def races() -> Iterator[Race]:
-    for family in (top_k, knn, farthest_points, masks, slices, attention, decode, rows, linear):
+    searches = top_k, knn, farthest_points, radius_neighbors
+    for family in (*searches, masks, slices, attention, decode, rows, linear):
         yield from family()

@@ -25,6 +25,7 @@ WITH_HOPPER_KERNELS = [
 ]
 OTHERS = [
     *[neighbors.top_k, neighbors.pairwise_distances, neighbors.farthest_points],
+    *[neighbors.radius_neighbors, neighbors.knn_in_a_box],
     *[embeddings.fuzzy_graph, embeddings.umap_transform],
     *[masks.masked_fill, masks.masked_count, masks.masked_prefix_sum, masks.masked_select],
     *[masks.masked_scatter, masks.flatnonzero, masks.nonzero, masks.slice_assign, masks.take],

@@ -199,7 +199,7 @@ NEIGHBORS_IGNORED = {"n_jobs": 4, "algorithm": "ball_tree", "leaf_size": 40}
     ("cls", "ignored"),
     [
         (UMAP, UMAP_IGNORED),
-        (NearestNeighbors, NEIGHBORS_IGNORED | {"radius": 0.4}),
+        (NearestNeighbors, NEIGHBORS_IGNORED),
         (KNeighborsTransformer, NEIGHBORS_IGNORED | {"algorithm": "kd_tree", "n_jobs": -2}),
     ],
 )

@@ -65,6 +65,25 @@ def make_masked_sampling(rng):
     return *with_indices((), 0, 32, (32, 3))(rng), rng.random(32) < 0.6
 
 
+def radius_case(name, targets, make, radius, **options):
+    """The operands are the data, and perhaps a box. The empty slots, at +inf, are replaced."""
+
+    def bound(search):
+        def call(data, box=None, **more):
+            found = search(data, radius, size=6, box=box, **options, **more)
+            where = np.where if search is oracles.radius_neighbors else jnp.where
+            return where(found[1] >= 0, found[0], radius), *found[1:]
+
+        return call
+
+    return Case(name, targets, bound(jo.radius_neighbors), make, bound(oracles.radius_neighbors))
+
+
+def make_cell(rng):
+    data, shear = normal((32, 2), (2, 2))(rng)
+    return data, 2 * np.eye(2, dtype=np.float32) + shear / 3
+
+
 def dense_graph(distances, indices, implementation):
     indptr, targets, weights = jo.fuzzy_graph(
         jo.Neighbors(distances, indices), implementation=implementation
@@ -221,6 +240,8 @@ CASES = [
         make_masked_search,
         masked_search(oracles.knn),
     ),
+    radius_case("radius_in_a_cell", ("radius_search",), make_cell, 0.5),
+    radius_case("radius_by_knn", ("radius_count", "knn"), normal((32, 9)), 3.3),
     Case(
         "farthest_points",
         ("farthest_points",),

@@ -27,6 +27,10 @@ def shaped(function, *shape, dtype=np.float32):
     return lambda: jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype))
 
 
+def within(radius=1.0, data=X, size=2, **options):
+    return lambda: jo.radius_neighbors(data, radius, size=size, **options)
+
+
 def transform(new=X, x=X, embedding=X, key=KEY, **options):
     return lambda: jo.umap_transform(new, x, embedding, key, **options)
 
@@ -92,6 +96,26 @@ ERRORS = [
     (lambda: jo.knn(X, 1, recall_target=99), ValueError, "knn: recall_target.*at most 1.*0.99"),
     (lambda: jo.knn(X, 1, recall_target=0), ValueError, "knn: recall_target.*above 0"),
     (lambda: jo.knn(X, 1, recall_target=None), TypeError, "knn: recall_target.*number"),
+    (within(size=-1), ValueError, "radius_neighbors: size.*at least 0, got -1"),
+    (within(-0.5), ValueError, "radius_neighbors: radius.*at least 0, got -0.5"),
+    (within(np.nan, metric="dot"), ValueError, "radius must be a number, got nan"),
+    (within(X[0]), ValueError, r"radius must have shape \(\) or \(6,\), got \(3,\)"),
+    (within(None), TypeError, "radius_neighbors: radius.*NoneType"),
+    (within(queries=X, include_self=True), ValueError, "radius_neighbors: include_self.*queries"),
+    (within(box=2.0), ValueError, r"box must have shape \(3,\) or \(3, 3\).*got \(\)"),
+    (within(box=[1, 0, 1]), ValueError, "side lengths of box must be above 0, got 0.0.*inf"),
+    (within(box=np.ones((3, 3))), ValueError, "rows of box must be finite and linearly indep"),
+    (within(data=X.T, box=np.eye(6)), ValueError, r"box of shape \(6, 6\).*at most 3 dim"),
+    (within(box=[1] * 3, metric="cosine"), ValueError, "box.*cannot go with metric='cosine'"),
+    (within(box=np.eye(3), metric="manhattan"), ValueError, r"\(3, 3\) cannot go with.*manh"),
+    (shaped(lambda x: within(data=x)(), 2**31, 1), ValueError, "neighbors: data has 2147483648"),
+    (lambda: jo.knn(X, 1, box=X[0] + 1, metric=jnp.dot), ValueError, "knn: a box.*a function"),
+    (shaped(lambda x: jo.knn(x, 1, box=[1]), 2**30 + 1, 1), ValueError, "a box takes at most"),
+    (
+        lambda: jo.knn(X, 1, box=[1] * 3, mesh=jax.make_mesh((1,), ("x",))),
+        ValueError,
+        "knn: box cannot go with mesh",
+    ),
     (lambda: jo.farthest_points(Q, 1), ValueError, r"farthest_points: data.*\(2, 5, 4, 3\)"),
     (lambda: jo.farthest_points(X, -1), ValueError, "farthest_points: count.*at least 0, got -1"),
     (lambda: jo.farthest_points(X, 1, start=6), ValueError, "points: start.*at most 5, got 6"),

@@ -17,7 +17,7 @@ from tests.support import awkward_buffers, hard_data, llama_models, oracles, own
 from tests.support import random_arrays as random
 from tests.support import transformer_checks as rows
 from tests.support.approximate import check_approximate, manifold
-from tests.support.compare import assert_as_numpy, assert_close, assert_exact
+from tests.support.compare import assert_as_numpy, assert_close, assert_exact, assert_exact_within
 from tests.support.fuse_graphs import RandomGraph, assert_as_unfused
 from tests.support.gpu_isa import gpu_isa
 from tests.support.searching import sample, search
@@ -115,6 +115,26 @@ def farthest(rng):
         data, where = rng.normal(size=(count, dims)).astype(dtype), rng.random(count) < 0.9
         found = sample(data, 9, 5, where, prefers_tree)
         assert_close(found, oracles.farthest_points(data, 9, 5, where))
+
+
+def radius(rng):
+    cell = np.eye(3) + rng.uniform(-0.2, 0.2, (3, 3))
+    for dtype, count, dims, size, reach, options in [
+        ("f4", 2101, 3, 45, 0.17, {"box": [1, 1, np.inf]}),
+        ("f8", 301, 3, 45, 0.6, {"box": cell}),
+        ("f4", 301, 2, 9, 0.1, {"box": [1, 2]}),
+        ("f8", 301, 5, 9, 0.7, {"box": [1] * 5, "metric": "manhattan"}),
+        ("f8", 5301, 2, 5200, 9, {}),  # These lists do not fit a GPU's shared memory.
+        ("f4", 301, 37, 9, 2.2, {}),
+        ("f8", 301, 37, 9, 0.5, {"metric": "correlation"}),
+        ("f4", 301, 2, 9, 0.2, {"metric": "haversine"}),
+    ]:
+        data, where = rng.random((count, dims)).astype(dtype), rng.random(count) < 0.99
+        options |= {"where": where, "queries": data[: 70 if size < 100 else 33] + 0.01}
+        found = jo.radius_neighbors(data, reach, size=size, **options)
+        assert_exact_within(found, oracles.radius_neighbors(data, reach, size=size, **options))
+    data = np.float32(rng.random((301, 2)))
+    assert_exact(jo.knn(data, 5, box=[1, 1]), oracles.knn(data, 5, box=[1, 1]))
 
 
 def metrics(rng):
@@ -304,7 +324,7 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (fuse, transformer, short_decoding, own, sparse, umap_options),
-        (approximate, lean_filter, umap, pruning, tree, farthest, knn, metrics),
+        (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
         (top_k, masks, slices),
     ]
     for family in group

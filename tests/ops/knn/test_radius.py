@@ -156,5 +156,6 @@ def test_empty_slots_and_padded_rows_keep_gradients_finite(device, dims):
         return jnp.where(indices >= 0, stiffness * (2 - distances) ** 2, 0).sum()
 
     forces, by_stiffness = jax.grad(energy, (0, 1))(data, 3.0, True)
-    assert forces[:, 0].tolist() == [12, -12, 0, 0] and by_stiffness == 2
+    assert forces[:, 0].tolist() == [12, -12, 0, 0]
+    assert by_stiffness == 2
     assert_close(jax.grad(energy)(data, 3.0, False), forces)

@@ -1,4 +1,4 @@
-"""top_k, pairwise_distances, knn and farthest_points."""
+"""top_k, pairwise_distances, knn, farthest_points and radius_neighbors."""
 
 import functools
 import math
@@ -303,3 +303,55 @@ def farthest_points(draw):
         return lambda got, _: assert_none(got != wanted, "wrong indices", got=got, wanted=wanted)
 
     return Problem(jo.farthest_points, operands, {"count": count}, make_check, ("native",))
+
+
+def _float32_search(draw, dims, is_periodic):
+    """The operands and the number of queries. Float32 hides the order of a float64 sum."""
+    rows, count = draw.extents(draw.budget(1_000_000) // max(dims, 1), 1000, 1000)
+    operands = {"data": lambda _: points(draw, rows, dims, np.dtype("f"))}
+    if draw.chance(0.5) or rows**2 * dims > draw.budget(1_000_000):
+        operands["queries"] = lambda drawn: queries_near(draw, drawn["data"], count)
+    if draw.chance(0.4):
+        operands["where"] = lambda _: draw.rng.random(rows) < draw.pick([0, 0.01, 0.5, 0.9, 1])
+    if is_periodic:
+        operands["box"] = lambda _: np.float32(draw.rng.choice([0.3, 1, 7, 1e9, np.inf], dims))
+    return operands, count if "queries" in operands else rows
+
+
+def _assert_same_lists(got, wanted):
+    for name, x, y in zip(("distances", "indices", "counts"), got, wanted, strict=False):
+        assert_none(x != y, f"wrong {name}", got=x, wanted=y)
+
+
+def radius_neighbors(draw):
+    dims = draw.pick([0, 1, 2, 3, 3, 3, 5, 8, 9, 20])
+    operands, count = _float32_search(draw, dims, draw.chance(0.5))
+    shape, radii = draw.pick([(), (count,)]), [0, 1e-30, 0.1, 0.3, 1, 5, 1e4, np.inf, np.nan, -1]
+    operands["radius"] = lambda _: np.asarray(draw.rng.choice(radii, shape), np.float32)
+    options = {
+        "size": draw.extent(300),
+        "metric": draw.pick(["euclidean", "euclidean", "sqeuclidean", "manhattan", "chebyshev"]),
+        "include_self": "queries" not in operands and draw.chance(0.5),
+    }
+    if dims == 0:
+        options["metric"] = "euclidean"  # SciPy has no maximum of no columns.
+
+    def make_check(**arrays):
+        wanted = oracles.radius_neighbors(**arrays, **options)
+        return lambda got, _: _assert_same_lists(got, wanted)
+
+    return Problem(jo.radius_neighbors, operands, options, make_check, ("native",))
+
+
+def knn_in_a_box(draw):
+    operands, _ = _float32_search(draw, draw.pick([1, 2, 3, 3, 3, 6, 20]), True)
+    options = {
+        "k": draw.extent(300),
+        "include_self": "queries" not in operands and draw.chance(0.5),
+    }
+
+    def make_check(**arrays):
+        wanted = oracles.knn(**arrays, **options)
+        return lambda got, _: _assert_same_lists(got, wanted)
+
+    return Problem(jo.knn, operands, options, make_check, ("native",))

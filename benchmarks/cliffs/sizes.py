@@ -156,7 +156,7 @@ def radius_neighbors() -> Iterator[Race]:
 
     many = 20_000 if GPU else 4000
     for batch, rows in [(1, 200), (1, many), (many // 4, 20), (many // 100, 300)]:
-        yield race(batch, rows, 3, "periodic", 64 * (3 / rows) ** (1 / 3), 16)
+        yield race(batch, rows, 3, "periodic", int(64 * (3 / rows) ** (1 / 3)) + 0.5, 16)
     yield from (
         race(1, many, 3, "periodic", 40.5, 16),
         race(1, many, 3, "periodic", 12.5, 1000),

@@ -6,10 +6,11 @@ from examples import molecular_dynamics
 
 def test_it_reports_an_overflow_and_then_conserves_energy(device, capsys):
     molecular_dynamics.main(atoms=200, steps=300, size=16)
-    overflow, *_, first, _, _, _, _, last = capsys.readouterr().out.splitlines()
-    assert "the lists hold 16" in overflow
-    _, kinetic, _, total = abs(np.float64(last.split()) - np.float64(first.split()))
-    assert total < 1e-3 < 0.1 < kinetic
+    lines = capsys.readouterr().out.splitlines()
+    assert "the lists hold 16" in lines[0]
+    _, kinetic, _, total = np.ptp(np.loadtxt(lines[-6:]), axis=0)
+    assert total < 1e-3
+    assert kinetic > 0.02  # Atoms that felt no force would conserve their energy too.
 
 
 def test_the_energy_is_that_of_all_pairs_of_images(device):

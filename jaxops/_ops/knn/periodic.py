@@ -138,17 +138,27 @@ def nearest_images(differences: Array, box: Array, lattice: Array) -> Array:
         return differences - jnp.round(fixed / sides[None]) * box[None]
     basis, dual, coefficients = lattice
     cells = jnp.round(_product(fixed, dual.T))
-    wrapped = fixed - _product(cells, basis)
-    # With a reduced basis, the shortest image is in this cell or in one that touches it.
-    offsets = np.array(list(itertools.product((0, 1, -1), repeat=len(box))), box.dtype)
-    steps = _product(offsets, basis)
-    gains = 2 * _product(wrapped, steps.T) - jnp.sum(jnp.square(steps), axis=1)[None]
-    best = lax.argmax(gains, 1, jnp.int32)
-    digits = jnp.stack([best // 3**j % 3 for j in reversed(range(len(box)))], axis=1)
-    cells += ((digits + 1) % 3 - 1).astype(box.dtype)
-    return differences - _product(
-        cells, basis + _product(coefficients, box - lax.stop_gradient(box))
-    )
+    cells += _steps_to_nearest(fixed - _product(cells, basis), basis)
+    varying = basis + _product(coefficients, box - lax.stop_gradient(box))
+    return differences - _product(cells, varying)
+
+
+def _steps_to_nearest(wrapped: Array, basis: Array) -> Array:
+    """With a reduced basis, the shortest image is in the same cell or in one that touches it."""
+    dims = len(basis)
+    # The second half of these are the opposites of the first, so a cell's number has a sign.
+    offsets = list(itertools.product((-1, 0, 1), repeat=dims))[3**dims // 2 + 1 :]
+    steps = _product(np.array(offsets, basis.dtype), basis)
+    half_squares = jnp.sum(jnp.square(steps), axis=1) / 2
+    best_gain, best = jnp.zeros_like(wrapped[:, :1]), jnp.zeros_like(wrapped[:, :1], jnp.int32)
+    # Unrolled, because XLA would store the operand of an argmax.
+    for i in range(len(offsets)):
+        along = _product(wrapped, steps[i, :, None])
+        gain = jnp.abs(along) - half_squares[i]
+        best = jnp.where(gain > best_gain, jnp.where(along > 0, np.int32(i + 1), -i - 1), best)
+        best_gain = jnp.maximum(gain, best_gain)
+    places = 3 ** np.arange(dims, dtype=np.int32)[None, ::-1]
+    return ((best + 3**dims // 2) // places % 3 - 1).astype(basis.dtype)
 
 
 def _product(a: Any, b: Array) -> Array:

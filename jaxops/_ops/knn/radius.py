@@ -41,7 +41,8 @@ from jaxops._ops.knn.radius_count import search_and_count
 from jaxops._ops.knn.radius_search import search_tree
 from jaxops._ops.knn.search import check_queries, with_dtype
 
-_MAX_TREE_DIMS = 8
+_MAX_TREE_DIMS, _MAX_UNFILTERED_TREE_DIMS = 8, 16
+"""The second is for the metrics under which ``knn`` has no filter, and would scan."""
 _MIN_TREE_QUERIES = 32
 _SMALL_TREE_ROWS = 1024
 
@@ -130,7 +131,7 @@ def tree_serves(metric: AnyMetric, rows: int, dims: int, queries: int) -> bool:
     """Whether a tree is faster than ``knn``, which scans for a few queries and builds nothing."""
     return (
         metric in BOX_METRICS
-        and 0 < dims <= _MAX_TREE_DIMS
+        and 0 < dims <= (_MAX_TREE_DIMS if metric.traits.filter else _MAX_UNFILTERED_TREE_DIMS)
         and (queries >= _MIN_TREE_QUERIES or rows <= _SMALL_TREE_ROWS)
         and max(rows, queries) <= MAX_TREE_ROWS
     )

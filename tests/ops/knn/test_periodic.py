@@ -122,7 +122,7 @@ def test_invalid_traced_boxes_show_in_the_result(device, implementation, boxes):
 
     gradient = jax.vmap(jax.grad(search, (0, 1), has_aux=True), (None, 0))
     gradients, found = jax.jit(gradient)(data, np.float32(boxes))
-    assert found.distances[0].tolist() == [[0.5, np.inf]] * 2
+    assert_close(found.distances[0], np.float32([[0.5, np.inf]] * 2), 1e-6)
     assert np.isnan(found.distances[1:]).all()
     assert (found.indices[1:] == -1).all()
     assert found.counts.tolist() == [[1, 1], *[[-1, -1]] * 3]

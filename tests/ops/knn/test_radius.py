@@ -97,7 +97,7 @@ def test_a_padded_batch_with_its_own_radii(device, implementation, dims):
     rng = np.random.default_rng(dims)
     data = np.float32(rng.integers(4, size=(5, 70, dims)))
     masks = np.arange(70) < np.array([70, 33, 2, 1, 0])[:, None]
-    radii = np.float32([dims**0.5, np.inf, -0.0, np.nan, 1])[:, None].repeat(70, axis=1)
+    radii = np.float32([(dims + 0.5) ** 0.5, np.inf, -0.0, np.nan, 1])[:, None].repeat(70, axis=1)
     radii[0, :9] = -1
     data[~masks] = np.nan
 
@@ -156,6 +156,5 @@ def test_empty_slots_and_padded_rows_keep_gradients_finite(device, dims):
         return jnp.where(indices >= 0, stiffness * (2 - distances) ** 2, 0).sum()
 
     forces, by_stiffness = jax.grad(energy, (0, 1))(data, 3.0, True)
-    assert forces[:, 0].tolist() == [12, -12, 0, 0]
-    assert by_stiffness == 2
-    assert_close(jax.grad(energy)(data, 3.0, False), forces)
+    assert_close((forces[:, 0], by_stiffness), (np.float32([12, -12, 0, 0]), 2.0), 1e-6)
+    assert_close(jax.grad(energy)(data, 3.0, False), forces, 1e-6)

@@ -16,6 +16,9 @@ import jaxops as jo
 
 CUTOFF, DENSITY, TIME_STEP = 2.5, 0.5, 0.003
 
+State = tuple[Array, Array, Array]
+"""The positions, the velocities, and the gradient of the energy."""
+
 
 class Trajectory(NamedTuple):
     """Each field has a value for each step."""
@@ -50,7 +53,7 @@ def simulate(key: Array, atoms: int, steps: int, size: int) -> Trajectory:
     velocities = jax.random.normal(for_velocities, (atoms, 3))
     energy = jax.value_and_grad(partial(potential_energy, box=box, size=size), has_aux=True)
 
-    def step(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Trajectory]:
+    def step(state: State, _: None) -> tuple[State, Trajectory]:
         positions, velocities, gradient = state
         velocities -= TIME_STEP / 2 * gradient
         positions += TIME_STEP * velocities  # Atoms may leave the box.

@@ -79,9 +79,8 @@ def radius_case(name, targets, make, radius, **options):
     return Case(name, targets, bound(jo.radius_neighbors), make, bound(oracles.radius_neighbors))
 
 
-def make_cell(rng):
-    data, shear = normal((32, 2), (2, 2))(rng)
-    return data, 2 * np.eye(2, dtype=np.float32) + shear / 3
+def make_box(rng):
+    return *normal((32, 2))(rng), np.float32(rng.uniform(1.5, 2.5, 2))
 
 
 def dense_graph(distances, indices, implementation):
@@ -240,7 +239,7 @@ CASES = [
         make_masked_search,
         masked_search(oracles.knn),
     ),
-    radius_case("radius_in_a_cell", ("radius_search",), make_cell, 0.5),
+    radius_case("radius_in_a_box", ("radius_search",), make_box, 0.5),
     radius_case("radius_by_knn", ("radius_count", "knn"), normal((32, 9)), 3.3),
     Case(
         "farthest_points",

@@ -141,7 +141,8 @@ def search_within(
     search: Search, data: Array, queries: Array | None, where: Array | None, radii: Array
 ) -> RadiusNeighbors:
     """The search in open space, of operands that are converted already."""
-    if tree_serves(search.metric, *data.shape, len(data if queries is None else queries)):
+    rows, dims = data.shape
+    if tree_serves(search.metric, rows, dims, len(data if queries is None else queries)):
         return search_tree(search, data, queries, where, radii, None)
     with in_mesh_of(data, queries, where, radii):
         return search_and_count(search, data, queries, where, radii)

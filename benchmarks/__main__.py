@@ -25,6 +25,7 @@ from benchmarks import (
     neighbors,
     optimizing,
     pairwise,
+    radius,
     rows,
     sampling,
     selection,
@@ -302,6 +303,7 @@ def main() -> None:
     table |= row_workloads(2**power // 4096) | linear_workloads(8192 if harness.on_gpu() else 4096)
     table |= llama_workloads() | optimized_workloads() | metrics.workloads() | sampling.workloads()
     table |= pairwise.workloads()
+    table |= radius.workloads()
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

@@ -17,7 +17,7 @@ from tests.support import awkward_buffers, hard_data, llama_models, oracles, own
 from tests.support import random_arrays as random
 from tests.support import transformer_checks as rows
 from tests.support.approximate import check_approximate, manifold
-from tests.support.compare import assert_as_numpy, assert_close, assert_exact
+from tests.support.compare import assert_as_numpy, assert_close, assert_exact, assert_exact_within
 from tests.support.fuse_graphs import RandomGraph, assert_as_unfused
 from tests.support.gpu_isa import gpu_isa
 from tests.support.searching import sample, search
@@ -67,15 +67,15 @@ def screens(rng):
     for dtype, dims in [("float32", 36), ("bfloat16", 72), ("float16", 50), ("int8", 37)]:
         data = (30 * rng.normal(size=(1401, dims))).clip(-127, 127).astype(jnp.dtype(dtype))
         data[:200], wide = data[0], np.float32
-        for rows, k, queries, options in [
+        for count, k, asked, options in [
             (1401, 1, data[300:301], {}),
             (1401, 3, data[300:350], {"metric": "cosine", "where": rng.random(1401) < 0.9}),
             (1401, 2, data[300:440], {"metric": "dot"}),
             (601, 45, None, {"include_self": True}),
         ]:
-            found = search(data[:rows], k, queries, prefers_screen=True, **options)[0]
-            queries = None if queries is None else wide(queries)
-            assert_exact(found, oracles.knn(wide(data[:rows]), k, queries, **options))
+            found = search(data[:count], k, asked, prefers_screen=True, **options)[0]
+            queries = None if asked is None else wide(asked)
+            assert_exact(found, oracles.knn(wide(data[:count]), k, queries, **options))
         data[700] = 0
         found = search(data, 3, metric="cosine")[0]
         assert_exact(found, oracles.knn(wide(data), 3, metric="cosine"))
@@ -159,6 +159,26 @@ def pairwise(rng):
     x, y, cotangent = x[200:333], x[:601], rng.normal(size=(133, 601)).astype("float32")
     found = jax.vjp(jo.pairwise_distances, x, y)[1](cotangent)
     assert_close(found, oracles.distance_gradients(x, y, cotangent, "euclidean"), 1e-5)
+
+
+def radius(rng):
+    cell = np.eye(3) + rng.uniform(-0.2, 0.2, (3, 3))
+    for dtype, count, dims, size, reach, options in [
+        ("f4", 2101, 3, 45, 0.17, {"box": [1, 1, np.inf]}),
+        ("f8", 301, 3, 45, 0.6, {"box": cell}),
+        ("f4", 301, 2, 9, 0.1, {"box": [1, 2]}),
+        ("f8", 301, 5, 9, 0.7, {"box": [1] * 5, "metric": "manhattan"}),
+        ("f8", 5301, 2, 5200, 9, {}),  # These lists do not fit a GPU's shared memory.
+        ("f4", 301, 37, 9, 2.2, {}),
+        ("f8", 301, 37, 9, 0.5, {"metric": "correlation"}),
+        ("f4", 301, 2, 9, 0.2, {"metric": "haversine"}),
+    ]:
+        data, where = rng.random((count, dims)).astype(dtype), rng.random(count) < 0.99
+        options |= {"where": where, "queries": data[: 70 if size < 100 else 33] + 0.01}
+        found = jo.radius_neighbors(data, reach, size=size, **options)
+        assert_exact_within(found, oracles.radius_neighbors(data, reach, size=size, **options))
+    data = np.float32(rng.random((301, 2)))
+    assert_exact(jo.knn(data, 5, box=[1, 1]), oracles.knn(data, 5, box=[1, 1]))
 
 
 def metrics(rng):
@@ -348,8 +368,8 @@ FAMILIES = {
     family.__name__: family
     for group in [
         (fuse, transformer, short_decoding, own, sparse, umap_options),
-        (approximate, lean_filter, umap, pruning, tree, farthest, knn, metrics, pairwise),
-        (screens, differences, top_k, masks, slices),
+        (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
+        (pairwise, screens, differences, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

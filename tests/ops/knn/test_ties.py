@@ -1,4 +1,4 @@
-"""Repeated rows, lattices and tight clusters are answered exactly, and without the scan."""
+"""Repeated rows, grids and tight clusters are answered exactly, and without the scan."""
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def two_hot(rows, dims):
 
 @pytest.mark.parametrize("unit", [1, 2.0**-30])
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "manhattan", "dot"])
-def test_ties_on_a_lattice(any_gpu, metric, unit):
+def test_ties_on_a_grid(any_gpu, metric, unit):
     data = two_hot(1600, 400) * np.float32(unit) - np.float32(3 * unit * (metric != "dot"))
     assert filtered(data, 30, metric=metric) == 1
     assert filtered(data[600:], 15, queries=data[:600], metric=metric) == 1
@@ -94,7 +94,7 @@ def test_zero_rows_of_either_sign_are_copies(device, dtype):
 
 
 @pytest.mark.parametrize("in_queries", [False, True])
-def test_one_value_off_the_lattice_still_decides(device, in_queries):
+def test_one_value_off_the_grid_still_decides(device, in_queries):
     x = two_hot(1600, 400)
     x[3 if in_queries else -1, np.argmax(x[1599 if in_queries else 3])] += 2.0**-10
     filtered(x[600:], 15, queries=x[:600])

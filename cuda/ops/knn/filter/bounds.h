@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/knn/filter/filter.h"
-#include "ops/knn/filter/lattice.h"
+#include "ops/knn/filter/grid.h"
 
 namespace jaxops::knn {
 
@@ -127,7 +127,7 @@ struct Rounding {
   Mask mask;
   Shuffle shuffle;
   Centring centring;
-  Lattice lattice;
+  ValueGrid grid;
   ErrorModel model;
   Metric metric;
   unsigned roles;
@@ -174,8 +174,8 @@ struct Rounding {
   JAXOPS_HD void Finish(int64_t position, const Source& source, const RowSums& sums) const {
     const bool active = source.is_active && !std::isnan(sums.clipped);
     const int64_t index = active && roles & kData ? source.row_index : 0;
-    const TieBreak tie = SumsProducts(metric) ? lattice.OfDot(index, points.count, source.scale)
-                                              : lattice.Of(index, points.count, source.scale, 2);
+    const TieBreak tie = SumsProducts(metric) ? grid.OfDot(index, points.count, source.scale)
+                                              : grid.Of(index, points.count, source.scale, 2);
     out.row_indices[position] = source.row_index;
     out.half_norms[position] = sums.rounded / 2 * (1 + 0x1p-22) + kUnderflow;
     SetBounds(filter, out, position, roles & kQueries, active ? roles : 0,

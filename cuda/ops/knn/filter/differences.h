@@ -14,7 +14,7 @@ struct DifferencesJob {
   Search<float> search;
   distances::StoredRows queries, data;
   const double* scale;  // Of the centring.
-  Lattice lattice;
+  ValueGrid grid;
 };
 
 // For the only pass. `norms` is scratch, with a place for each row and each separate query.

@@ -16,7 +16,7 @@ class DifferenceBounds {
   DifferenceBounds(const DifferencesJob& job, DeviceFilter& filter)
       : metric_(job.search.metric),
         model_(ErrorModel::Of<float, Device::kPlatform>(metric_, job.data.dims)),
-        lattice_(job.lattice) {
+        grid_(job.grid) {
     filter.differences = {job.queries, job.data, job.scale, SumsAbsoluteDifferences(metric_),
                           static_cast<float>(model_.gamma)};
     const double factor = (1 + model_.gamma) * (NormalizesRows(metric_) ? 1 + kEpsilon : 1);
@@ -31,8 +31,8 @@ class DifferenceBounds {
     const distances::StoredRow row =
         (roles & kData ? differences.data : differences.queries)[roles ? index : 0];
     const double scale = *differences.scale, squared = scale * scale;
-    const TieBreak tie = lattice_.Of(roles & kData ? index : 0, differences.data.count, scale,
-                                     differences.is_absolute ? 1 : 2);
+    const TieBreak tie = grid_.Of(roles & kData ? index : 0, differences.data.count, scale,
+                                  differences.is_absolute ? 1 : 2);
     // Normalizing moves a row by two roundoffs.
     const double moved = NormalizesRows(metric_) ? (1 + 1 / kEpsilon) * 0x1p-44 * squared : 0;
     const double error = moved + model_.gamma * tie.step + kUnderflow;
@@ -54,7 +54,7 @@ class DifferenceBounds {
 
   Metric metric_;
   ErrorModel model_;
-  Lattice lattice_;
+  ValueGrid grid_;
 };
 
 }  // namespace

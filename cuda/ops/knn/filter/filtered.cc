@@ -34,8 +34,8 @@ bool HasRetry(const SearchShape& shape) {
          (kPlatform == Platform::kCpu || work >= kMinGpuWork || !shape.considers_scan);
 }
 
-// For fewer queries, looking for a lattice would cost too much beside the search.
-bool SeeksLattice(const SearchShape& shape) {
+// For fewer queries, looking for a grid would cost too much beside the search.
+bool SeeksGrid(const SearchShape& shape) {
   return shape.resolves_ties && !NormalizesRows(shape.metric) && shape.queries >= 512;
 }
 
@@ -93,7 +93,7 @@ struct FilterScratch {
   CentringScratch centring;
   Filter<kPlatform> filter;
   Groups<kPlatform> groups;
-  Lattice::Found* lattice;
+  ValueGrid::Found* grid;
   SecondPass* second_pass;
   double* norms = nullptr;
 
@@ -106,7 +106,7 @@ struct FilterScratch {
                 GroupPolicy::MaxTiles(shape.rows, group_count),
                 shape.is_self_search && !SumsProducts(shape.metric), options.growth};
     centring = CentringScratch::Take(scratch, shape.dims);
-    lattice = scratch.take<Lattice::Found>(1), second_pass = scratch.take<SecondPass>(1);
+    grid = scratch.take<ValueGrid::Found>(1), second_pass = scratch.take<SecondPass>(1);
     const int64_t rounded_dims = TraitsOf(shape.metric).filter ? shape.dims : 0;
     if (rounded_dims == 0)
       norms = scratch.take<double>(shape.rows + (schedule.symmetric ? 0 : shape.queries));
@@ -217,7 +217,7 @@ int SeedThresholds(const Device& device, const Filter<kPlatform>& filter) {
 
 // Rounds and groups the rows.
 template <class T>
-void Prepare(const Device& device, const FilteredSearch<T>& job, Centring centring, Lattice lattice,
+void Prepare(const Device& device, const FilteredSearch<T>& job, Centring centring, ValueGrid grid,
              Condition condition, FilterScratch& scratch) {
   const Search<T>& search = job.search;
   Filter<kPlatform>& filter = scratch.filter;
@@ -227,7 +227,7 @@ void Prepare(const Device& device, const FilteredSearch<T>& job, Centring centri
   const auto round_side = [&](RoundedRows<kPlatform> out, distances::RowsFor<T> points, Mask mask,
                               unsigned roles, const int32_t* order) {
     const Shuffle shuffle(RoundUp(points.count, kTileRows));
-    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, shuffle, centring, lattice,
+    RoundRows(device, Rounding<T, kPlatform>{filter, out, points, mask, shuffle, centring, grid,
                                              model, search.metric, roles, order});
   };
   const auto round_rows = [&](const int32_t* query_order, const int32_t* data_order) {
@@ -331,15 +331,14 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
   FilterScratch scratch(arena, shape, options);
   Filter<kPlatform>& filter = scratch.filter;
   const Centring centring = ChooseCentring(device, job.data, mask, scratch.centring);
-  const Lattice lattice =
-      SeeksLattice(shape)
-          ? FindLattice(device, job.data, mask, filter.schedule.symmetric ? nullptr : &job.queries,
-                        scratch.lattice)
-          : Lattice{};
+  const ValueGrid grid =
+      SeeksGrid(shape) ? FindGrid(device, job.data, mask,
+                                  filter.schedule.symmetric ? nullptr : &job.queries, scratch.grid)
+                       : ValueGrid{};
   if (TraitsOf(shape.metric).filter) {
-    Prepare(device, job, centring, lattice, {}, scratch);
+    Prepare(device, job, centring, grid, {}, scratch);
   } else if constexpr (sizeof(T) == sizeof(float)) {
-    BeginDifferences(device, {job.search, job.queries, job.data, centring.scale, lattice},
+    BeginDifferences(device, {job.search, job.queries, job.data, centring.scale, grid},
                      scratch.norms, filter);
   }
   const bool has_second_pass = HasSecondPass(shape, filter.pruning.groups);
@@ -353,7 +352,7 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
   if constexpr (sizeof(T) == sizeof(float)) {
     if (!has_second_pass) return;
     RunSecondPass(PartOf(device, retry_end, 1), job,
-                  {job.search, job.queries, job.data, centring.scale, lattice}, scratch);
+                  {job.search, job.queries, job.data, centring.scale, grid}, scratch);
   }
 }
 

@@ -73,8 +73,9 @@ __device__ RowBounds RoundTile(const Screen& screen, int64_t element, Role role,
     reader.Decode(raw[0]), reader.Decode(raw[1]);
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
+      const auto raw_at = [&](int i) { return raw[i / 4][r].at[i % 4]; };
       const auto value = [&](int i) {
-        return rounding.Value(sources[r].factor, raw[i / 4][r].at[i % 4], centre[i]);
+        return rounding.Value(sources[r].factor, raw_at(i), centre[i]);
       };
       Vector<uint32_t, 4> pairs;
 #pragma unroll
@@ -82,8 +83,8 @@ __device__ RowBounds RoundTile(const Screen& screen, int64_t element, Role role,
         const __half2 limit = __float2half2_rn(Format<Platform::kGpu>::kLimit);
         const __half2 rounded = __hmax2(
             __hmin2(__floats2half2_rn(value(2 * i), value(2 * i + 1)), limit), __hneg2(limit));
-        sums[r].Add(value(2 * i), __low2float(rounded)),
-            sums[r].Add(value(2 * i + 1), __high2float(rounded));
+        sums[r].Add(raw_at(2 * i), value(2 * i), __low2float(rounded)),
+            sums[r].Add(raw_at(2 * i + 1), value(2 * i + 1), __high2float(rounded));
         pairs.at[i] = BitCast<uint32_t>(rounded);
       }
       *reinterpret_cast<decltype(pairs)*>(screen.tiles_at(tile).at(OwnedRow(r), j)) = pairs;

@@ -48,7 +48,9 @@ struct FewRowsPlan {
 struct QuickSums {
   float rounded = 0, residual = 0;
 
-  JAXOPS_HD void Add(float value, float as_rounded) {
+  // The residual becomes NaN if the raw value is not finite.
+  JAXOPS_HD void Add(float raw, float value, float as_rounded) {
+    residual += raw * 0;
     rounded += as_rounded * as_rounded, residual += (value - as_rounded) * (value - as_rounded);
   }
 };
@@ -127,7 +129,7 @@ class QuickRounding {
   // A dimension's part of the squared norm of the scaled centre.
   JAXOPS_HD float Offset(float centre) const { return centre * scale_ * (centre * scale_); }
 
-  // The bounds of a row that is masked or holds NaN have a bias of +inf.
+  // The bounds of a row that is masked or not finite have a bias of +inf.
   JAXOPS_HD RowBounds Finish(const Source& source, const QuickSums& sums, float offset) const {
     if (!source.is_active || std::isnan(sums.residual)) return {kInfinity<double>, 0, 0};
     const double widened = 1 + model_.gamma, length = std::sqrt(sums.rounded);

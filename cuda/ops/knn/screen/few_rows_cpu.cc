@@ -49,7 +49,7 @@ class PanelRounder {
           constexpr float kLimit = Format<Platform::kCpu>::kLimit;
           const float value = rounding.Value(factors[i], raw[i], centre);
           QuickSums sums{rounded[i], residual[i]};
-          sums.Add(value, panel[j * kPanelRows + i] = Max(-kLimit, Min(kLimit, value)));
+          sums.Add(raw[i], value, panel[j * kPanelRows + i] = Max(-kLimit, Min(kLimit, value)));
           rounded[i] = sums.rounded, residual[i] = sums.residual;
         }
         offset += rounding.Offset(centre);

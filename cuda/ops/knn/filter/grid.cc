@@ -1,4 +1,4 @@
-#include "ops/knn/filter/lattice.h"
+#include "ops/knn/filter/grid.h"
 
 #include "common/atomics.h"
 #include "ops/distances/row_loops.h"
@@ -20,7 +20,7 @@ JAXOPS_HD int Fineness(double value) {
 }
 
 template <class Rows>
-void Survey(const Device& device, Rows rows, Mask mask, Lattice::Found* found) {
+void Survey(const Device& device, Rows rows, Mask mask, ValueGrid::Found* found) {
   const auto survey = [=] JAXOPS_ON_DEVICE(int64_t row, RowGroup group) {
     if (!mask[row]) return;
     int fineness = kCoarsest;
@@ -41,8 +41,8 @@ void Survey(const Device& device, Rows rows, Mask mask, Lattice::Found* found) {
 }  // namespace
 
 template <class Rows>
-Lattice FindLattice(const Device& device, const Rows& rows, Mask mask, const Rows* queries,
-                    Lattice::Found* found) {
+ValueGrid FindGrid(const Device& device, const Rows& rows, Mask mask, const Rows* queries,
+                   ValueGrid::Found* found) {
   constexpr int kSamples = 64, kMaxBits = 6;
   const Rows data = rows;
   distances::ForEachRow(device, 1, kSamples, [=] JAXOPS_ON_DEVICE(int64_t, RowGroup group) {
@@ -55,7 +55,7 @@ Lattice FindLattice(const Device& device, const Rows& rows, Mask mask, const Row
         fine += mask[row] && std::ldexp(std::abs(value), Fineness(value)) >= 1 << kMaxBits;
       }
     });
-    // Most values of a lattice on which ties matter have only a few significant bits.
+    // Most values of a grid on which ties matter have only a few significant bits.
     const bool is_coarse = group.Sum(fine) < kSamples / 8;
     if (group.rank() == 0) *found = {is_coarse, kCoarsest, kCoarsest};
   });
@@ -65,9 +65,9 @@ Lattice FindLattice(const Device& device, const Rows& rows, Mask mask, const Row
 }
 
 using distances::StoredRows;
-template Lattice FindLattice(const Device&, const StoredRows&, Mask, const StoredRows*,
-                             Lattice::Found*);
-template Lattice FindLattice(const Device&, const Points<double>&, Mask, const Points<double>*,
-                             Lattice::Found*);
+template ValueGrid FindGrid(const Device&, const StoredRows&, Mask, const StoredRows*,
+                            ValueGrid::Found*);
+template ValueGrid FindGrid(const Device&, const Points<double>&, Mask, const Points<double>*,
+                            ValueGrid::Found*);
 
 }  // namespace jaxops::knn

@@ -13,7 +13,7 @@ struct TieBreak {
   double bias = 0, step = 0;
 };
 
-struct Lattice {
+struct ValueGrid {
   struct Found {
     int32_t is_coarse;  // If a sample says otherwise, the rows are not read.
     int32_t fineness;   // All values are multiples of 2^-fineness.
@@ -41,8 +41,8 @@ struct Lattice {
 
 // `queries` is null if they are the data.
 template <class Rows>
-Lattice FindLattice(const Cpu&, const Rows& data, Mask mask, const Rows* queries, Lattice::Found*);
+ValueGrid FindGrid(const Cpu&, const Rows& data, Mask mask, const Rows* queries, ValueGrid::Found*);
 template <class Rows>
-Lattice FindLattice(const Gpu&, const Rows& data, Mask mask, const Rows* queries, Lattice::Found*);
+ValueGrid FindGrid(const Gpu&, const Rows& data, Mask mask, const Rows* queries, ValueGrid::Found*);
 
 }  // namespace jaxops::knn

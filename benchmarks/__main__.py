@@ -28,6 +28,7 @@ from benchmarks import (
     radius,
     rows,
     sampling,
+    search_kinds,
     selection,
     slices,
 )
@@ -302,8 +303,7 @@ def main() -> None:
     table |= mask_workloads(power) | slice_workloads(power) | attention_workloads()
     table |= row_workloads(2**power // 4096) | linear_workloads(8192 if harness.on_gpu() else 4096)
     table |= llama_workloads() | optimized_workloads() | metrics.workloads() | sampling.workloads()
-    table |= pairwise.workloads()
-    table |= radius.workloads()
+    table |= pairwise.workloads() | radius.workloads() | search_kinds.workloads()
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

@@ -18,6 +18,7 @@ from benchmarks.masks import select_by_scatter
 from benchmarks.radius import by_all_pairs
 from benchmarks.rows import pulled_back
 from benchmarks.sampling import by_loop
+from benchmarks.search_kinds import KINDS
 from benchmarks.selection import HAS_UNSTABLE_TOP_K, fastest_lax_top_k
 
 GPU = harness.on_gpu()
@@ -73,17 +74,38 @@ def top_k() -> Iterator[Race]:
     yield from (_top_k((256, 256), 8), _top_k((1, ELEMENTS), 1), _top_k((1, 2**20), 2**16))
 
 
-def _knn(rows: int, dims: int, queries: int, k: int) -> Race:
+def _knn(
+    rows: int,
+    dims: int,
+    queries: int,
+    k: int,
+    *,
+    dtype: Any = jnp.float32,
+    batch: int | None = None,
+    kind: str = "normal",
+) -> Race:
     def by_matmul(data: Array, queries: Array) -> tuple[Array, Array]:
-        scores = 2 * jnp.dot(queries, data.T, precision="highest") - jnp.sum(data * data, 1)
-        best, indices = fastest_lax_top_k(scores, k)
+        products = jnp.dot(queries, data.T, precision="highest", preferred_element_type="float32")
+        data, queries = data.astype(jnp.float32), queries.astype(jnp.float32)
+        best, indices = fastest_lax_top_k(2 * products - jnp.sum(data * data, 1), k)
         return jnp.sum(queries * queries, 1, keepdims=True) - best, indices
 
+    def by_knn(data: Array, queries: Array) -> Any:
+        return jo.knn(data, k, queries=queries, metric="sqeuclidean")
+
+    def contender(search: Function) -> Function:
+        return jax.vmap(_without_indices(search)) if batch else _without_indices(search)
+
+    def make(normal: Array) -> Array:
+        return KINDS[kind](normal) * (30 if dtype == jnp.int8 else 1)
+
+    leading = (batch,) if batch else ()
+    facts = {} if kind == "normal" else {"data": kind}
     return Race(
-        _named("knn", (rows, dims), queries=queries, k=k),
-        _without_indices(lambda x, q: jo.knn(x, k, queries=q, metric="sqeuclidean")),
-        {"float32": _without_indices(by_matmul)},
-        [Operand((rows, dims)), Operand((queries, dims))],
+        _named("knn", (*leading, rows, dims), dtype, queries=queries, k=k, **facts),
+        contender(by_knn),
+        {"matmul": contender(by_matmul)},
+        [Operand((*leading, count, dims), dtype, make) for count in (rows, queries)],
         tolerance=ROUNDING,
     )
 
@@ -112,7 +134,13 @@ def knn() -> Iterator[Race]:
         yield _knn(many * 5, dims, queries, 15)
     for k in (1, 100, 1000, 2000):
         yield from (_knn(many, 128, many // 4, k), _knn(many * 10, 128, 32, k))
+    for dtype, queries, dims in itertools.product((jnp.bfloat16, jnp.int8), (1, 100), (100, 768)):
+        yield _knn(many * 10, dims, queries, 10, dtype=dtype)
+    for batch, rows, dims, k in [(500, 64, 32, 5), (16, 1024, 64, 20), (4, 2048, 128, 40)]:
+        yield _knn(rows, dims, rows, k, batch=batch)
+    yield from (_knn(many, 256, many, 15, kind=kind) for kind in KINDS if kind != "normal")
     yield from (
+        _knn(256, 128, many * 10, 1, dtype=jnp.bfloat16),
         _knn(64, 128, many * 10, 1),
         _knn(1024, 128, many * 5, 1),
         _knn(many, 4096, 100, 15),

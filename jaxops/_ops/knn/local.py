@@ -223,10 +223,10 @@ def _recompute(
 search_locally = Op("knn", results=_results, reference=_reference, recompute=_recompute)
 """Returns distances, indices and two diagnostics, which are undefined if ``k`` is 0.
 
-The first diagnostic is each query's *candidate count*: the number of candidates that the filter or a
-screen left, or ``SCANNED``, or ``APPROXIMATED``, or ``TREE_SEARCHED`` minus the leaves opened. The second
-is the fraction of the pairs that were pruned or never probed. docs/internals/exact-knn.md and
-approximate-knn.md describe the methods.
+The first diagnostic is each query's *candidate count*: the number of candidates that the filter or
+a screen left, or ``SCANNED``, or ``APPROXIMATED``, or ``TREE_SEARCHED`` minus the leaves opened.
+The second is the fraction of the pairs that were pruned or never probed.
+docs/internals/exact-knn.md and approximate-knn.md describe the methods.
 
 Tests pass ``prefers_filter`` or ``prefers_screen`` to use that method where another would be
 faster, and ``leaf_rows`` to approximate a small search with leaves of that size.

@@ -28,13 +28,11 @@ __global__ void WidenKernel(StoredRow from, int64_t count, float* to, const int3
                           Min<int64_t>(kValues, count - first), 0};
     const QuartetReader<false> reader(part);
     Quartet values[kQuartets][1];
-#pragma unroll
-    for (int i = 0; i < kQuartets; ++i)
-      reader.Load({part.bytes}, 4 * (i * kThreads + threadIdx.x), values[i]);
+    const auto dim_of = [](int i) { return 4 * (i * kThreads + threadIdx.x); };
+    reader.Read({part.bytes}, dim_of, values);
 #pragma unroll
     for (int i = 0; i < kQuartets; ++i) {
-      const int j = 4 * (i * kThreads + threadIdx.x);
-      reader.Decode(values[i]);
+      const int j = dim_of(i);
       if (j < part.dims) *reinterpret_cast<Quartet*>(to + first + j) = values[i][0];
     }
   }

@@ -8,8 +8,7 @@ namespace jaxops::distances {
 
 using Quartet = Vector<float, 4>;
 
-// Loading is separate from decoding, whose branches would keep later loads from starting. A plain
-// reader takes only aligned rows of float32, and has no branches.
+// A plain reader takes only aligned rows of float32, and has no branches.
 template <bool kPlain>
 class QuartetReader {
  public:
@@ -18,61 +17,68 @@ class QuartetReader {
         dims_(rows.dims),
         is_aligned_(rows.is_aligned(4 * BytesOf(rows.storage))) {}
 
-  // Starts to load the values from `j` on, a multiple of 4, of each of the rows. Beyond the end
-  // there are zeros.
-  template <int kRows>
-  __device__ void Load(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
-    if (!kPlain && !is_aligned_) return Gather(rows, j, to);
-    const int bytes = j >= dims_ ? 0 : kPlain ? 4 : BytesOf(storage_);
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      float* const words = to[r].at;
-      to[r] = {};
-      if (bytes == 4)
-        to[r] = BitCast<Quartet>(__ldg(reinterpret_cast<const float4*>(rows[r]) + j / 4));
-      if (bytes == 1) words[0] = __ldg(reinterpret_cast<const float*>(rows[r]) + j / 4);
-      if (bytes != 2) continue;
-      const float2 two = __ldg(reinterpret_cast<const float2*>(rows[r]) + j / 4);
-      words[0] = two.x, words[1] = two.y;
-    }
-  }
-
-  template <int kRows>
-  __device__ void Decode(Quartet (&quartets)[kRows]) const {
-    if (kPlain || !is_aligned_) return;
-    WithStorage(storage_, [&](auto as) {
+  // to[i][r] gets the values of rows[r] from dim_of(i) on, a multiple of 4, with zeros beyond the
+  // end. Read many at once: the loads of two calls do not overlap, because of the branches.
+  template <int kSteps, int kRows, class DimOf>
+  __device__ void Read(const char* const (&rows)[kRows], DimOf dim_of,
+                       Quartet (&to)[kSteps][kRows]) const {
+    const auto read_aligned = [&](auto as) {
       using Bits = decltype(as)::Bits;
+      using Words = Vector<uint32_t, sizeof(Bits)>;
+      constexpr int kPerWord = 4 / sizeof(Bits);
+      Words words[kSteps * kRows] = {};
 #pragma unroll
-      for (Quartet& quartet : quartets) {
-        const Quartet words = quartet;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          constexpr int kPerWord = 4 / sizeof(Bits);
-          quartet.at[i] =
-              as.Decode(__float_as_uint(words.at[i / kPerWord]) >> i % kPerWord * 8 * sizeof(Bits));
-        }
+      for (int i = 0; i < kSteps * kRows; ++i) {
+        const unsigned j = dim_of(i / kRows);
+        if (j < dims_)
+          words[i] = LoadGlobal(reinterpret_cast<const Words*>(rows[i % kRows]) + j / 4);
       }
-    });
-  }
-
-  template <int kRows>
-  __device__ void Read(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
-    Load(rows, j, to), Decode(to);
+#pragma unroll
+      for (int e = 0; e < 4 * kSteps * kRows; ++e) {
+        const int i = e / 4, value = e % 4;
+        to[i / kRows][i % kRows].at[value] =
+            as.Decode(words[i].at[value / kPerWord] >> value % kPerWord * 8 * sizeof(Bits));
+      }
+    };
+    if (kPlain) return read_aligned(StoredAs<Storage::kFloat32>{});
+    if (is_aligned_) return WithStorage(storage_, read_aligned);
+    Gather(rows, dim_of, to);
   }
 
  private:
-  template <int kRows>
-  __device__ void Gather(const char* const (&rows)[kRows], int j, Quartet (&to)[kRows]) const {
-    WithStorage(storage_, [&](auto as) {
+  template <class Words>
+  __device__ static Words LoadGlobal(const Words* from) {
+    using Builtin = std::conditional_t<sizeof(Words) == 16, uint4,
+                                       std::conditional_t<sizeof(Words) == 8, uint2, uint32_t>>;
+    return BitCast<Words>(__ldg(reinterpret_cast<const Builtin*>(from)));
+  }
+
+  template <int kSteps, int kRows, class DimOf>
+  __device__ void Gather(const char* const (&rows)[kRows], DimOf dim_of,
+                         Quartet (&to)[kSteps][kRows]) const {
+    const auto for_each = [&](auto body) {
 #pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) {
-        to[i / 4].at[i % 4] = j + i % 4 < dims_ ? as.Read(rows[i / 4], j + i % 4) : 0;
+      for (int e = 0; e < 4 * kSteps * kRows; ++e) {
+        body(to[e / 4 / kRows][e / 4 % kRows].at[e % 4], rows[e / 4 % kRows],
+             dim_of(e / 4 / kRows) + e % 4);
       }
+    };
+    const auto load = [&]<class Bits>(Bits) {
+      for_each([&](float& value, const char* row, unsigned j) {
+        value = __uint_as_float(j < dims_ ? __ldg(reinterpret_cast<const Bits*>(row) + j) : 0);
+      });
+    };
+    BytesOf(storage_) == 4   ? load(uint32_t{})
+    : BytesOf(storage_) == 2 ? load(uint16_t{})
+                             : load(uint8_t{});
+    WithStorage(storage_, [&](auto as) {
+      for_each(
+          [&](float& value, const char*, unsigned) { value = as.Decode(__float_as_uint(value)); });
     });
   }
 
   Storage storage_;
-  int dims_;
+  unsigned dims_;
   bool is_aligned_;
 };
 
@@ -80,10 +86,10 @@ JAXOPS_HD inline bool IsPlain(const StoredRows& rows) {
   return rows.storage == Storage::kFloat32 && rows.is_aligned(sizeof(Quartet));
 }
 
-// Eight neighbouring lanes that work through rows together. All of them must make each call.
-template <bool kPlain>
+// Neighbouring lanes that work through rows together. All of them must make each call.
+template <bool kPlain, int kCount = 8>
 struct RowLanes {
-  static constexpr int kLanes = 8, kStep = 4 * kLanes;
+  static constexpr int kLanes = kCount, kStep = 4 * kLanes;
 
   __device__ static int rank() { return Lane() % kLanes; }
 
@@ -92,32 +98,24 @@ struct RowLanes {
   }
 
   // Calls visit(the query's value, a row's value, the row's number) for each of the lane's
-  // dimensions. The loads run ahead of the arithmetic.
+  // dimensions.
   template <bool kHasQuery, int kRows, class Visit>
   __device__ static void ForEachQuartet(const StoredRows& queries, const char* query,
                                         const StoredRows& data, const char* const (&rows)[kRows],
                                         Visit visit) {
-    constexpr int kAtOnce = kRows > 1 ? 1 : kPlain ? 4 : 2;
+    constexpr int kAtOnce = kRows > 1 ? 2 : 4;
     const QuartetReader<kPlain> query_reader(queries), row_reader(data);
-    Quartet next_q[kAtOnce][1] = {}, next_x[kAtOnce][kRows];
-    const auto load = [&](int i, int j) {
-      row_reader.Load(rows, j + i * kStep, next_x[i]);
-      if constexpr (kHasQuery) query_reader.Load({query}, j + i * kStep, next_q[i]);
-    };
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) load(i, 4 * rank());
 #pragma unroll 1
     for (int j = 4 * rank(); j < data.dims; j += kAtOnce * kStep) {
+      const auto dim_of = [&](int i) { return j + i * kStep; };
+      Quartet q[kAtOnce][1] = {}, x[kAtOnce][kRows];
+      row_reader.Read(rows, dim_of, x);
+      if constexpr (kHasQuery) query_reader.Read({query}, dim_of, q);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        Quartet q[] = {next_q[i][0]}, x[kRows];
+        if (i > 0 && dim_of(i) >= data.dims) break;
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) x[r] = next_x[i][r];
-        load(i, j + kAtOnce * kStep);
-        row_reader.Decode(x);
-        if constexpr (kHasQuery) query_reader.Decode(q);
-#pragma unroll
-        for (int e = 0; e < 4 * kRows; ++e) visit(q[0].at[e % 4], x[e / 4].at[e % 4], e / 4);
+        for (int e = 0; e < 4 * kRows; ++e) visit(q[i][0].at[e % 4], x[i][e / 4].at[e % 4], e / 4);
       }
     }
   }
@@ -132,10 +130,10 @@ struct RowLanes {
     for (int r = 0; r < kRows; ++r) scales[r] = InverseNorm(Sum(squares[r]), 1);
   }
 
-  // Brings a long row into the L2 cache at once, since a step ahead does not cover DRAM's latency.
+  // Brings a whole row into the L2 cache, so that DRAM's latency is paid only once.
   __device__ static void Prefetch(const StoredRows& of, const char* row) {
     constexpr int kLineBytes = 128;
-    for (int at = (rank() + 2) * kLineBytes; at < of.row_bytes(); at += kLanes * kLineBytes)
+    for (int at = rank() * kLineBytes; at < of.row_bytes(); at += kLanes * kLineBytes)
       PrefetchToL2(row + at);
   }
 
@@ -151,6 +149,7 @@ struct RowLanes {
       row_bytes[r] = data[rows[r]].bytes, scales[r] = 1;
       if (!kPlain) Prefetch(data, row_bytes[r]);
     }
+    if (!kPlain) Prefetch(queries, query_bytes[0]);
     const auto sum_terms = [&](auto term) {
       ForEachQuartet<true>(queries, query_bytes[0], data, row_bytes,
                            [&](double q, double x, int r) { sums[r] += term(q, x, r); });

@@ -31,6 +31,8 @@ inline bool StreamingIsFaster(const SearchShape& shape) {
   constexpr bool kIsGpu = Device::kPlatform == Platform::kGpu;
   // The elements of a batch are searched one by one.
   if (kIsGpu && shape.batch > 1 && shape.rows * shape.dims < 1 << 24) return false;
+  // Unaligned rows are read once for every 32 queries.
+  if (kIsGpu && shape.dims * shape.stored_bytes % 16 != 0) return shape.queries <= 192;
   return shape.queries <= (kIsGpu ? 256 + 3 * shape.dims : 128) ||
          (shape.dims >= 256 && 64 * shape.queries <= shape.rows);
 }

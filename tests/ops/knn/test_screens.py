@@ -45,7 +45,7 @@ def screen(data, k, queries=None, **options):
 
 @pytest.mark.parametrize("kind", hard_data.ALL)
 @pytest.mark.parametrize("metric", METRICS)
-def test_few_rows_of_hard_data(device, kind, metric):
+def test_few_rows_of_hard_data(any_gpu, kind, metric):
     data = make(kind, 920, 36)
     nearest = screen(data[:320], 1, data[320:], metric=metric)
     several = screen(data, 12, metric=metric)
@@ -57,13 +57,13 @@ def test_few_rows_of_hard_data(device, kind, metric):
 @pytest.mark.parametrize(
     ("rows", "k"), [(1, 1), (129, 1), (5000, 1), (12, 2), (250, 40), (600, 41), (9000, 128)]
 )
-def test_any_k_in_few_rows(device, rows, k):
+def test_any_k_in_few_rows(any_gpu, rows, k):
     data = make(hard_data.normal, rows + 150, 21)
     assert screen(data[150:], k, data[:150]) < 1.8 * k
 
 
-@pytest.mark.parametrize("dims", [1, 3, 32, 64, 100, 257])
-def test_any_number_of_dimensions_in_few_rows(device, dims):
+@pytest.mark.parametrize("dims", [1, 3, 32, 64, 90, 100, 257, 800])
+def test_any_number_of_dimensions_in_few_rows(any_gpu, dims):
     assert screen(make(hard_data.normal, 300, dims), 5) < 8
 
 
@@ -89,7 +89,7 @@ def test_queries_that_are_extreme_or_not_finite(device, metric):
 
 @pytest.mark.parametrize("k", [1, 7])
 @pytest.mark.parametrize("shared", ["nothing", "data", "queries"])
-def test_a_batch_of_padded_problems(device, shared, k):
+def test_a_batch_of_padded_problems(any_gpu, shared, k):
     rng = np.random.default_rng(0)
     scales = np.float32([1, 1e-9, 1e9])[:, None, None]
     data, queries = (rng.normal(size=(3, n, 24)).astype("f4") * scales for n in (520, 140))

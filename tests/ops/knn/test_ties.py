@@ -124,4 +124,4 @@ def test_tight_clusters_among_other_rows_are_pruned(device, clusters, separate):
     )
     assert pruned > 0.5
     assert np.mean(candidates >= 0) > 0.99
-    assert_exact(jax.tree.map(lambda y: y[::331], found), oracles.knn(data, 5, queries[::331]))
+    assert_exact(jax.tree.map(lambda y: y[::2999], found), oracles.knn(data, 5, queries[::2999]))

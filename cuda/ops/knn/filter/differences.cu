@@ -29,10 +29,10 @@ class Slab {
 #pragma unroll 1
     for (int first = threadIdx.x / kSlabQuartets; first < kTileRows; first += kAtOnce * kStride) {
       const char* starts[kAtOnce];
-      Quartet values[kAtOnce];
+      Quartet loaded[1][kAtOnce], (&values)[kAtOnce] = loaded[0];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) starts[i] = starts_[first + i * kStride];
-      reader.Read(starts, first_dim + 4 * quartet, values);
+      reader.Read(starts, [&](int) { return first_dim + 4 * quartet; }, loaded);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
 #pragma unroll

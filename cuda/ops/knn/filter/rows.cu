@@ -30,8 +30,7 @@ template <bool kPlain>
 __device__ Values ReadRow(const distances::StoredRows& rows, distances::StoredRow row, int64_t j) {
   const distances::QuartetReader<kPlain> reader(rows);
   distances::Quartet quartets[2][1];
-  reader.Load({row.bytes}, j, quartets[0]), reader.Load({row.bytes}, j + 4, quartets[1]);
-  reader.Decode(quartets[0]), reader.Decode(quartets[1]);
+  reader.Read({row.bytes}, [&](int i) { return j + 4 * i; }, quartets);
   Values values;
 #pragma unroll
   for (int i = 0; i < kGroupDims; ++i) values.at[i] = quartets[i / 4][0].at[i % 4];

@@ -18,7 +18,8 @@ struct FewRowsScratch {
       : screen{.job = job,
                .plan = FewRowsPlan::Of(shape),
                .shuffle = Shuffle(RoundUp(shape.rows, kTileRows)),
-               .centring = {},
+               .scales = nullptr,
+               .centres = nullptr,
                .model = ErrorModel::Of<float, kPlatform>(shape.metric, shape.dims),
                .depth = RoundUp(shape.dims, Format<kPlatform>::kDepthStep),
                .elements = nullptr,
@@ -34,6 +35,7 @@ struct FewRowsScratch {
     if (NormalizesRows(shape.metric)) data_scales = scratch.take<double>(positions);
     if (NormalizesRows(shape.metric) || SumsProducts(shape.metric))
       query_scales = scratch.take<double>(queries);
+    screen.centres = scratch.take<float>(shape.batch * screen.depth);
     screen.elements = scratch.take<Element>(positions * screen.depth);
     screen.low_biases = scratch.take<float>(positions);
     screen.high_biases = scratch.take<float>(positions);
@@ -69,7 +71,14 @@ void SearchFewRows(const Device& device, const SearchShape& shape, ScreenedSearc
   if (scratch.data_scales) Normalize(device, screen.job.data, shape.batch, scratch.data_scales);
   if (scratch.query_scales)
     Normalize(device, screen.job.queries, shape.batch, scratch.query_scales);
-  screen.centring = ChooseCentring(device, screen.job.data, job.search.data_mask, scratch.centring);
+  const Centring centring =
+      ChooseCentring(device, screen.job.data, job.search.data_mask, scratch.centring);
+  screen.scales = centring.scale;
+  float* const centres = screen.centres;
+  const int64_t dims = shape.dims, depth = screen.depth;
+  ForEach(device, shape.batch * depth, [=] JAXOPS_HD(int64_t i) {
+    centres[i] = i % depth < dims ? centring.centre[i / depth * dims + i % depth] : 0;
+  });
   ScreenFewRows(device, screen);
 }
 

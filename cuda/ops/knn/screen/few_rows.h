@@ -12,6 +12,7 @@ struct FewRowsPlan {
   static constexpr int64_t kMaxRows = 1 << 14, kMaxNeighbors = 128;
   // A GPU's thread sees this many rows of a tile, and folds its subsets into at most kMaxSubsets.
   static constexpr int kThreadRows = 32, kMaxSubsetsPerTile = 8, kMaxSubsets = 64;
+  static constexpr int kMaxNarrowK = 40;  // Up to here, half as many subsets are enough.
   static constexpr int kMaxBlocks = 288;  // Two for each multiprocessor of the largest Hopper.
 
   int64_t query_tiles, data_tiles;
@@ -26,14 +27,14 @@ struct FewRowsPlan {
     const int64_t k = RowsWithin(shape);
     return TraitsOf(shape.metric).filter && shape.real_bytes == sizeof(float) && shape.dims > 0 &&
            shape.dims <= 1 << 16 && shape.rows <= kMaxRows && k <= kMaxNeighbors &&
-           shape.rows >= (k == 1 ? 1 : 6 * k) && shape.queries <= 1 << 30;
+           shape.rows >= (k == 1 ? 1 : 6 * k) && shape.batch * shape.queries <= 1 << 30;
   }
 
   static FewRowsPlan Of(const SearchShape& shape) {
     FewRowsPlan plan{CeilDiv(shape.queries, kTileRows), CeilDiv(shape.rows, kTileRows),
                      static_cast<int>(RowsWithin(shape)), 1};
     // With k of g subsets, about g ln(g / (g - k)) rows pass.
-    const int wanted = plan.k <= 40 ? kMaxSubsets / 2 : kMaxSubsets;
+    const int wanted = plan.k <= kMaxNarrowK ? kMaxSubsets / 2 : kMaxSubsets;
     while (plan.subsets_per_tile < kMaxSubsetsPerTile && plan.subsets() < wanted) {
       plan.subsets_per_tile *= 2;
     }
@@ -41,6 +42,7 @@ struct FewRowsPlan {
   }
 
   JAXOPS_HD int subsets() const { return data_tiles * subsets_per_tile; }
+  JAXOPS_HD bool folds_widely() const { return k > kMaxNarrowK && subsets() > kMaxSubsets / 2; }
   JAXOPS_HD int64_t positions() const { return data_tiles * kTileRows; }
 };
 
@@ -62,7 +64,8 @@ struct FewRows {
   ScreenedSearch job;  // Under dot, its queries have scales too.
   FewRowsPlan plan;
   Shuffle shuffle;
-  Centring centring;
+  const double* scales;  // (batch), of the centring.
+  float* centres;        // (batch, depth)
   ErrorModel model;
   int64_t depth;
   // These four have the positions of one element of the batch after those of another.
@@ -104,13 +107,13 @@ class QuickRounding {
         rows_((role == kData ? screen.job.data : screen.job.queries).from(element)),
         mask_((role == kData ? screen.job.search.data_mask : screen.job.search.query_mask)
                   .from(element)),
-        centre_(screen.centring.centre + element * rows_.dims),
-        scale_(Clamp(screen.centring.scale[element], 0x1p-126, 0x1p126)),
+        centre_(screen.centres + element * screen.depth),
+        scale_(Clamp(screen.scales[element], 0x1p-126, 0x1p126)),
         dot_queries_(SumsProducts(metric_) && role == kQueries),
         is_scaled_(dot_queries_ || NormalizesRows(metric_)) {}
 
   JAXOPS_HD const StoredRows& rows() const { return rows_; }
-  JAXOPS_HD float centre(int64_t j) const { return j < rows_.dims ? centre_[j] : 0; }
+  JAXOPS_HD const float* centre() const { return centre_; }
 
   // An inactive row is read as the first one, so that the loads need no branch.
   JAXOPS_HD Source source(int64_t row) const {
@@ -155,7 +158,7 @@ class QuickRounding {
   const Metric metric_;
   const StoredRows rows_;
   const Mask mask_;
-  const double* const centre_;
+  const float* const centre_;
   const float scale_;
   const bool dot_queries_, is_scaled_;
 };
@@ -172,6 +175,9 @@ JAXOPS_HD void RecordRow(const FewRows<kPlatform>& screen, int64_t position, int
 // Rounds the rows, and then answers the queries.
 void ScreenFewRows(const Cpu&, const FewRows<Platform::kCpu>& screen);
 void ScreenFewRows(const Gpu&, const FewRows<Platform::kGpu>& screen);
+
+// The last step of ScreenFewRows.
+void RankMarkedRows(const Gpu&, const FewRows<Platform::kGpu>& screen);
 
 // The whole search.
 int64_t FewRowsBytes(const Cpu&, const SearchShape& shape);

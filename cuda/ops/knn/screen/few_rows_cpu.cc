@@ -22,11 +22,8 @@ class PanelRounder {
   PanelRounder(const Screen& screen, int64_t element, Role role)
       : rounding_(screen, element, role),
         dims_(screen.depth),
-        centre_(dims_),
         buffer_(dims_),
-        raw_(dims_ * kPanelRows) {
-    for (int64_t j = 0; j < dims_; ++j) centre_[j] = rounding_.centre(j);
-  }
+        raw_(dims_ * kPanelRows) {}
 
   // The panel's i-th row is row_at(i).
   template <class RowAt>
@@ -43,7 +40,7 @@ class PanelRounder {
     float rounded[kPanelRows] = {}, residual[kPanelRows] = {}, offset = 0;
     WithSimd([&, rounding = rounding_](auto) {
       for (int64_t j = 0; j < dims_; ++j) {
-        const float centre = centre_[j], *raw = &raw_[j * kPanelRows];
+        const float centre = rounding.centre()[j], *raw = &raw_[j * kPanelRows];
 #pragma omp simd
         for (int i = 0; i < kPanelRows; ++i) {
           constexpr float kLimit = Format<Platform::kCpu>::kLimit;
@@ -63,7 +60,7 @@ class PanelRounder {
  private:
   const QuickRounding<Platform::kCpu> rounding_;
   const int64_t dims_;
-  LineVector<float> centre_, buffer_, raw_;
+  LineVector<float> buffer_, raw_;
 };
 
 void RoundData(const Cpu& cpu, const Screen& screen) {

@@ -6,17 +6,18 @@
 namespace jaxops::knn::streaming {
 namespace {
 
-template <class T, int kQueries, int kW = 12, int kS = 4>
+template <class T, int kQueries, int kW = 12>
 struct WgmmaProductsOf {
   using Element = T;
-  static constexpr int kWidth = kQueries, kOwned = 2, kStepsAhead = kS;
+  static constexpr int kWidth = kQueries, kOwned = 2;
   static constexpr int kWarps = kW, kTeam = kWarpgroupWarps;
 
   Fragment<kWidth> sums[1];
 
   __device__ static void PublishQueries() { FenceProxyAsync(), __syncthreads(); }
 
-  __device__ void Add(const Words (&chunks)[2][kOwned], const Words* queries) {
+  template <class Meanwhile>
+  __device__ void Add(const Words (&chunks)[2][kOwned], const Words* queries, Meanwhile meanwhile) {
     Words fragments[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -32,6 +33,7 @@ struct WgmmaProductsOf {
                                            CoreMatrices(queries + 2 * i * kWidth, kWidth));
     }
     CommitWgmma();
+    meanwhile();
     AwaitMatmuls<0>(sums[0]);
   }
 };
@@ -43,9 +45,7 @@ using WgmmaProducts = WgmmaProductsOf<T, kQueries>;
 
 BoundLaunch HopperLaunchFor(Storage storage, int width) {
   const int v = getenv("V") ? atoi(getenv("V")) : 0;
-  if (v == 1) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 12, 2>, 2>, 12};
-  if (v == 2) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 16, 2>, 2>, 16};
-  if (v == 3) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 12, 6>, 2>, 12};
+  if (v == 1) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 16>, 2, true>, 16};
   return (width == 64 ? LaunchFor<WgmmaProducts, 64> : LaunchFor<WgmmaProducts, 128>)(storage);
 }
 

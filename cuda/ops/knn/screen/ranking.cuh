@@ -12,23 +12,6 @@ inline bool IsPlain(const ScreenedSearch& job) {
   return distances::IsPlain(job.queries) && distances::IsPlain(job.data);
 }
 
-// Each group of lanes takes four rows at a time, which share the conversions of the query.
-inline constexpr int kRowsPerGroup = 4, kRowsPerStep = 16;
-
-// The entries of the `count` rows, at most kRowsPerStep, in some of the lanes. The others get none.
-template <bool kPlain>
-__device__ uint64_t ExactEntries(const ScreenedSearch& job, int64_t query, const int32_t* rows,
-                                 int count) {
-  using Lanes = distances::RowLanes<kPlain>;
-  const int first = Lane() / Lanes::kLanes * kRowsPerGroup, own = first + Lanes::rank();
-  int32_t taken[kRowsPerGroup];
-#pragma unroll
-  for (int r = 0; r < kRowsPerGroup; ++r) taken[r] = rows[Min(first + r, count - 1)];
-  const float distance = Lanes::Distance(job.search.metric, job.queries, query, job.data, taken);
-  return Lanes::rank() < kRowsPerGroup && own < count ? RankedEntry::Of(distance, rows[own])
-                                                      : RankedEntry::kNone;
-}
-
 // The layout of a warp's shared memory.
 struct RankingMemory {
   static constexpr int kQueue = 4 * kWarp;
@@ -42,7 +25,8 @@ struct RankingMemory {
   }
 };
 
-template <bool kPlain>
+// `Lanes` is a RowLanes.
+template <class Lanes>
 class WarpRanking {
  public:
   __device__ WarpRanking(const ScreenedSearch& job, int64_t query)
@@ -69,8 +53,7 @@ class WarpRanking {
       }
       __syncwarp();
       for (int first = 0; first < count; first += kRowsPerStep) {
-        best_.Offer(
-            ExactEntries<kPlain>(job_, query_, queue_ + first, Min(kRowsPerStep, count - first)));
+        best_.Offer(ExactEntries(queue_ + first, Min(kRowsPerStep, count - first)));
       }
       ranked_ += count;
     }
@@ -80,6 +63,21 @@ class WarpRanking {
   __device__ int ranked() const { return ranked_; }
 
  private:
+  // Each group of lanes takes four rows at a time, which share the conversions of the query.
+  static constexpr int kRowsPerGroup = 4, kRowsPerStep = kRowsPerGroup * kWarp / Lanes::kLanes;
+
+  // The entries of the `count` rows, in some of the lanes. The others get none.
+  __device__ uint64_t ExactEntries(const int32_t* rows, int count) const {
+    const int first = Lane() / Lanes::kLanes * kRowsPerGroup, own = first + Lanes::rank();
+    int32_t taken[kRowsPerGroup];
+#pragma unroll
+    for (int r = 0; r < kRowsPerGroup; ++r) taken[r] = rows[Min(first + r, count - 1)];
+    const float distance =
+        Lanes::Distance(job_.search.metric, job_.queries, query_, job_.data, taken);
+    return Lanes::rank() < kRowsPerGroup && own < count ? RankedEntry::Of(distance, rows[own])
+                                                        : RankedEntry::kNone;
+  }
+
   const ScreenedSearch& job_;
   const int64_t query_;
   WarpTopK<uint64_t> best_;

@@ -15,8 +15,6 @@ class CpuRanking {
 
   void Begin(int64_t query);
 
-  uint64_t ExactEntry(int32_t row);
-
   // Skips a row that does not compete.
   void Add(int32_t row);
 
@@ -27,6 +25,8 @@ class CpuRanking {
   void Write();
 
  private:
+  uint64_t ExactEntry(int32_t row);
+
   const ScreenedSearch job_;
   int64_t query_ = 0;
   double query_scale_ = 1;

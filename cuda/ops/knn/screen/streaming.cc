@@ -1,6 +1,7 @@
 // Lays out the scratch of the streaming screen, and runs its steps for each pass.
 #include "ops/knn/screen/streaming.h"
 
+#include "common/atomics.h"
 #include "common/slicer.h"
 #include "ops/top_k/select.h"
 #include "ops/top_k/select_plan.h"
@@ -10,37 +11,36 @@ namespace {
 
 constexpr Platform kPlatform = Device::kPlatform;
 
-// The groups' lowest bounds, as an input to top_k::Select.
+// The groups' lowest bounds, as an input to top_k::Select. The best k set the query's upper bound.
 struct GroupRows {
   using Element = float;
   using Key = uint32_t;
 
   struct Row {
+    const Streaming& pass;
     const float* elements;
-    int32_t* seeds;
-    int32_t groups;
+    int64_t query;
 
     JAXOPS_HD static Key key(float low) {
       return StreamingBounds::IsBounded(low) ? top_k::RealKey(low) : kLargest<Key>;
     }
 
-    JAXOPS_HD void emit(int64_t rank, Key key, int64_t group) const {
-      seeds[rank] =
-          key == kLargest<Key> ? -1 : StreamingBounds::Member(elements[group]) * groups + group;
+    JAXOPS_HD void emit(int64_t, Key key, int64_t group) const {
+      const float high = key == kLargest<Key> ? kInfinity<float>
+                                              : pass.bounds.High(elements[group], pass.norms[group],
+                                                                 pass.query_terms[query]);
+      AtomicMax(pass.high_keys[query], top_k::RealKey(high));
     }
   };
 
-  const float* lowest;
-  int32_t* seeds;
-  top_k::SelectShape shape;
+  Streaming pass;
+  top_k::SelectShape shape{pass.job.queries.count, pass.plan.groups, pass.job.search.k};
 
-  const float* elements() const { return lowest; }
+  const float* elements() const { return pass.lowest; }
   bool mostly_idle() const { return false; }
   JAXOPS_HD int64_t live() const { return shape.rows; }
-
   JAXOPS_HD Row row(int64_t query) const {
-    return {lowest + query * shape.length, seeds + query * shape.k,
-            static_cast<int32_t>(shape.length)};
+    return {pass, pass.lowest + query * shape.length, query};
   }
 };
 
@@ -59,9 +59,9 @@ Streaming Take(Arena& scratch, const SearchShape& shape, const ScreenedSearch& j
           scratch.take<double>(queries),
           scratch.take<float>(queries * plan.groups),
           scratch.take<float>(queries * plan.groups),
-          scratch.take<int32_t>(queries * shape.k),
-          spans,
+          scratch.take<float>(plan.groups),
           scratch.take<uint32_t>(queries),
+          spans,
           scratch.take<int32_t>(queries),
           scratch.take<uint64_t>(queries * spans * shape.k)};
 }
@@ -84,8 +84,7 @@ void SearchStreaming(const Device& device, const SearchShape& shape, ScreenedSea
     pass.job.queries.bytes = job.queries[first].bytes, pass.job.queries.count = count;
     pass.job.search.first_output = job.search.first_output + first;
     BoundGroups(device, pass);
-    top_k::Select(device, GroupRows{pass.lowest, pass.seeds, {count, pass.plan.groups, shape.k}},
-                  scratch);
+    top_k::Select(device, GroupRows{pass}, scratch);
     RankGroups(device, pass);
   }
 }

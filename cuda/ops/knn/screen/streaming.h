@@ -1,9 +1,9 @@
 // The streaming screen, for separate queries in many rows of 8 or 16 bits. The rows are multiplied
 // as they are stored, so one pass over them serves a whole tile of queries.
 //
-// For each query, the pass keeps the two smallest lower bounds of each group of rows. The best rows
-// of the k best groups are the seeds, whose largest exact distance is at least the k-th smallest. A
-// group's best row is ranked if its bound does not exceed that, and all are if the second does not.
+// For each query, the pass keeps the two smallest lower bounds of each group of rows. The upper
+// bounds of the best rows of the k best groups give a threshold. A group's best row is ranked if
+// its lower bound passes, and all its rows are if the second passes too.
 #pragma once
 
 #include "ops/knn/screen/screen.h"
@@ -95,16 +95,22 @@ class StreamingBounds {
   JAXOPS_HD static int Member(float low) { return BitCast<uint32_t>(low) & kMemberBits; }
   JAXOPS_HD static bool IsBounded(float low) { return std::abs(low) < kExcluded / 2; }
 
-  // A row whose bound is above this is farther than `distance` from the query.
-  JAXOPS_HD float Limit(double squares, float distance) const {
+  // The upper bound of a row with this lower bound, and at most this RowTerms::norm.
+  JAXOPS_HD float High(float low, float norm, QueryTerms query) const {
+    const float of_norm =
+        SumsProducts(metric_) || NormalizesRows(metric_) ? 0 : 1.01f * gamma_ * norm * norm;
+    return low + (2.02f * query.error * norm + of_norm + std::abs(low) * 0x1p-14f - 2 * kBelowZero);
+  }
+
+  // A row whose lower bound is above this is farther than any row with the upper bound `high`, even
+  // after their distances are rounded.
+  JAXOPS_HD float Threshold(double squares, float high) const {
     if (!IsFinite(squares)) return -kInfinity<float>;
-    const double next = std::nextafter(distance, kInfinity<float>);
-    if (!(next < kInfinity<double>) || (squares != 0 && !IsInRange(squares))) return kExcluded / 2;
-    const double squared = TakesSqrt(metric_) ? next * next : next;
-    const double limit = SumsProducts(metric_)     ? next
-                         : NormalizesRows(metric_) ? (next - 1 + 0x1p-30) * std::sqrt(squares)
-                                                   : (squared - squares * (1 - 0x1p-30)) / 2;
-    return Min<double>(limit + std::abs(limit) * 0x1p-15 + 0x1p-110, kExcluded / 2);
+    if (!IsBounded(high) || (squares != 0 && !IsInRange(squares))) return kExcluded / 2;
+    const double left_out = SumsProducts(metric_)     ? 0
+                            : NormalizesRows(metric_) ? std::sqrt(squares)
+                                                      : squares;
+    return high + std::abs(high) * 0x1p-14 + left_out * 0x1p-20;
   }
 
   // A zero query ties with nearly all rows under dot and cosine. This is the least distance of the
@@ -133,12 +139,12 @@ struct Streaming {
   void* query_elements;  // (queries, depth): 16 bits each on a GPU, and float32 on a CPU.
   StreamingBounds::QueryTerms* query_terms;
   double* query_squares;
-  float* lowest;   // (queries, groups)
-  float* second;   // (groups, queries), since it is seldom read.
-  int32_t* seeds;  // (queries, k), with -1 for a missing one.
+  float* lowest;        // (queries, groups)
+  float* second;        // (groups, queries), since it is seldom read.
+  float* norms;         // (groups): the largest of each.
+  uint32_t* high_keys;  // (queries): the key of an upper bound on the k-th nearest.
   // The GPU divides a query's groups into spans, and merges the best entries of each.
   int spans;
-  uint32_t* seed_keys;  // (queries): the largest key of a seed's distance.
   int32_t* counts;
   uint64_t* entries;  // (queries, spans * k)
 
@@ -146,6 +152,10 @@ struct Streaming {
 
   JAXOPS_HD bool is_active(int32_t row) const {
     return row < job.data.count && job.search.data_mask[row];
+  }
+
+  JAXOPS_HD float Threshold(int64_t query) const {
+    return bounds.Threshold(query_squares[query], top_k::RealOfKey<float>(high_keys[query]));
   }
 
   // The members of a group that may be within the limit.
@@ -160,11 +170,11 @@ struct Streaming {
   }
 };
 
-// Fills `lowest` and `second`.
+// Fills all up to `norms`, and clears `high_keys`.
 void BoundGroups(const Cpu&, const Streaming& pass);
 void BoundGroups(const Gpu&, const Streaming& pass);
 
-// Answers the queries, given their seeds.
+// Answers the queries.
 void RankGroups(const Cpu&, const Streaming& pass);
 void RankGroups(const Gpu&, const Streaming& pass);
 

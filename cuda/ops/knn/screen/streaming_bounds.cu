@@ -33,21 +33,21 @@ __global__ void QueriesKernel(const __grid_constant__ Streaming pass, QueryLayou
   const StoredRows& queries = pass.job.queries;
   const char* const row[] = {queries[is_real ? query : 0].bytes};
   const distances::QuartetReader<false> reader(queries);
-  distances::Quartet values[1];
+  distances::Quartet values[1][1];
   double squares = 0, residual = 0;
   for (int j = 4 * Lane(); is_real && j < queries.dims; j += 4 * kWarp) {
-    reader.Read(row, j, values);
-    for (const double value : values[0].at) squares += value * value;
+    reader.Read(row, [&](int) { return j; }, values);
+    for (const double value : values[0][0].at) squares += value * value;
   }
   squares = GroupSum(squares, kWarp);
   const float scale = Bounds::QueryScale(squares);
   const bool is_bf16 = pass.job.data.storage == Storage::kBFloat16;
   for (int j = 4 * Lane(); j < layout.depth; j += 4 * kWarp) {
-    reader.Read(row, j, values);
+    reader.Read(row, [&](int) { return j; }, values);
     Vector<uint16_t, 2> rounded[2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float value = scale == 0 ? 0 : values[0].at[i] * scale;
+      const float value = scale == 0 ? 0 : values[0][0].at[i] * scale;
       const Bf16 wide = RoundTo<Bf16>(value);
       const Fp16 fine = RoundTo<Fp16>(value);
       const double change = value - (is_bf16 ? Widen(wide) : Widen(fine));
@@ -63,21 +63,23 @@ __global__ void QueriesKernel(const __grid_constant__ Streaming pass, QueryLayou
   pass.query_terms[query] = pass.bounds.OfQuery(squares, residual);
   if (!is_real) return;
   pass.query_squares[query] = squares;
-  pass.seed_keys[query] = pass.counts[query] = 0;
+  pass.high_keys[query] = pass.counts[query] = 0;
   pass.job.search.candidates[pass.job.search.first_output + query] = 0;
 }
 
 template <class T, int kQueries>
 struct MmaProducts {
   using Element = T;
-  static constexpr int kWidth = kQueries, kOwned = 4, kStepsAhead = 2;
+  static constexpr int kWidth = kQueries, kOwned = 4;
   static constexpr int kWarps = kWidth == 32 ? 12 : 8, kTeam = 1;
 
   Fragment<kWidth> sums[2];
 
   __device__ static void PublishQueries() { __syncthreads(); }
 
-  __device__ void Add(const Words (&chunks)[2][kOwned], const Words* queries) {
+  template <class Meanwhile>
+  __device__ void Add(const Words (&chunks)[2][kOwned], const Words* queries, Meanwhile meanwhile) {
+    meanwhile();
     constexpr int kOctets = kWidth / kOctet;
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
@@ -101,13 +103,15 @@ void BoundGroups(const Gpu& gpu, const Streaming& pass) {
     return width * depth * 2 + kStaticBytes <=
            DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   };
-  int width = UsesHopper(gpu) ? StreamingPlan::kMaxWidth : 64;
+  const bool is_aligned = pass.job.data.is_aligned(sizeof(Words));
+  int width = !is_aligned ? 32 : UsesHopper(gpu) ? StreamingPlan::kMaxWidth : 64;
   while (width > 32 && (count <= width / 2 || !fits(width))) width /= 2;
   const bool uses_wgmma = UsesHopper(gpu) && width > 32;
   const int tiles = CeilDiv(count, width);
   Launch(gpu, {tiles * width / 4, 4 * kWarp}, QueriesKernel, pass,
          QueryLayout{width, depth, BytesOf(storage), uses_wgmma});
   const BoundLaunch launch = uses_wgmma    ? HopperLaunchFor(storage, width)
+                             : !is_aligned ? LaunchFor<MmaProducts, 32, false>(storage)
                              : width == 32 ? LaunchFor<MmaProducts, 32>(storage)
                                            : LaunchFor<MmaProducts, 64>(storage);
   // The blocks of a wave last equally long, so the last wave should be nearly full.

@@ -3,7 +3,6 @@
 //
 // This file is compiled with fused multiply-adds, which the error bound allows for.
 #include <algorithm>
-#include <span>
 
 #include "common/cpu/simd.h"
 #include "common/cpu/threads.h"
@@ -31,7 +30,7 @@ void PrepareQueries(const Cpu& cpu, const Streaming& pass) {
       for (int64_t j = 0; j < pass.plan.depth; ++j) {
         to[j] = j < queries.dims && scale != 0 ? values[j] * scale : 0;
       }
-      pass.query_squares[query] = squares;
+      pass.query_squares[query] = squares, pass.high_keys[query] = 0;
       pass.query_terms[query] = pass.bounds.OfQuery(squares, 0);
     }
   });
@@ -51,13 +50,16 @@ class GroupBounds {
     }
     const int64_t queries = kept_.size();
     const int count = Min<int64_t>(kRun, pass_.plan.groups - first_group);
+    float largest_norms[kRun] = {};
     for (int member = 0; member < pass_.plan.group_rows; ++member) {
       Load<kBytes>(pass_.row(first_group, member), count);
+      for (int i = 0; i < kRun; ++i) largest_norms[i] = Max(largest_norms[i], norms_[i]);
       constexpr int kQueries = kBytes == 64 ? 4 : 3;
       int64_t query = 0;
       for (; query + kQueries <= queries; query += kQueries) Bound<kBytes, kQueries>(query, member);
       for (; query < queries; ++query) Bound<kBytes, 1>(query, member);
     }
+    std::copy_n(largest_norms, count, pass_.norms + first_group);
     for (int64_t query = 0; query < queries; ++query) {
       for (int i = 0; i < count; ++i) {
         pass_.lowest[query * pass_.plan.groups + first_group + i] = kept_[query].lowest[i];
@@ -141,14 +143,9 @@ class GroupBounds {
 };
 
 void Answer(const Streaming& pass, int64_t query, CpuRanking& ranking) {
-  const int64_t k = pass.job.search.k;
   ranking.Begin(query);
-  uint64_t worst = 0;
-  for (const int32_t seed : std::span(pass.seeds + query * k, k)) {
-    worst = Max(worst, seed < 0 ? RankedEntry::kNone : ranking.ExactEntry(seed));
-  }
   const double squares = pass.query_squares[query];
-  const float limit = pass.bounds.Limit(squares, RankedEntry::Distance(worst));
+  const float limit = pass.Threshold(query);
   for (int64_t group = 0; group < pass.plan.groups; ++group) {
     const float low = pass.lowest[query * pass.plan.groups + group];
     const Streaming::Members members = pass.Passing(query, group, low, limit);

@@ -21,49 +21,70 @@ using Words = Vector<uint32_t, 4>;
 // A quad reads a step of a row at a time. A chunk is 32 dimensions, or 4 words in each lane.
 inline constexpr int kOctet = 8, kStepBytes = kQuad * sizeof(Words);
 
-// The 16 bytes from `offset` on of each row. Beyond the end there are zeros.
-class StepReader {
+// A quad's rows of a group's tile. A read takes kSteps steps of each, with zeros beyond the end.
+template <int kOwned, bool kAligned>
+class RowStream {
  public:
-  __device__ explicit StepReader(const StoredRows& rows)
-      : row_bytes_(rows.row_bytes()),
-        alignment_(rows.is_aligned(16)  ? 16
-                   : rows.is_aligned(4) ? 4
-                                        : 1) {}
+  static constexpr int kSteps = 2, kReadBytes = kSteps * kStepBytes;
 
-  template <int kOwned>
-  __device__ void Read(const char* const (&rows)[kOwned], int offset, Words (&to)[kOwned]) const {
-    const int left = row_bytes_ - offset;
+  __device__ explicit RowStream(const Streaming& pass)
+      : pass_(pass), bytes_(pass.job.data.row_bytes()) {}
+
+  __device__ void Open(int group, int first_member) {
+    const int lane_offset = Lane() % kQuad * sizeof(Words), last = pass_.job.data.count - 1;
+    left_ = bytes_ - lane_offset;
 #pragma unroll
-    for (Words& words : to) words = {};
-    if (alignment_ == 16) {
-      if (left <= 0) return;
+    for (int r = 0; r < kOwned; ++r) {
+      const int32_t row = Min(pass_.row(group, first_member + FragmentRow(r)), last);
+      next_[r] = pass_.job.data.bytes + int64_t{row} * bytes_ + lane_offset;
+    }
+  }
+
+  __device__ void Read(Words (&to)[kSteps][kOwned]) {
 #pragma unroll
-      for (int r = 0; r < kOwned; ++r) {
+    for (int i = 0; i < kSteps * kOwned; ++i) to[i / kOwned][i % kOwned] = {};
+    if constexpr (kAligned) {
+#pragma unroll
+      for (int i = 0; i < kSteps * kOwned; ++i) {
+        uint32_t* const words = to[i % kSteps][i / kSteps].at;
         // Prefetches 256 bytes into L2: they are needed soon, and DRAM is faster with long bursts.
-        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[r].at[0]), "=r"(to[r].at[1]), "=r"(to[r].at[2]), "=r"(to[r].at[3])
-                     : "l"(rows[r] + offset));
+        asm volatile(
+            "{ .reg .pred loads; setp.gt.s32 loads, %5, %6;\n"
+            "@loads ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+            : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+            : "l"(next_[i / kSteps] + i % kSteps * kStepBytes), "r"(left_),
+              "r"(i % kSteps * kStepBytes));
       }
-    } else if (alignment_ == 4) {
-#pragma unroll
-      for (int i = 0; i < 4 * kOwned; ++i) {
-        const uint32_t* words = reinterpret_cast<const uint32_t*>(rows[i / 4] + offset);
-        if (i % 4 * 4 < left) to[i / 4].at[i % 4] = __ldg(words + i % 4);
-      }
+    } else if (pass_.job.data.is_aligned(4)) {
+      Gather<uint32_t>(to);
     } else {
-#pragma unroll 1
-      for (int byte = 0; byte < 4; ++byte) {
+      Gather<uint8_t>(to);
+    }
+    left_ -= kReadBytes;
 #pragma unroll
-        for (int i = 0; i < 4 * kOwned; ++i) {
-          const uint8_t* bytes = reinterpret_cast<const uint8_t*>(rows[i / 4] + offset + byte);
-          if (i % 4 * 4 + byte < left) to[i / 4].at[i % 4] |= __ldg(bytes + i % 4 * 4) << 8 * byte;
-        }
+    for (const char*& next : next_) next += kReadBytes;
+  }
+
+ private:
+  template <class Piece>
+  __device__ void Gather(Words (&to)[kSteps][kOwned]) const {
+#pragma unroll 1
+    for (int byte = 0; byte < 4; byte += sizeof(Piece)) {
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps * kOwned; ++i) {
+        const int word = i % 4, step = i / 4 % kSteps, r = i / 4 / kSteps;
+        const int offset = step * kStepBytes + 4 * word + byte;
+        if (offset >= left_) continue;
+        to[step][r].at[word] |= __ldg(reinterpret_cast<const Piece*>(next_[r] + offset))
+                                << 8 * byte;
       }
     }
   }
 
- private:
-  int row_bytes_, alignment_;
+  const Streaming& pass_;
+  const int bytes_;
+  const char* next_[kOwned];
+  int left_;
 };
 
 // Bytes 2 i and 2 i + 1 of a word as float16, which holds them exactly.
@@ -103,49 +124,45 @@ __device__ Words FragmentOf(const Words (&chunk)[kOwned], int f, int half) {
 }
 
 // A warp's rows of one group, multiplied by a tile of queries. `Products` has the accumulators
-// `sums`, and Add(chunks, queries), which adds the products of two chunks to them.
+// `sums`. Its Add(chunks, queries, meanwhile) adds the products of two chunks to them, and calls
+// meanwhile() while the tensor cores work.
 template <class Products, int kStoredBytes>
 class WarpTile {
  public:
   static constexpr int kOwned = Products::kOwned, kRows = 8 * kOwned;
   static constexpr int kKept = Products::kWidth / kWarp;
 
-  __device__ WarpTile(const Streaming& pass, const Words* queries, int group, int first_member)
+  __device__ WarpTile(const Streaming& pass, int group, int first_member)
       : pass_(pass), first_member_(first_member) {
-    constexpr int kSteps = Products::kStepsAhead;
-    const StoredRows& data = pass.job.data;
-    const char* rows[kOwned];
 #pragma unroll
-    for (int r = 0; r < kOwned; ++r) {
-      const int32_t row = pass.row(group, member(r));
-      is_active_[r] = pass.is_active(row);
-      rows[r] = data[is_active_[r] ? row : 0].bytes;
-    }
-    const StepReader reader(data);
-    const int bytes = data.row_bytes(), lane_offset = Lane() % kQuad * sizeof(Words);
-    Words ahead[kSteps][kOwned];
+    for (int r = 0; r < kOwned; ++r) is_active_[r] = pass.is_active(pass.row(group, member(r)));
+  }
+
+  // Multiplies what a RowStream has read, of which `bytes` are still in the rows. It calls refill()
+  // once it no longer needs `steps`, and returns the queries of the next dimensions.
+  template <class Refill>
+  __device__ const Words* Add(const Words (&steps)[2][kOwned], int bytes, const Words* queries,
+                              Refill refill) {
+    Words held[2][kOwned], chunks[2][kOwned];
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) reader.Read(rows, lane_offset + i * kStepBytes, ahead[i]);
-#pragma unroll 1
-    for (int offset = 0; offset < bytes; offset += kSteps * kStepBytes) {
+    for (int i = 0; i < 2 * kOwned; ++i)
+      held[i / kOwned][i % kOwned] = steps[i / kOwned][i % kOwned];
 #pragma unroll
-      for (int first = 0; first < kSteps; first += kStoredBytes) {
-        if (first > 0 && offset + first * kStepBytes >= bytes) break;
-        Words chunks[2][kOwned];
-        Unpack(ahead + first, chunks);
-#pragma unroll
-        for (int i = first; i < first + kStoredBytes; ++i) {
-          reader.Read(rows, lane_offset + offset + (i + kSteps) * kStepBytes, ahead[i]);
-        }
+    for (int first = 0; first < 2; first += kStoredBytes) {
+      if (first > 0 && bytes <= kStepBytes) break;
+      Unpack(held + first, chunks);
+      products_.Add(chunks, queries, [&] {
+        if (first == 0) refill();
         AddSquares(chunks[0]), AddSquares(chunks[1]);
-        products_.Add(chunks, queries);
-        queries += 2 * Products::kWidth * kQuad;
-      }
+      });
+      queries += 2 * Products::kWidth * kQuad;
     }
+    return queries;
   }
 
   // Adds the bounds to those that the lane keeps, which are of the queries KeptQuery(i).
-  __device__ void Bound(const Bounds::QueryTerms* query_terms, TwoLowest (&kept)[kKept]) const {
+  __device__ void Bound(const Bounds::QueryTerms* query_terms, TwoLowest (&kept)[kKept],
+                        float& largest_norm) {
     Bounds::RowTerms rows[kOwned];
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
@@ -153,6 +170,7 @@ class WarpTile {
           GroupReduce(bits_[r], kQuad, [](uint32_t a, uint32_t b) { return a | b; });
       rows[r] =
           pass_.bounds.OfRow(GroupSum(squares_[r], kQuad), (bits & 0x7fff7fff) == 0, is_active_[r]);
+      largest_norm = fmaxf(largest_norm, rows[r].norm);
     }
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -235,7 +253,7 @@ class WarpTile {
 
 // Consecutive blocks take different tiles of queries and the same rows, which they share in L2. A
 // narrow tile that does not fit shared memory is read from the cache.
-template <class Products, int kStoredBytes>
+template <class Products, int kStoredBytes, bool kAligned>
 __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
     BoundKernel(const __grid_constant__ Streaming pass, int tiles, bool fits_shared) {
   using Tile = WarpTile<Products, kStoredBytes>;
@@ -257,15 +275,35 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
   // The warps of a team multiply together, so the last ones may repeat a group.
   const int groups = pass.plan.groups, stride = gridDim.x / tiles * kWarps;
   const int warp = Uniform<int>(threadIdx.x / kWarp), rank = warp % Products::kTeam;
-  for (int first = blockIdx.x / tiles * kWarps + warp - rank; first < groups; first += stride) {
-    const int group = Min(first + rank, groups - 1);
+  const auto group_at = [&](int first) { return Min(first + rank, groups - 1); };
+  const int start = blockIdx.x / tiles * kWarps + warp - rank, bytes = pass.job.data.row_bytes();
+  // The stream is one read ahead, also from one tile to the next.
+  RowStream<Tile::kOwned, kAligned> stream(pass);
+  Words ahead[2][Tile::kOwned];
+  stream.Open(group_at(start), 0), stream.Read(ahead);
+  for (int first = start; first < groups; first += stride) {
+    const int group = group_at(first);
     TwoLowest kept[Tile::kKept];
+    float largest_norm = 0;
 #pragma unroll
     for (TwoLowest& two : kept) two = {Bounds::kExcluded, Bounds::kExcluded};
 #pragma unroll 1
     for (int member = 0; member < pass.plan.group_rows; member += Tile::kRows) {
-      Tile(pass, queries, group, member).Bound(query_terms, kept);
+      Tile tile(pass, group, member);
+      const Words* columns = queries;
+      int left = bytes;
+#pragma unroll 1
+      for (; left > stream.kReadBytes; left -= stream.kReadBytes) {
+        columns = tile.Add(ahead, stream.kReadBytes, columns, [&] { stream.Read(ahead); });
+      }
+      const bool continues = member + Tile::kRows < pass.plan.group_rows;
+      stream.Open(continues ? group : group_at(first + stride),
+                  continues ? member + Tile::kRows : 0);
+      tile.Add(ahead, left, columns, [&] { stream.Read(ahead); });
+      tile.Bound(query_terms, kept, largest_norm);
     }
+    largest_norm = GroupMax(largest_norm, kWarp);
+    if (first_query == 0 && Lane() == 0 && first + rank < groups) pass.norms[group] = largest_norm;
 #pragma unroll
     for (int i = 0; i < Tile::kKept; ++i) {
       const int64_t query = first_query + Tile::KeptQuery(i);
@@ -281,11 +319,11 @@ struct BoundLaunch {
   int warps;
 };
 
-template <template <class, int> class Products, int kWidth>
+template <template <class, int> class Products, int kWidth, bool kAligned = true>
 BoundLaunch LaunchFor(Storage storage) {
-  return {storage == Storage::kBFloat16  ? BoundKernel<Products<Bf16, kWidth>, 2>
-          : storage == Storage::kFloat16 ? BoundKernel<Products<Fp16, kWidth>, 2>
-                                         : BoundKernel<Products<Fp16, kWidth>, 1>,
+  return {storage == Storage::kBFloat16  ? BoundKernel<Products<Bf16, kWidth>, 2, kAligned>
+          : storage == Storage::kFloat16 ? BoundKernel<Products<Fp16, kWidth>, 2, kAligned>
+                                         : BoundKernel<Products<Fp16, kWidth>, 1, kAligned>,
           Products<Fp16, kWidth>::kWarps};
 }
 

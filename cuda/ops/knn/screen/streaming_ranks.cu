@@ -1,41 +1,21 @@
 // The streaming screen's exact steps on the GPU.
 //
-// SeedsKernel: a warp computes the distances of some of a query's seeds.
 // SpansKernel: a warp ranks the rows that pass in one span of a query's groups.
 // MergeKernel: a warp merges what the spans of a query have left.
-#include "common/atomics.h"
 #include "ops/knn/screen/ranking.cuh"
 #include "ops/knn/screen/streaming.h"
 
 namespace jaxops::knn {
 namespace {
 
-__global__ void SeedsKernel(const __grid_constant__ Streaming pass) {
-  const int k = pass.job.search.k, steps = CeilDiv(k, kRowsPerStep);
-  const int query = GlobalThread() / kWarp / steps;
-  if (query >= pass.job.queries.count) return;
-  const int first = GlobalThread() / kWarp % steps * kRowsPerStep,
-            count = Min(kRowsPerStep, k - first);
-  const int32_t* seeds = pass.seeds + query * k + first;
-  uint32_t largest = kLargest<uint32_t>;
-  if (seeds[count - 1] >= 0) {  // The missing seeds come last.
-    const uint64_t entry = ExactEntries<false>(pass.job, query, seeds, count);
-    const bool has_entry = entry != RankedEntry::kNone;
-    if (__popc(__ballot_sync(kAllLanes, has_entry)) == count) {
-      largest = __reduce_max_sync(kAllLanes, has_entry ? static_cast<uint32_t>(entry >> 32) : 0);
-    }
-  }
-  if (Lane() == 0) atomicMax(pass.seed_keys + query, largest);
-}
-
-__global__ void SpansKernel(const __grid_constant__ Streaming pass) {
-  using Ranking = WarpRanking<false>;
+template <int kLanesPerRow>
+__global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ Streaming pass) {
+  using Ranking = WarpRanking<distances::RowLanes<false, kLanesPerRow>>;
   const int64_t query = GlobalThread() / kWarp / pass.spans,
                 span = GlobalThread() / kWarp % pass.spans;
   if (query >= pass.job.queries.count) return;
   const double squares = pass.query_squares[query];
-  const float limit = pass.bounds.Limit(
-      squares, RankedEntry::Distance(uint64_t{pass.seed_keys[query]} << 32 | LowBits(32)));
+  const float limit = pass.Threshold(query);
   const float* lowest = pass.lowest + query * pass.plan.groups;
   const int end = pass.plan.groups * (span + 1) / pass.spans;
   // A lane looks at 32 of its groups at a time, and keeps a bit for each that passes.
@@ -95,8 +75,9 @@ __global__ void MergeKernel(const __grid_constant__ Streaming pass) {
 void RankGroups(const Gpu& gpu, const Streaming& pass) {
   const int64_t queries = pass.job.queries.count, k = pass.job.search.k;
   const int64_t warp_bytes = RankingMemory::Bytes(k);
-  Launch(gpu, WarpGrid(queries * CeilDiv(k, kRowsPerStep), 0), SeedsKernel, pass);
-  Launch(gpu, WarpGrid(queries * pass.spans, warp_bytes), SpansKernel, pass);
+  // A span has few rows to rank, so the whole warp shares a long one.
+  Launch(gpu, WarpGrid(queries * pass.spans, warp_bytes),
+         pass.job.data.dims >= 256 ? SpansKernel<kWarp> : SpansKernel<8>, pass);
   Launch(gpu, WarpGrid(queries, warp_bytes), MergeKernel, pass);
 }
 

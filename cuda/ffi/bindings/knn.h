@@ -50,6 +50,7 @@ struct KnnBinding {
             .request = {call.has("recall_target") ? call.real("recall_target") : 1,
                         static_cast<int>(call.has("leaf_rows") ? call.integer("leaf_rows") : 0)},
             .prefers_screen = call.has("prefers_screen"),
+            .resolves_ties = !call.has("scans_ties"),
             .data_storage = StorageOf(call, "data_storage"),
             .query_storage = StorageOf(call, "query_storage"),
             .data_rows = optional("data_rows"),

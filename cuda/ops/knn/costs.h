@@ -53,7 +53,7 @@ inline double FewRowsTime(Platform platform, const SearchShape& shape) {
   const double padded = Max<double>(shape.batch * RoundUp(shape.queries, 128), kQueriesAtOnce);
   const double pair = (is_nearest ? 1 : 2) * (3e-4 + dims * ProductTime(platform));
   return 55e3 + (shape.batch * rows + padded) * 1.6e-3 * dims + padded * rows * pair +
-         queries * ranked * (0.05 + 1e-3 * dims);
+         queries * ((is_nearest ? 0.2 : 0.8) + ranked * (0.05 + 1e-3 * dims)) + 100 * shape.batch;
 }
 
 inline double ScanTime(Platform platform, const SearchShape& shape) {
@@ -64,7 +64,8 @@ inline double ScanTime(Platform platform, const SearchShape& shape) {
     return kept * (120 + 0.3 * shape.dims) + pairs * (2 + 0.055 * shape.dims);
   }
   if (shape.rows <= 1024) {  // Short rows are the cheapest to select from.
-    return 30e3 + 0.5 * queries + 0.02 * kept + pairs * (4.5e-3 + 1e-4 * shape.dims);
+    return 30e3 + (shape.k == 1 ? 0.1 : 0.5) * queries + 0.02 * kept +
+           pairs * (4.5e-3 + 1e-4 * shape.dims);
   }
   if (!TraitsOf(shape.metric).fused_scan ||
       !FusedScanPlan::IsFaster(shape.batch, shape.queries, shape.rows, shape.dims, shape.k)) {

@@ -148,7 +148,9 @@ def test_digits(device):
 def test_a_batch_of_filtered_searches(device):
     data = np.stack([make(kind, 8000, 20) for kind in (hard_data.duplicated, hard_data.normal)])
     queries = data[:, :6000] * 2
-    batched, candidates = jax.vmap(lambda x, q: search(x, 4, q, "cosine"))(data, queries)
+    batched, candidates = jax.vmap(lambda x, q: search(x, 4, q, "cosine", scans_ties=True))(
+        data, queries
+    )
     assert (candidates[0] == SCANNED).any()
     assert (candidates[1] >= 0).all()
     for i, x in enumerate(data):

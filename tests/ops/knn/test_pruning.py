@@ -134,7 +134,9 @@ def test_the_same_rows_are_scanned_each_time(device):
         np.float32
     )
     data[:300] = data[0]
-    (_, first, pruned), (_, second, _) = (search_in_detail(data, K) for _ in range(2))
+    (_, first, pruned), (_, second, _) = (
+        search_in_detail(data, K, scans_ties=True) for _ in range(2)
+    )
     assert pruned > 0.3
     assert (first[:300] == SCANNED).all()
     np.testing.assert_array_equal(first, second)

@@ -17,7 +17,7 @@ every_metric = pytest.mark.parametrize("metric", oracles.METRICS)
 
 def check(data, k, **options):
     """Returns how many queries were scanned."""
-    neighbors, candidates = search(data, k, **options)
+    neighbors, candidates = search(data, k, scans_ties=True, **options)
     assert_exact(neighbors, oracles.knn(data, k, **options))
     return np.sum(np.asarray(candidates) == SCANNED)
 

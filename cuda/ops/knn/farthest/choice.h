@@ -31,7 +31,7 @@ struct SamplingShape {
     const double build = TreeBuildTime(platform, batch, rows, dims);
     if (platform == Platform::kCpu) return build + batch * opened_leaves() * 60 * width();
     constexpr double kMultiprocessors = 132;
-    return build + steps * 1500.0 +
+    return build + steps * 1500.0 * Max(batch / (8 * kMultiprocessors), 1.0) +
            opened_leaves() * 20 * width() * Max(batch / kMultiprocessors, 1.0);
   }
 
@@ -41,7 +41,7 @@ struct SamplingShape {
   }
 
   // A step has a latency, unless there are enough rows to keep the GPU busy.
-  double resident_time() const { return steps * Max(900.0, batch * rows * 9e-4 * width()); }
+  double resident_time() const { return steps * Max(900.0, batch * rows * 1.3e-3 * width()); }
 };
 
 }  // namespace jaxops::knn

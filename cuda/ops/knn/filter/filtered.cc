@@ -288,12 +288,15 @@ void RetryTiedQueries(const Device& device, const FilteredSearch<T>& job, Filter
   const Filter<kPlatform> first = scratch.filter;
   bool* const runs = &scratch.second_pass->runs;
   const int32_t* const failed = job.fallback.count;
+  const int32_t* const candidates = job.search.candidates + job.search.first_output;
   const double min_failed = job.shape.queries / (kPlatform == Platform::kGpu ? 32. : 5.);
   ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *runs = *failed > min_failed; });
   ForEachIf(device, {runs}, first.queries.positions, [=] JAXOPS_HD(int64_t query) {
     if (first.IsTied(query)) return first.Update(query, 0, first.tied_thresholds[query]);
-    if (first.counts[query] <= first.capacity)
-      first.Update(query, first.kAnswered, -kInfinity<float>);
+    // Re-ranking too can send a query to the scan.
+    const int32_t row = first.queries.row_indices[query];
+    if (row >= 0 && candidates[row] == kScanned) return first.MarkForScan(query);
+    first.Update(query, first.kAnswered, -kInfinity<float>);
   });
   scratch.filter.tied_thresholds = nullptr, scratch.filter.condition = {runs};
   RunLaterPass(device, job, scratch.filter, [] {});

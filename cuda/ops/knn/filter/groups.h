@@ -30,7 +30,9 @@ struct GroupPolicy {
         static_cast<double>(shape.queries) * shape.rows / (1 + shape.is_self_search);
     if (platform == Platform::kGpu && pairs * Max<int64_t>(shape.dims, 64) < kMinGpuWork) return 0;
     const int64_t groups = Min(shape.queries, shape.rows) / MeanRows(shape.k);
-    return !TraitsOf(shape.metric).pruning || groups < kMinGroups ? 0 : Min(groups, kMaxGroups);
+    // A CPU pays nothing for trying, and tight clusters need the groups.
+    const int min_groups = platform == Platform::kCpu && shape.resolves_ties ? 8 : kMinGroups;
+    return !TraitsOf(shape.metric).pruning || groups < min_groups ? 0 : Min(groups, kMaxGroups);
   }
 
   // Each group starts a new tile, and so do the inactive rows.

@@ -9,6 +9,7 @@ namespace jaxops::knn {
 namespace {
 
 constexpr int kLanesPerRow = 4, kGroupDims = Format<Platform::kGpu>::kGroupDims;
+constexpr int kStepDims = kLanesPerRow * kGroupDims, kThreads = 128;
 
 using Values = Vector<double, kGroupDims>;
 
@@ -21,43 +22,59 @@ __device__ Values Read(const double* from, int64_t j, int64_t dims) {
   return values;
 }
 
-template <bool>
-__device__ Values ReadRow(const Points<double>& rows, Point<double> row, int64_t j) {
-  return Read(row.values, j, rows.dims);
-}
+// A lane's values of several steps. The rows are scattered, so many loads must be in flight.
+template <class T, bool kPlain>
+struct Steps {
+  static constexpr int kCount = 1;
+
+  Values values;
+
+  __device__ void Load(const Points<T>& rows, Point<T> row, int64_t j) {
+    values = Read(row.values, j, rows.dims);
+  }
+  __device__ double at(int, int i) const { return values.at[i]; }
+};
 
 template <bool kPlain>
-__device__ Values ReadRow(const distances::StoredRows& rows, distances::StoredRow row, int64_t j) {
-  const distances::QuartetReader<kPlain> reader(rows);
-  distances::Quartet quartets[2][1];
-  reader.Read({row.bytes}, [&](int i) { return j + 4 * i; }, quartets);
-  Values values;
-#pragma unroll
-  for (int i = 0; i < kGroupDims; ++i) values.at[i] = quartets[i / 4][0].at[i % 4];
-  return values;
-}
+struct Steps<float, kPlain> {
+  static constexpr int kCount = 4;
+
+  distances::Quartet quartets[2 * kCount][1];
+
+  __device__ void Load(const distances::StoredRows& rows, distances::StoredRow row, int j) {
+    const auto dim_of = [&](int i) { return j + i / 2 * kStepDims + i % 2 * 4; };
+    distances::QuartetReader<kPlain>(rows).Read({row.bytes}, dim_of, quartets);
+  }
+  __device__ double at(int step, int i) const { return quartets[2 * step + i / 4][0].at[i % 4]; }
+};
 
 template <class T, bool kPlain>
-__global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> rounding) {
+__global__ void __launch_bounds__(kThreads, 5)
+    RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> rounding) {
   if (rounding.is_idle()) return;
-  const int64_t position = GlobalThread() / kLanesPerRow;
+  const int64_t position = GlobalThread() / kLanesPerRow, depth = rounding.out.depth;
   const auto source = rounding.source(position);
+  const int64_t dims = source.is_active ? rounding.points.dims : 0;
   const auto round = [](double x) { return __half2float(__float2half(static_cast<float>(x))); };
+  constexpr int kSteps = Steps<T, kPlain>::kCount;
   RowSums sums;
-  for (int64_t j = Lane() % kLanesPerRow * kGroupDims; j < rounding.out.depth;
-       j += kLanesPerRow * kGroupDims) {
-    Values values{}, centre{};
-    if (source.is_active) {
-      values = ReadRow<kPlain>(rounding.points, source.point, j);
-      centre = Read(rounding.centring.centre, j, rounding.points.dims);
-    }
-    const Point<double> point{values.at, source.point.scale};
-    Vector<__half, kGroupDims> rounded;
+  for (int64_t first = Lane() % kLanesPerRow * kGroupDims; first < depth;
+       first += kSteps * kStepDims) {
+    Steps<T, kPlain> steps{};
+    if (source.is_active) steps.Load(rounding.points, source.point, first);
 #pragma unroll
-    for (int i = 0; i < kGroupDims; ++i) {
-      rounded.at[i] = rounding.Element(source, point[i], centre.at[i], sums, round);
+    for (int step = 0; step < kSteps; ++step) {
+      const int64_t j = first + step * kStepDims;
+      if (j >= depth) break;
+      const Values centre = Read(rounding.centring.centre, j, dims);
+      Vector<__half, kGroupDims> rounded;
+#pragma unroll
+      for (int i = 0; i < kGroupDims; ++i) {
+        const double raw = __dmul_rn(steps.at(step, i), source.point.scale);
+        rounded.at[i] = rounding.Element(source, raw, centre.at[i], sums, round);
+      }
+      *reinterpret_cast<decltype(rounded)*>(rounding.out.at(position, j)) = rounded;
     }
-    *reinterpret_cast<decltype(rounded)*>(rounding.out.at(position, j)) = rounded;
   }
   sums = {GroupSum(sums.rounded, kLanesPerRow), GroupSum(sums.residual, kLanesPerRow),
           GroupSum(sums.clipped, kLanesPerRow), GroupSum(sums.offset, kLanesPerRow)};
@@ -68,7 +85,6 @@ __global__ void RoundKernel(const __grid_constant__ Rounding<T, Platform::kGpu> 
 
 template <class T>
 void RoundRows(const Gpu& gpu, const Rounding<T, Platform::kGpu>& rounding) {
-  constexpr int kThreads = 128;
   static_assert(kTileRows * kLanesPerRow % kThreads == 0);
   auto kernel = RoundKernel<T, true>;
   if constexpr (sizeof(T) == sizeof(float)) {

@@ -6,11 +6,11 @@
 namespace jaxops::knn::streaming {
 namespace {
 
-template <class T, int kQueries, int kW = 12>
-struct WgmmaProductsOf {
+template <class T, int kQueries>
+struct WgmmaProducts {
   using Element = T;
   static constexpr int kWidth = kQueries, kOwned = 2;
-  static constexpr int kWarps = kW, kTeam = kWarpgroupWarps;
+  static constexpr int kWarps = 4 * kWarpgroupWarps, kTeam = kWarpgroupWarps;
 
   Fragment<kWidth> sums[1];
 
@@ -38,14 +38,9 @@ struct WgmmaProductsOf {
   }
 };
 
-template <class T, int kQueries>
-using WgmmaProducts = WgmmaProductsOf<T, kQueries>;
-
 }  // namespace
 
 BoundLaunch HopperLaunchFor(Storage storage, int width) {
-  const int v = getenv("V") ? atoi(getenv("V")) : 0;
-  if (v == 1) return {BoundKernel<WgmmaProductsOf<Bf16, 128, 16>, 2, true>, 16};
   return (width == 64 ? LaunchFor<WgmmaProducts, 64> : LaunchFor<WgmmaProducts, 128>)(storage);
 }
 

@@ -17,7 +17,7 @@ struct StreamingPlan {
   int group_rows;  // Row i of group g is i * groups + g, so that similar rows seldom share one.
   int64_t groups;
   int64_t queries;  // In one pass.
-  int64_t depth;    // Of a padded query.
+  int64_t depth;    // Of a query, padded to whole cache lines of the rows.
 
   static bool Supports(const SearchShape& shape) {
     return TraitsOf(shape.metric).filter && shape.stored_bytes <= 2 && !shape.is_self_search &&
@@ -41,7 +41,7 @@ struct StreamingPlan {
     const int64_t passes = CeilDiv(shape.queries, fitting);
     return {group_rows, groups,
             Min(RoundUp(CeilDiv(shape.queries, passes), kMaxWidth), shape.queries),
-            RoundUp(shape.dims, 64)};
+            RoundUp(shape.dims, 128 / shape.stored_bytes)};
   }
 };
 

@@ -17,8 +17,8 @@ struct QueryLayout {
 
   // The index of the word that holds an even dimension and the next.
   __device__ int64_t Word(int64_t query, int dim) const {
-    const int per_lane = sizeof(Words) / stored_bytes, step = dim / (kQuad * per_lane);
-    const int chunk = step * (per_lane / 8) + dim % per_lane / 8;
+    const int per_lane = kLaneBytes / stored_bytes, line = dim / (kQuad * per_lane);
+    const int chunk = line * (per_lane / 8) + dim % per_lane / 8;
     const int lane = dim / per_lane % kQuad, word = dim % 8 / 2, i = query % width;
     const int within =
         is_for_wgmma ? (word * width + i) * kQuad + lane : (i * kQuad + lane) * 4 + word;

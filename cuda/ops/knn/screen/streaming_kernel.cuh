@@ -3,7 +3,7 @@
 //
 // A block keeps a tile of queries in shared memory. The rows go straight from memory to the
 // registers that the tensor cores read. A sum does not depend on the order of the dimensions, so a
-// lane takes 16 adjacent bytes, and the queries are arranged to match.
+// lane takes 32 adjacent bytes, and the queries are arranged to match.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -18,73 +18,69 @@ using distances::Storage;
 using Bounds = StreamingBounds;
 using Words = Vector<uint32_t, 4>;
 
-// A quad reads a step of a row at a time. A chunk is 32 dimensions, or 4 words in each lane.
-inline constexpr int kOctet = 8, kStepBytes = kQuad * sizeof(Words);
+// A quad reads a whole cache line of a row at a time, and each lane two adjacent Words of it. A
+// chunk is 32 dimensions, or one Words of 16-bit values in each lane.
+inline constexpr int kOctet = 8, kLaneBytes = 2 * sizeof(Words), kLineBytes = kQuad * kLaneBytes;
 
-// A quad's rows of a group's tile. A read takes kSteps steps of each, with zeros beyond the end.
+__device__ inline int LaneOffset() { return Lane() % kQuad * kLaneBytes; }
+
+// A quad's rows of a group's tile. What it reads beyond their ends is undefined.
 template <int kOwned, bool kAligned>
 class RowStream {
  public:
-  static constexpr int kSteps = 2, kReadBytes = kSteps * kStepBytes;
-
   __device__ explicit RowStream(const Streaming& pass)
       : pass_(pass), bytes_(pass.job.data.row_bytes()) {}
 
   __device__ void Open(int group, int first_member) {
-    const int lane_offset = Lane() % kQuad * sizeof(Words), last = pass_.job.data.count - 1;
-    left_ = bytes_ - lane_offset;
+    offset_ = LaneOffset();
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
-      const int32_t row = Min(pass_.row(group, first_member + FragmentRow(r)), last);
-      next_[r] = pass_.job.data.bytes + int64_t{row} * bytes_ + lane_offset;
+      const int32_t row =
+          Min<int>(pass_.row(group, first_member + FragmentRow(r)), pass_.job.data.count - 1);
+      rows_[r] = pass_.job.data.bytes + int64_t{row} * bytes_;
     }
   }
 
-  __device__ void Read(Words (&to)[kSteps][kOwned]) {
-#pragma unroll
-    for (int i = 0; i < kSteps * kOwned; ++i) to[i / kOwned][i % kOwned] = {};
+  __device__ void Read(Words (&to)[2][kOwned]) {
     if constexpr (kAligned) {
 #pragma unroll
-      for (int i = 0; i < kSteps * kOwned; ++i) {
-        uint32_t* const words = to[i % kSteps][i / kSteps].at;
-        // Prefetches 256 bytes into L2: they are needed soon, and DRAM is faster with long bursts.
-        asm volatile(
-            "{ .reg .pred loads; setp.gt.s32 loads, %5, %6;\n"
-            "@loads ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-            : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-            : "l"(next_[i / kSteps] + i % kSteps * kStepBytes), "r"(left_),
-              "r"(i % kSteps * kStepBytes));
+      for (int i = 0; i < 2 * kOwned; ++i) {
+        uint32_t* const words = to[i % 2][i / 2].at;
+        const unsigned offset = Min<int>(offset_ + i % 2 * sizeof(Words), bytes_ - sizeof(Words));
+        // A row's first load brings the line into L1 for its second. It also prefetches the next
+        // line into L2, since DRAM is faster with long bursts.
+        asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "l"(rows_[i / 2] + offset));
       }
-    } else if (pass_.job.data.is_aligned(4)) {
-      Gather<uint32_t>(to);
     } else {
-      Gather<uint8_t>(to);
+      pass_.job.data.is_aligned(4) ? Gather<uint32_t>(to) : Gather<uint8_t>(to);
     }
-    left_ -= kReadBytes;
-#pragma unroll
-    for (const char*& next : next_) next += kReadBytes;
+    offset_ += kLineBytes;
   }
 
  private:
+  // This does give zeros beyond the ends, which may be within a Words.
   template <class Piece>
-  __device__ void Gather(Words (&to)[kSteps][kOwned]) const {
+  __device__ void Gather(Words (&to)[2][kOwned]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kOwned; ++i) to[i % 2][i / 2] = {};
 #pragma unroll 1
     for (int byte = 0; byte < 4; byte += sizeof(Piece)) {
 #pragma unroll
-      for (int i = 0; i < 4 * kSteps * kOwned; ++i) {
-        const int word = i % 4, step = i / 4 % kSteps, r = i / 4 / kSteps;
-        const int offset = step * kStepBytes + 4 * word + byte;
-        if (offset >= left_) continue;
-        to[step][r].at[word] |= __ldg(reinterpret_cast<const Piece*>(next_[r] + offset))
-                                << 8 * byte;
+      for (int i = 0; i < 8 * kOwned; ++i) {
+        const int word = i % 8, r = i / 8, offset = offset_ + 4 * word + byte;
+        if (offset >= bytes_) continue;
+        to[word / 4][r].at[word % 4] |= __ldg(reinterpret_cast<const Piece*>(rows_[r] + offset))
+                                        << 8 * byte;
       }
     }
   }
 
   const Streaming& pass_;
   const int bytes_;
-  const char* next_[kOwned];
-  int left_;
+  const char* rows_[kOwned];
+  int offset_;
 };
 
 // Bytes 2 i and 2 i + 1 of a word as float16, which holds them exactly.
@@ -135,21 +131,28 @@ class WarpTile {
   __device__ WarpTile(const Streaming& pass, int group, int first_member)
       : pass_(pass), first_member_(first_member) {
 #pragma unroll
-    for (int r = 0; r < kOwned; ++r) is_active_[r] = pass.is_active(pass.row(group, member(r)));
+    for (int r = 0; r < kOwned; ++r) {
+      const int32_t row = pass.row(group, member(r));
+      const uint8_t* mask = pass.job.search.data_mask.bytes.data;
+      mask_bytes_[r] = row < pass.job.data.count;
+      if (mask && mask_bytes_[r]) mask_bytes_[r] = __ldg(mask + row);
+    }
   }
 
-  // Multiplies what a RowStream has read, of which `bytes` are still in the rows. It calls refill()
-  // once it no longer needs `steps`, and returns the queries of the next dimensions.
-  template <class Refill>
-  __device__ const Words* Add(const Words (&steps)[2][kOwned], int bytes, const Words* queries,
+  // Multiplies the lines that a RowStream has read. If they are the last, only `bytes` are still in
+  // the rows. It calls refill() once it no longer needs them, and returns the queries of the next
+  // dimensions.
+  template <bool kIsLast, class Refill>
+  __device__ const Words* Add(const Words (&lines)[2][kOwned], int bytes, const Words* queries,
                               Refill refill) {
     Words held[2][kOwned], chunks[2][kOwned];
 #pragma unroll
-    for (int i = 0; i < 2 * kOwned; ++i)
-      held[i / kOwned][i % kOwned] = steps[i / kOwned][i % kOwned];
+    for (int i = 0; i < 2 * kOwned; ++i) {
+      const bool is_beyond = kIsLast && LaneOffset() + i % 2 * int{sizeof(Words)} >= bytes;
+      held[i % 2][i / 2] = is_beyond ? Words{} : lines[i % 2][i / 2];
+    }
 #pragma unroll
     for (int first = 0; first < 2; first += kStoredBytes) {
-      if (first > 0 && bytes <= kStepBytes) break;
       Unpack(held + first, chunks);
       products_.Add(chunks, queries, [&] {
         if (first == 0) refill();
@@ -166,10 +169,11 @@ class WarpTile {
     Bounds::RowTerms rows[kOwned];
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
+      asm volatile("" : "+r"(mask_bytes_[r]));
       const uint32_t bits =
           GroupReduce(bits_[r], kQuad, [](uint32_t a, uint32_t b) { return a | b; });
-      rows[r] =
-          pass_.bounds.OfRow(GroupSum(squares_[r], kQuad), (bits & 0x7fff7fff) == 0, is_active_[r]);
+      rows[r] = pass_.bounds.OfRow(GroupSum(squares_[r], kQuad), (bits & 0x7fff7fff) == 0,
+                                   mask_bytes_[r] != 0);
       largest_norm = fmaxf(largest_norm, rows[r].norm);
     }
 #pragma unroll
@@ -212,18 +216,18 @@ class WarpTile {
  private:
   __device__ int member(int r) const { return first_member_ + FragmentRow(r); }
 
-  __device__ void Unpack(const Words (*steps)[kOwned], Words (&chunks)[2][kOwned]) const {
+  __device__ void Unpack(const Words (*pieces)[kOwned], Words (&chunks)[2][kOwned]) const {
     if constexpr (kStoredBytes == 2) {
 #pragma unroll
       for (int i = 0; i < 2 * kOwned; ++i)
-        chunks[i / kOwned][i % kOwned] = steps[i / kOwned][i % kOwned];
+        chunks[i / kOwned][i % kOwned] = pieces[i / kOwned][i % kOwned];
     } else {
       distances::WithStorage(pass_.job.data.storage, [&](auto as) {
         if constexpr (BytesOf(as.kValue) == 1) {
 #pragma unroll
           for (int i = 0; i < 8 * kOwned; ++i) {
             chunks[i / 4 % 2][i / 8].at[i % 4] =
-                AsFloat16(as, steps[0][i / 8].at[i % 8 / 2], i % 2);
+                AsFloat16(as, pieces[0][i / 8].at[i % 8 / 2], i % 2);
           }
         } else {
           __builtin_unreachable();
@@ -248,7 +252,7 @@ class WarpTile {
   Products products_ = {};
   float squares_[kOwned] = {};
   uint32_t bits_[kOwned] = {};
-  bool is_active_[kOwned];
+  uint32_t mask_bytes_[kOwned];  // Testing them any earlier would wait for their loads.
 };
 
 // Consecutive blocks take different tiles of queries and the same rows, which they share in L2. A
@@ -289,17 +293,18 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
     for (TwoLowest& two : kept) two = {Bounds::kExcluded, Bounds::kExcluded};
 #pragma unroll 1
     for (int member = 0; member < pass.plan.group_rows; member += Tile::kRows) {
+      const bool continues = member + Tile::kRows < pass.plan.group_rows;
+      const int next_group = continues ? group : group_at(first + stride);
+      const int next_member = continues ? member + Tile::kRows : 0;
       Tile tile(pass, group, member);
       const Words* columns = queries;
       int left = bytes;
 #pragma unroll 1
-      for (; left > stream.kReadBytes; left -= stream.kReadBytes) {
-        columns = tile.Add(ahead, stream.kReadBytes, columns, [&] { stream.Read(ahead); });
+      for (; left > kLineBytes; left -= kLineBytes) {
+        columns = tile.template Add<false>(ahead, left, columns, [&] { stream.Read(ahead); });
       }
-      const bool continues = member + Tile::kRows < pass.plan.group_rows;
-      stream.Open(continues ? group : group_at(first + stride),
-                  continues ? member + Tile::kRows : 0);
-      tile.Add(ahead, left, columns, [&] { stream.Read(ahead); });
+      stream.Open(next_group, next_member);
+      tile.template Add<true>(ahead, left, columns, [&] { stream.Read(ahead); });
       tile.Bound(query_terms, kept, largest_norm);
     }
     largest_norm = GroupMax(largest_norm, kWarp);

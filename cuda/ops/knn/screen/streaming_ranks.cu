@@ -30,10 +30,12 @@ __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ St
       while (passing == 0) {
         if (window + kWindow >= end) return Ranking::kDone;
         window += kWindow;
+        float lows[32];
 #pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          if (window + i * kWarp < end && lowest[window + i * kWarp] <= limit) passing |= 1u << i;
-        }
+        for (int i = 0; i < 32; ++i) lows[i] = __ldg(lowest + Min(window + i * kWarp, end - 1));
+#pragma unroll
+        for (int i = 0; i < 32; ++i) passing |= uint32_t{lows[i] <= limit} << i;
+        passing &= LowBits(CeilDiv(end - window, kWarp));
       }
       group = window + LowestBit(passing) * kWarp, passing &= passing - 1;
       members = pass.Passing(query, group, lowest[group], limit);

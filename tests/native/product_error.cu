@@ -1,5 +1,6 @@
-// Measures the error of the filter's GEMM on this GPU, against the bound that exactness rests on.
-// NVIDIA does not specify how tensor cores round. Exits with 1 if the bound is exceeded.
+// Measures the error of the tensor cores' sums on this GPU, against the bound that exactness rests
+// on. NVIDIA does not specify how tensor cores round. Exits with 1 if the bound is exceeded.
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <algorithm>
@@ -23,8 +24,7 @@ using Rows = RoundedRows<Platform::kGpu>;
 using PortableGemm = TileGemm<RowsAre::kData>;
 using Pattern = std::function<double(int dim)>;
 
-// Only the last has biases.
-enum class Method { kMmaSync, kWgmma, kWgmmaWithBiases };
+enum class Method { kMmaSync, kWgmma, kWgmmaWithBiases, kBf16MmaSync, kBf16Wgmma };
 
 __global__ void StoreProducts(Rows tile, float* out) {
   const auto* own_row = tile.at(threadIdx.x, 0);
@@ -56,17 +56,56 @@ __global__ void StoreHopperScores(Rows tile, float* out) {
 #endif
 }
 
+// The streaming screen's instructions, which take the left factor from registers. A warp has 16
+// rows.
+template <bool kWgmma>
+__global__ void StoreBf16Products(Rows tile, float* out) {
+  __shared__ uint4 step[2 * kTileRows];
+  const uint32_t* const words = reinterpret_cast<const uint32_t*>(step) + Lane();
+  const int first_row = threadIdx.x / kWarp * kFragmentRows;
+  Fragment<kTileRows> sums = {};
+  for (int dim = 0; dim < tile.depth; dim += 16) {
+    __syncthreads();
+    step[threadIdx.x] = reinterpret_cast<const uint4*>(tile.at(0, dim))[threadIdx.x];
+    FenceProxyAsync();
+    __syncthreads();
+    const auto word = [&](int row, int half) { return words[(half * kTileRows + row) * kQuad]; };
+    const uint32_t rows[] = {word(first_row, 0), word(first_row + 8, 0), word(first_row, 1),
+                             word(first_row + 8, 1)};
+    if constexpr (kWgmma) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+      FenceWgmma();
+      IssueFromRegisters<Bf16, kTileRows, false>(sums.at, rows, CoreMatrices(step, kTileRows));
+      CommitWgmma();
+      AwaitMatmuls<0>(sums);
+#endif
+    } else {
+#pragma unroll
+      for (int column = 0; column < kTileRows; column += 8) {
+        const uint32_t columns[] = {word(column, 0), word(column, 1)};
+        MultiplyAdd<Bf16>(sums.at + column / 2, rows, columns);
+      }
+    }
+  }
+  sums.ForEach([&](float sum, int thread_row, int column) {
+    out[(first_row + FragmentRow(thread_row)) * kTileRows + FirstFragmentColumn() + column] = sum;
+  });
+}
+
 // The worst error over all pairs of a tile's rows, as a fraction of the bound.
 double WorstFraction(int dims, const Pattern& pattern, Method method, Arena memory) {
   const Rows tile = Rows::Take(memory, 1, dims);
   float* scores = memory.take<float>(kTileRows * kTileRows);
+  const bool is_bf16 = method == Method::kBf16MmaSync || method == Method::kBf16Wgmma;
   std::vector<double> values(kTileRows * dims), norms(kTileRows);
   for (int i = 0; i < kTileRows * dims; ++i) {
     // Opposite rows make the sums largest where there are biases.
     const double sign = i / dims % 2 ? -1 : 1;
-    const __half value = __double2half(sign * Clamp(pattern(i % dims), -65504, 65504));
-    *tile.at(i / dims, i % dims) = __half_raw(value).x;
-    values[i] = __half2float(value);
+    const double value = sign * Clamp(pattern(i % dims), -65504, 65504);
+    const __half fine = __double2half(value);
+    const __nv_bfloat16 wide = __double2bfloat16(value);
+    *tile.at(i / dims, i % dims) = is_bf16 ? __nv_bfloat16_raw(wide).x : __half_raw(fine).x;
+    values[i] = is_bf16 ? __bfloat162float(wide) : __half2float(fine);
   }
   const auto exact = [&](int a, int b) {
     double sum = 0;
@@ -78,7 +117,11 @@ double WorstFraction(int dims, const Pattern& pattern, Method method, Arena memo
     norms[a] = std::sqrt(exact(a, a));
     tile.states[a].bias = has_biases ? exact(a, a) / 2 : 0;
   }
-  if (method == Method::kMmaSync) {
+  if (is_bf16) {
+    Launch(Gpu{}, {1, 2 * kTileRows},
+           method == Method::kBf16Wgmma ? StoreBf16Products<true> : StoreBf16Products<false>, tile,
+           scores);
+  } else if (method == Method::kMmaSync) {
     Launch(Gpu{}, {1, PortableGemm::kThreads, PortableGemm::kSharedBytes}, StoreProducts, tile,
            scores);
   } else {
@@ -117,10 +160,12 @@ int main() {
       return 4096 * (dim == 0 ? 1 : std::exp2(-bits / 2.0) * near_one());
     });
   }
-  std::vector<std::pair<const char*, Method>> methods = {{"mma.sync", Method::kMmaSync}};
+  std::vector<std::pair<const char*, Method>> methods = {{"mma.sync", Method::kMmaSync},
+                                                         {"mma.sync, bf16", Method::kBf16MmaSync}};
   if (UsesHopper(Gpu{})) {
-    methods.insert(methods.end(),
-                   {{"wgmma", Method::kWgmma}, {"wgmma, biases", Method::kWgmmaWithBiases}});
+    methods.insert(methods.end(), {{"wgmma", Method::kWgmma},
+                                   {"wgmma, bf16", Method::kBf16Wgmma},
+                                   {"wgmma, biases", Method::kWgmmaWithBiases}});
   }
   constexpr int64_t kBytes = 4 << 20;
   void* memory;

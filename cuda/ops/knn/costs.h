@@ -26,7 +26,7 @@ inline double FilterTime(Platform platform, const SearchShape& shape) {
     const double padded = pairs * RoundUp(shape.queries, 128) / Max<int64_t>(shape.queries, 1);
     return shape.batch *
            (platform == Platform::kCpu
-                ? 250 * kept + padded * (0.8 + 0.045 * shape.dims)
+                ? 250 * kept + padded * (1.4 + 0.045 * shape.dims)
                 : 200e3 + 1e3 * shape.dims + 0.8 * kept + padded * (6e-4 + 8e-5 * shape.dims));
   }
   if (platform == Platform::kCpu) {

@@ -18,12 +18,12 @@ constexpr bool ReadsStoredRows(Method method) {
 }
 
 // With few queries a search costs about one read of the rows, so it cannot afford a look at them.
+// The centres to which rows are assigned hardly ever repeat.
 inline bool MasksSurplusCopies(Method method, const SearchShape& shape) {
-  constexpr int64_t kMinRows = 512, kMinScreenedQueries = 129, kMinRowBytes = 16;
-  return shape.resolves_ties && ReadsStoredRows(method) && shape.rows >= kMinRows &&
-         shape.dims * shape.stored_bytes >= kMinRowBytes &&
-         (method == Method::kFilter ||
-          (shape.queries >= kMinScreenedQueries && (shape.k > 1 || shape.is_self_search)));
+  constexpr int64_t kMinRows = 512, kMinQueries = 129, kMinRowBytes = 16;
+  const bool assigns = method == Method::kFewRows && shape.k == 1 && !shape.is_self_search;
+  return shape.resolves_ties && ReadsStoredRows(method) && !assigns && shape.rows >= kMinRows &&
+         shape.queries >= kMinQueries && shape.dims * shape.stored_bytes >= kMinRowBytes;
 }
 
 // The filter's rounded copy of the rows pays for itself only over many queries.

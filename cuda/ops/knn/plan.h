@@ -21,7 +21,7 @@ struct SearchShape {
   // Whether an unbatched search takes the scan where it is estimated to beat the filter.
   bool considers_scan = false;
   bool is_approximate = false;
-  // Whether to mask surplus copies, break ties on a grid, and give tight clusters a second pass.
+  // Whether to mask surplus copies, break ties on a grid, retry tied queries and sum differences.
   bool resolves_ties = false;
   Screens screens = Screens::kNever;
   int stored_bytes = real_bytes;  // Of a value of the data.

@@ -229,6 +229,6 @@ The second is the fraction of the pairs that were pruned or never probed.
 docs/internals/exact-knn.md and approximate-knn.md describe the methods.
 
 Tests pass ``prefers_filter`` or ``prefers_screen`` to use that method where another would be
-faster, ``scans_ties`` to send every list that overflows to the scan, and ``leaf_rows`` to
+faster, ``scans_ties`` to leave the filter only its first pass by products, and ``leaf_rows`` to
 approximate a small search with leaves of that size.
 """

@@ -37,7 +37,7 @@ def test_repeated_rows(device, metric, include_self):
 def test_repeated_rows_with_queries_and_in_float64(device, x64):
     data = repeated(2000, 20, np.float64)
     assert filtered(data, 6) == 1
-    assert filtered(data, 6, queries=data[:100] * 1.5) == 1
+    assert filtered(data, 6, queries=data[:150] * 1.5) == 1
 
 
 def test_repeated_rows_of_odd_bytes(device):

@@ -64,7 +64,9 @@ def check_sample(data, k, queries=None, samples=8):
 
 def check_batch(clouds, k, metric):
     """Checks a sample of the rows, which must have no duplicates."""
-    neighbors, candidates = jax.vmap(lambda x: search(x, k, None, metric, True))(clouds)
+    neighbors, candidates = jax.vmap(lambda x: search(x, k, None, metric, True, scans_ties=True))(
+        clouds
+    )
     leaves_opened(candidates)
     for i, x in enumerate(clouds):
         sampled = jax.tree.map(lambda y, i=i: y[i, ::199], neighbors)
@@ -104,7 +106,7 @@ def test_distances_that_overflow_leave_empty_slots(device):
 
 @pytest.mark.parametrize("dims", range(1, 10))
 def test_any_number_of_dimensions(device, dims):
-    # In more dimensions the tree is chosen only for a metric that the filter lacks.
+    # In more dimensions the tree is chosen only for a metric that has no products.
     metric = "euclidean" if dims <= (8 if device.platform == "gpu" else 6) else "manhattan"
     check_batch(make(normal, 4 * 5001, dims).reshape(4, -1, dims), 3, metric)
 

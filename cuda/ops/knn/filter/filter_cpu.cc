@@ -30,8 +30,11 @@ struct Block : ProductBlock<kBytes> {
   };
 
   void Saturate() {
-    for (auto& sums : products) {
-      for (float& sum : sums) sum = sum > -Differences::kSaturated ? sum : -Differences::kSaturated;
+    const Vector lowest = Vector{} - Differences::kSaturated;
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kQueries; ++i) {
+      Vector& sums = reinterpret_cast<Vector*>(products[i / 2])[i % 2];
+      sums = sums > lowest ? sums : lowest;
     }
   }
 

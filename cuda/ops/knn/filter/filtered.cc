@@ -16,13 +16,13 @@ namespace {
 constexpr Platform kPlatform = Device::kPlatform;
 
 bool CanSumDifferences(const SearchShape& shape) {
-  return TraitsOf(shape.metric).prefilter && shape.real_bytes == sizeof(float) &&
-         shape.dims <= distances::kMaxFloat32SumDims;
+  return shape.resolves_ties && TraitsOf(shape.metric).prefilter &&
+         shape.real_bytes == sizeof(float) && shape.dims <= distances::kMaxFloat32SumDims;
 }
 
 // Without pruning, the second pass gains much only over a scan in slow float64.
 bool HasSecondPass(const SearchShape& shape, int groups) {
-  return shape.resolves_ties && CanSumDifferences(shape) && TraitsOf(shape.metric).filter &&
+  return CanSumDifferences(shape) && TraitsOf(shape.metric).filter &&
          (groups > 0 || !shape.considers_scan);
 }
 

@@ -82,6 +82,9 @@ def screens(rng):
 
 
 def differences(rng):
+    far = np.float32(np.float16(rng.normal(size=(1441, 37)) + 500))
+    found = search(np.float16(far[40:]), 3, far[:40], "cosine", prefers_screen=True)[0]
+    assert_exact(found, oracles.knn(far[40:], 3, far[:40], "cosine"))
     tight = np.float32(1e4 * rng.normal(size=(2, 37))[rng.integers(2, size=1401)])
     tight += rng.normal(size=tight.shape)
     for data in (tight, np.float32(rng.random((1401, 40)) < 0.05)):

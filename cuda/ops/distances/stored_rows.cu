@@ -7,7 +7,9 @@ namespace {
 constexpr int kThreads = 256;
 
 template <bool kPlain>
-__global__ void InverseNormsKernel(StoredRows rows, int64_t count, double* out) {
+__global__ void InverseNormsKernel(StoredRows rows, int64_t count, double* out,
+                                   Condition condition) {
+  if (!condition.holds()) return;
   using Lanes = RowLanes<kPlain>;
   for (int64_t row = GlobalThread() / Lanes::kLanes; row < count;
        row += GlobalThreads() / Lanes::kLanes) {
@@ -46,9 +48,12 @@ void WidenValues(const Gpu& gpu, StoredRow from, int64_t count, float* to, const
   Launch(gpu, {blocks, kThreads}, WidenKernel, from, count, to, wanted);
 }
 
-void ComputeInverseNorms(const Gpu& gpu, const StoredRows& rows, int64_t count, double* out) {
-  Launch(gpu, {StridingBlocks(count * RowLanes<true>::kLanes, kThreads), kThreads},
-         IsPlain(rows) ? InverseNormsKernel<true> : InverseNormsKernel<false>, rows, count, out);
+void ComputeInverseNorms(const Gpu& gpu, const StoredRows& rows, int64_t count, double* out,
+                         Condition condition) {
+  Launch(gpu,
+         GridIf(condition, {StridingBlocks(count * RowLanes<true>::kLanes, kThreads), kThreads}),
+         IsPlain(rows) ? InverseNormsKernel<true> : InverseNormsKernel<false>, rows, count, out,
+         condition);
 }
 
 }  // namespace jaxops::distances

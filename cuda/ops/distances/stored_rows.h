@@ -165,7 +165,9 @@ void WidenValues(const Gpu&, StoredRow from, int64_t count, float* to,
                  const int32_t* wanted = nullptr);
 
 // Of the first `count` rows, which may span the elements of a batch.
-void ComputeInverseNorms(const Cpu&, const StoredRows& rows, int64_t count, double* out);
-void ComputeInverseNorms(const Gpu&, const StoredRows& rows, int64_t count, double* out);
+void ComputeInverseNorms(const Cpu&, const StoredRows& rows, int64_t count, double* out,
+                         Condition condition = {});
+void ComputeInverseNorms(const Gpu&, const StoredRows& rows, int64_t count, double* out,
+                         Condition condition = {});
 
 }  // namespace jaxops::distances

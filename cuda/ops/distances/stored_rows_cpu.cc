@@ -61,7 +61,9 @@ void WidenValues(const Cpu& cpu, StoredRow from, int64_t count, float* to, const
   });
 }
 
-void ComputeInverseNorms(const Cpu& cpu, const StoredRows& rows, int64_t count, double* out) {
+void ComputeInverseNorms(const Cpu& cpu, const StoredRows& rows, int64_t count, double* out,
+                         Condition condition) {
+  if (!condition.holds()) return;
   ParallelFor(cpu, count, GrainFor(rows.dims), [&](int64_t begin, int64_t end) {
     std::vector<float> buffer(rows.dims);
     for (int64_t row = begin; row < end; ++row) {

@@ -130,8 +130,18 @@ int64_t MethodBytes(const Device& device, const Knn& op, const SearchShape& shap
                                            : FewRowsBytes(device, shape);
     case Method::kStreaming:
       return StreamingBytes(device, shape);
-    case Method::kFilter:
-      return with_scan(FilteredBytes(device, shape, kLargest<int64_t>));
+    case Method::kFilter: {
+      // A scan with little scratch uses few blocks, or many launches even if it is idle.
+      constexpr int64_t kFusedScanBytes = 32 << 20;
+      const int64_t bytes = FilteredBytes(device, shape, kLargest<int64_t>);
+      // SurplusCopies takes up to 8 bytes a row.
+      const int64_t left = Min(shape.ScratchBudget() - persistent - widened.used() - 8 * shape.rows,
+                               ScanPlan::kMaxMatrixBytes);
+      const int64_t for_scan = TraitsOf(shape.metric).fused_scan
+                                   ? Min(bytes, kFusedScanBytes)
+                                   : scan.Bytes(scan.QueriesWithin(left, shape.queries));
+      return with_scan(Max(bytes, widened.used() + for_scan));
+    }
     case Method::kScan:
       break;
   }

@@ -163,9 +163,25 @@ def test_streaming_many_sorted_rows(device, k, queries):
     assert screen(data, k, data[:: 300_000 // queries][:queries]) < 3 * k + 40
 
 
+def test_streaming_rows_of_very_different_norms(device):
+    norms = np.exp(np.random.default_rng(0).normal(size=(3010, 1)))
+    x = (make(hard_data.normal, 3010, 500) * norms).astype(jnp.bfloat16)
+    assert screen(x[10:], 5, x[:10]) < 50
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_streaming_far_from_the_origin_ranks_few_rows(device, metric):
+    x = make(hard_data.normal, 3040, 70)
+    x[:, 3], x[0], x[1, 0], x[50] = 4096, 0, np.nan, 0
+    x = x.astype(jnp.bfloat16)
+    assert np.median(check(x[40:], 5, x[:40], metric=metric, where=np.arange(3000) % 7 > 0)) < 10
+
+
 def test_streaming_in_several_passes(device):
     x = stored("int8", 8900, 8)
     assert screen(x[:600], 2, x[600:]) < 20
+    far = np.float16(np.hstack([x / 64, np.full((8900, 1), 2000)]))
+    assert screen(far[:600], 2, far[600:]) < 20
 
 
 @pytest.mark.parametrize("metric", ["cosine", "dot"])

@@ -66,9 +66,9 @@ void BeginDifferences(const Device& device, const DifferencesJob& job, double* n
   const auto begin = [&](Rows out, distances::StoredRows rows, Mask mask, unsigned roles,
                          double* inverse_norms) {
     // A norm is NaN if the row is not finite.
-    distances::ComputeInverseNorms(device, rows, rows.count, inverse_norms);
+    distances::ComputeInverseNorms(device, rows, rows.count, inverse_norms, filter.condition);
     const Shuffle shuffle(out.positions);
-    ForEach(device, out.positions, [=] JAXOPS_HD(int64_t position) {
+    ForEachIf(device, filter.condition, out.positions, [=] JAXOPS_HD(int64_t position) {
       const int32_t row = shuffle(position);
       out.row_indices[position] = row < rows.count ? row : -1;
       const bool is_active = row < rows.count && mask[row] && !std::isnan(inverse_norms[row]);

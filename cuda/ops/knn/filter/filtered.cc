@@ -62,6 +62,7 @@ struct FilterOptions {
   int groups = 0;  // With none, the rows stay shuffled.
   double growth = 2;
   bool has_short_lists = false;
+  bool has_only_differences = false;
 };
 
 // The options that need the least scratch. A round adds 0.4 k candidates to a list, and the first
@@ -89,6 +90,11 @@ FilterOptions FastestOptions(const SearchShape& shape) {
   return is_few ? FilterOptions{.growth = kFastGrowth} : FilterOptions{};
 }
 
+// Its rounds are usually idle, so they are few.
+FilterOptions DifferencesOptions(const SearchShape& shape) {
+  return {.growth = shape.k <= 128 ? 8. : 2., .has_only_differences = true};
+}
+
 struct FilterScratch {
   CentringScratch centring;
   Filter<kPlatform> filter;
@@ -107,7 +113,8 @@ struct FilterScratch {
                 shape.is_self_search && !SumsProducts(shape.metric), options.growth};
     centring = CentringScratch::Take(scratch, shape.dims);
     grid = scratch.take<ValueGrid::Found>(1), second_pass = scratch.take<SecondPass>(1);
-    const int64_t rounded_dims = TraitsOf(shape.metric).filter ? shape.dims : 0;
+    const int64_t rounded_dims =
+        TraitsOf(shape.metric).filter && !options.has_only_differences ? shape.dims : 0;
     if (rounded_dims == 0)
       norms = scratch.take<double>(shape.rows + (schedule.symmetric ? 0 : shape.queries));
     filter.data = Rows::Take(scratch, schedule.data_tiles, rounded_dims);
@@ -121,7 +128,8 @@ struct FilterScratch {
     filter.margins = scratch.take<float>(positions);
     filter.counts = scratch.take<int32_t>(positions);
     filter.tightened_counts = scratch.take<int32_t>(positions);
-    if (HasRetry(shape)) filter.tied_thresholds = scratch.take<float>(positions);
+    if (HasRetry(shape) && rounded_dims > 0)
+      filter.tied_thresholds = scratch.take<float>(positions);
     filter.pruning.groups = group_count;
     if (group_count > 0) {
       groups = Groups<kPlatform>::Take(scratch, shape, filter);
@@ -357,6 +365,33 @@ void FilterAndRerank(const Device& device, const FilteredSearch<T>& job, Arena a
     RunSecondPass(PartOf(device, retry_end, 1), job,
                   {job.search, job.queries, job.data, centring.scale, grid}, scratch);
   }
+}
+
+int64_t DifferencesBytes(const Device&, const SearchShape& shape) {
+  return Bytes(shape, DifferencesOptions(shape)) +
+         RoundUp((shape.queries + 1) * sizeof(int32_t), Arena::kAlignment);
+}
+
+void FilterByDifferences(const Device& device, const SearchShape& shape, Search<float> search,
+                         distances::StoredRows queries, distances::StoredRows data,
+                         const int32_t* wanted, Arena arena) {
+  int32_t* const fallback = arena.take<int32_t>(shape.queries + 1);
+  FilterScratch scratch(arena, shape, DifferencesOptions(shape));
+  Filter<kPlatform>& filter = scratch.filter;
+  bool* const runs = &scratch.second_pass->runs;
+  double* const scale = scratch.centring.scale;
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *runs = *wanted, *scale = 1; });
+  filter.condition = {runs};
+  search.data.dims = search.queries.dims = data.dims;
+  if (NormalizesRows(shape.metric)) {
+    search.data.scales = data.scales = scratch.norms;
+    search.queries.scales = queries.scales = scratch.norms + data.count;
+  }
+  BeginDifferences(device, {search, queries, data, scale, {}}, scratch.norms, filter);
+  RunRounds(device, filter, filter.capacity);
+  Finish(device,
+         FilteredSearch<float>{shape, search, {}, queries, data, {fallback + 1, fallback}, nullptr},
+         filter);
 }
 
 LeanSizes LeanFilterSizes(const Device&, const SearchShape& shape) {

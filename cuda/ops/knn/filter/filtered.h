@@ -27,6 +27,18 @@ void FilterAndRerank(const Cpu&, const FilteredSearch<T>& job, Arena scratch);
 template <class T>
 void FilterAndRerank(const Gpu&, const FilteredSearch<T>& job, Arena scratch);
 
+// The filter of differences alone, which makes no copy of the rows, for up to shape.queries
+// separate queries. It runs unless `*wanted` is 0. The queries that it leaves get kScanned as their
+// candidates.
+int64_t DifferencesBytes(const Cpu&, const SearchShape& shape);
+int64_t DifferencesBytes(const Gpu&, const SearchShape& shape);
+void FilterByDifferences(const Cpu&, const SearchShape& shape, Search<float> search,
+                         distances::StoredRows queries, distances::StoredRows data,
+                         const int32_t* wanted, Arena scratch);
+void FilterByDifferences(const Gpu&, const SearchShape& shape, Search<float> search,
+                         distances::StoredRows queries, distances::StoredRows data,
+                         const int32_t* wanted, Arena scratch);
+
 // The lean filter reserves little scratch, and runs only if a flag on the device says so. It has
 // two forms. One has short lists. The other is for data with many near ties: it has lists of the
 // usual length for a part of the queries at a time, and so cannot use a product for both of its

@@ -3,6 +3,7 @@
 
 #include "common/atomics.h"
 #include "common/slicer.h"
+#include "ops/knn/filter/filtered.h"
 #include "ops/top_k/select.h"
 #include "ops/top_k/select_plan.h"
 
@@ -26,9 +27,13 @@ struct GroupRows {
     }
 
     JAXOPS_HD void emit(int64_t, Key key, int64_t group) const {
-      const float high = key == kLargest<Key> ? kInfinity<float>
-                                              : pass.bounds.High(elements[group], pass.norms[group],
-                                                                 pass.query_terms[query]);
+      const float high =
+          key == kLargest<Key>
+              ? kInfinity<float>
+              : pass.bounds.High(elements[group],
+                                 pass.norms[group * pass.plan.group_rows +
+                                            StreamingBounds::Member(elements[group])],
+                                 pass.query_terms[query]);
       AtomicMax(pass.high_keys[query], top_k::RealKey(high));
     }
   };
@@ -46,7 +51,7 @@ struct GroupRows {
 
 Streaming Take(Arena& scratch, const SearchShape& shape, const ScreenedSearch& job) {
   constexpr bool kIsGpu = kPlatform == Platform::kGpu;
-  constexpr int64_t kWarpsWanted = 8192, kMinSpan = 128;
+  constexpr int64_t kWarpsWanted = 16384, kMinSpan = 128;
   const StreamingPlan plan = StreamingPlan::Of(shape);
   const int64_t queries = plan.queries, padded = RoundUp(queries, StreamingPlan::kMaxWidth);
   const int64_t most_spans = Max<int64_t>(plan.groups / Max(kMinSpan, shape.k), 1);
@@ -59,20 +64,62 @@ Streaming Take(Arena& scratch, const SearchShape& shape, const ScreenedSearch& j
           scratch.take<double>(queries),
           scratch.take<float>(queries * plan.groups),
           scratch.take<float>(queries * plan.groups),
-          scratch.take<float>(plan.groups),
+          scratch.take<float>(plan.groups * plan.group_rows),
           scratch.take<uint32_t>(queries),
           spans,
           scratch.take<int32_t>(queries),
           scratch.take<uint64_t>(queries * spans * shape.k)};
 }
 
+// Products of rows that are not centred cannot resolve distances that are small beside the norms.
+// With a few queries, ranking all rows is no slower than the alternative.
+bool MayNeedDifferences(const SearchShape& shape) {
+  return TraitsOf(shape.metric).prefilter && shape.queries >= 16;
+}
+
+SearchShape ShapeOfPass(SearchShape shape, int64_t queries) {
+  shape.batch = 1, shape.queries = queries;
+  return shape;
+}
+
+// Hands the pass to the filter of differences, if so many rows pass that ranking them takes longer.
+void TryDifferences(const Device& device, const SearchShape& shape, const Streaming pass,
+                    Arena scratch) {
+  constexpr int kSamples = 64;
+  constexpr double kRelativeTime = 1 / 12.;  // Of a pair, compared with ranking it.
+  const int64_t queries = pass.job.queries.count;
+  int32_t* const state = scratch.take<int32_t>(2);
+  int32_t *const passing = state, *const wanted = state + 1;
+  Clear(device, passing, sizeof *passing);
+  ForEach(device, queries * kSamples, [=] JAXOPS_HD(int64_t i) {
+    const int64_t query = i / kSamples, group = Scramble(i) % pass.plan.groups;
+    const auto [begin, end] = pass.Passing(
+        query, group, pass.lowest[query * pass.plan.groups + group], pass.Threshold(query));
+    // A zero query ties with all rows, but is not compared with them.
+    if (end > begin && pass.query_squares[query] > 0) AtomicAdd(*passing, end - begin);
+  });
+  const double limit = kRelativeTime * RoundUp(queries, 128) * kSamples * pass.plan.group_rows;
+  ForEach(device, 1, [=] JAXOPS_HD(int64_t) { *wanted = *passing > limit; });
+  FilterByDifferences(device, shape, pass.job.search, pass.job.queries, pass.job.data, wanted,
+                      scratch);
+  ForEach(device, queries, [=] JAXOPS_HD(int64_t query) {
+    int32_t& candidates = pass.job.search.candidates[pass.job.search.first_output + query];
+    if (*wanted)
+      candidates == kScanned ? candidates = 0 : pass.counts[query] = Streaming::kAnswered;
+  });
+}
+
 }  // namespace
 
-int64_t StreamingBytes(const Device&, const SearchShape& shape) {
+int64_t StreamingBytes(const Device& device, const SearchShape& shape) {
   Arena counter;
   const StreamingPlan plan = Take(counter, shape, ScreenedSearch::ForCounting()).plan;
+  const int64_t selecting =
+      top_k::SelectScratchBytes(kPlatform, {plan.queries, plan.groups, shape.k}, sizeof(float));
+  if (!MayNeedDifferences(shape)) return counter.used() + selecting;
   return counter.used() +
-         top_k::SelectScratchBytes(kPlatform, {plan.queries, plan.groups, shape.k}, sizeof(float));
+         Max(selecting,
+             Arena::kAlignment + DifferencesBytes(device, ShapeOfPass(shape, plan.queries)));
 }
 
 void SearchStreaming(const Device& device, const SearchShape& shape, ScreenedSearch job,
@@ -85,6 +132,8 @@ void SearchStreaming(const Device& device, const SearchShape& shape, ScreenedSea
     pass.job.search.first_output = job.search.first_output + first;
     BoundGroups(device, pass);
     top_k::Select(device, GroupRows{pass}, scratch);
+    if (MayNeedDifferences(shape))
+      TryDifferences(device, ShapeOfPass(shape, pass.plan.queries), pass, scratch);
     RankGroups(device, pass);
   }
 }

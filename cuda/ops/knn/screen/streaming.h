@@ -95,7 +95,7 @@ class StreamingBounds {
   JAXOPS_HD static int Member(float low) { return BitCast<uint32_t>(low) & kMemberBits; }
   JAXOPS_HD static bool IsBounded(float low) { return std::abs(low) < kExcluded / 2; }
 
-  // The upper bound of a row with this lower bound, and at most this RowTerms::norm.
+  // The upper bound of a row with this lower bound, and this RowTerms::norm.
   JAXOPS_HD float High(float low, float norm, QueryTerms query) const {
     const float of_norm =
         SumsProducts(metric_) || NormalizesRows(metric_) ? 0 : 1.01f * gamma_ * norm * norm;
@@ -133,6 +133,8 @@ class StreamingBounds {
 
 // One pass.
 struct Streaming {
+  static constexpr int32_t kAnswered = -1;
+
   ScreenedSearch job;  // Of the pass's queries.
   StreamingPlan plan;
   StreamingBounds bounds;
@@ -141,11 +143,11 @@ struct Streaming {
   double* query_squares;
   float* lowest;        // (queries, groups)
   float* second;        // (groups, queries), since it is seldom read.
-  float* norms;         // (groups): the largest of each.
+  float* norms;         // (groups, group_rows): each RowTerms::norm.
   uint32_t* high_keys;  // (queries): the key of an upper bound on the k-th nearest.
   // The GPU divides a query's groups into spans, and merges the best entries of each.
   int spans;
-  int32_t* counts;
+  int32_t* counts;    // (queries): of entries, or kAnswered if sums of differences have done that.
   uint64_t* entries;  // (queries, spans * k)
 
   JAXOPS_HD int32_t row(int64_t group, int member) const { return member * plan.groups + group; }
@@ -170,7 +172,7 @@ struct Streaming {
   }
 };
 
-// Fills all up to `norms`, and clears `high_keys`.
+// Fills all up to `norms`, and clears `high_keys` and `counts`.
 void BoundGroups(const Cpu&, const Streaming& pass);
 void BoundGroups(const Gpu&, const Streaming& pass);
 

@@ -71,7 +71,7 @@ template <class T, int kQueries>
 struct MmaProducts {
   using Element = T;
   static constexpr int kWidth = kQueries, kOwned = 4;
-  static constexpr int kWarps = kWidth == 32 ? 12 : 8, kTeam = 1;
+  static constexpr int kWarps = 8, kTeam = 1;
 
   Fragment<kWidth> sums[2];
 

@@ -30,7 +30,7 @@ void PrepareQueries(const Cpu& cpu, const Streaming& pass) {
       for (int64_t j = 0; j < pass.plan.depth; ++j) {
         to[j] = j < queries.dims && scale != 0 ? values[j] * scale : 0;
       }
-      pass.query_squares[query] = squares, pass.high_keys[query] = 0;
+      pass.query_squares[query] = squares, pass.high_keys[query] = pass.counts[query] = 0;
       pass.query_terms[query] = pass.bounds.OfQuery(squares, 0);
     }
   });
@@ -50,16 +50,15 @@ class GroupBounds {
     }
     const int64_t queries = kept_.size();
     const int count = Min<int64_t>(kRun, pass_.plan.groups - first_group);
-    float largest_norms[kRun] = {};
     for (int member = 0; member < pass_.plan.group_rows; ++member) {
       Load<kBytes>(pass_.row(first_group, member), count);
-      for (int i = 0; i < kRun; ++i) largest_norms[i] = Max(largest_norms[i], norms_[i]);
+      for (int i = 0; i < count; ++i)
+        pass_.norms[(first_group + i) * pass_.plan.group_rows + member] = norms_[i];
       constexpr int kQueries = kBytes == 64 ? 4 : 3;
       int64_t query = 0;
       for (; query + kQueries <= queries; query += kQueries) Bound<kBytes, kQueries>(query, member);
       for (; query < queries; ++query) Bound<kBytes, 1>(query, member);
     }
-    std::copy_n(largest_norms, count, pass_.norms + first_group);
     for (int64_t query = 0; query < queries; ++query) {
       for (int i = 0; i < count; ++i) {
         pass_.lowest[query * pass_.plan.groups + first_group + i] = kept_[query].lowest[i];
@@ -174,6 +173,7 @@ void BoundGroups(const Cpu& cpu, const Streaming& pass) {
 
 void RankGroups(const Cpu& cpu, const Streaming& pass) {
   ParallelFor(cpu, pass.job.queries.count, 1, [&](int64_t query, int64_t) {
+    if (pass.counts[query] == Streaming::kAnswered) return;
     CpuRanking ranking(pass.job);
     Answer(pass, query, ranking);
   });

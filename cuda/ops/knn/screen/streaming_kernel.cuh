@@ -163,9 +163,10 @@ class WarpTile {
     return queries;
   }
 
-  // Adds the bounds to those that the lane keeps, which are of the queries KeptQuery(i).
+  // Adds the bounds to those that the lane keeps, which are of the queries KeptQuery(i). Stores
+  // the norms of the group's rows, unless `norms` is null.
   __device__ void Bound(const Bounds::QueryTerms* query_terms, TwoLowest (&kept)[kKept],
-                        float& largest_norm) {
+                        float* norms) {
     Bounds::RowTerms rows[kOwned];
 #pragma unroll
     for (int r = 0; r < kOwned; ++r) {
@@ -174,7 +175,7 @@ class WarpTile {
           GroupReduce(bits_[r], kQuad, [](uint32_t a, uint32_t b) { return a | b; });
       rows[r] = pass_.bounds.OfRow(GroupSum(squares_[r], kQuad), (bits & 0x7fff7fff) == 0,
                                    mask_bytes_[r] != 0);
-      largest_norm = fmaxf(largest_norm, rows[r].norm);
+      if (norms && Lane() % kQuad == 0) norms[member(r)] = rows[r].norm;
     }
 #pragma unroll
     for (int i = 0; i < kKept; ++i) {
@@ -288,7 +289,9 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
   for (int first = start; first < groups; first += stride) {
     const int group = group_at(first);
     TwoLowest kept[Tile::kKept];
-    float largest_norm = 0;
+    float* const norms = first_query == 0 && first + rank < groups
+                             ? pass.norms + group * pass.plan.group_rows
+                             : nullptr;
 #pragma unroll
     for (TwoLowest& two : kept) two = {Bounds::kExcluded, Bounds::kExcluded};
 #pragma unroll 1
@@ -305,10 +308,8 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
       }
       stream.Open(next_group, next_member);
       tile.template Add<true>(ahead, left, columns, [&] { stream.Read(ahead); });
-      tile.Bound(query_terms, kept, largest_norm);
+      tile.Bound(query_terms, kept, norms);
     }
-    largest_norm = GroupMax(largest_norm, kWarp);
-    if (first_query == 0 && Lane() == 0 && first + rank < groups) pass.norms[group] = largest_norm;
 #pragma unroll
     for (int i = 0; i < Tile::kKept; ++i) {
       const int64_t query = first_query + Tile::KeptQuery(i);

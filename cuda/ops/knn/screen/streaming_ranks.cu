@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ St
   using Ranking = WarpRanking<distances::RowLanes<false, kLanesPerRow>>;
   const int64_t query = GlobalThread() / kWarp / pass.spans,
                 span = GlobalThread() / kWarp % pass.spans;
-  if (query >= pass.job.queries.count) return;
+  if (query >= pass.job.queries.count || __ldg(pass.counts + query) == Streaming::kAnswered) return;
   const double squares = pass.query_squares[query];
   const float limit = pass.Threshold(query);
   const float* lowest = pass.lowest + query * pass.plan.groups;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ St
 
 __global__ void MergeKernel(const __grid_constant__ Streaming pass) {
   const int64_t query = GlobalThread() / kWarp;
-  if (query >= pass.job.queries.count) return;
+  if (query >= pass.job.queries.count || pass.counts[query] == Streaming::kAnswered) return;
   WarpTopK<uint64_t> best = RankingMemory::TopK(pass.job.search.k);
   const uint64_t* entries = pass.entries + query * pass.spans * best.k;
   const int count = pass.counts[query];

@@ -27,13 +27,13 @@ inline bool MasksSurplusCopies(Method method, const SearchShape& shape) {
 }
 
 // The filter's rounded copy of the rows pays for itself only over many queries.
-inline bool StreamingIsFaster(const SearchShape& shape) {
-  constexpr bool kIsGpu = Device::kPlatform == Platform::kGpu;
+inline bool StreamingIsFaster(Platform platform, const SearchShape& shape) {
+  const bool is_gpu = platform == Platform::kGpu;
   // The elements of a batch are searched one by one.
-  if (kIsGpu && shape.batch > 1 && shape.rows * shape.dims < 1 << 24) return false;
+  if (is_gpu && shape.batch > 1 && shape.rows * shape.dims < 1 << 24) return false;
   // Unaligned rows are read once for every 32 queries.
-  if (kIsGpu && shape.dims * shape.stored_bytes % 16 != 0) return shape.queries <= 192;
-  return shape.queries <= (kIsGpu ? 256 + 3 * shape.dims : 128) ||
+  if (is_gpu && shape.dims * shape.stored_bytes % 16 != 0) return shape.queries <= 192;
+  return shape.queries <= (is_gpu ? 256 + 3 * shape.dims : 128) ||
          (shape.dims >= 256 && 64 * shape.queries <= shape.rows);
 }
 
@@ -49,7 +49,7 @@ inline Method ChooseMethod(const Device& device, const SearchShape& shape, int64
   const bool is_forced = shape.screens == Screens::kWhereSupported;
   if (StreamingPlan::Supports(shape) &&
       (is_forced || (general != Method::kTree && shape.rows > FewRowsPlan::kMaxRows &&
-                     StreamingIsFaster(shape)))) {
+                     StreamingIsFaster(kPlatform, shape)))) {
     return Method::kStreaming;
   }
   if (!FewRowsPlan::Supports(shape) ||

@@ -1,4 +1,4 @@
-// Nearest neighbours: arguments, the choice of a method, and scratch.
+// Nearest neighbours: the arguments of the op. sizing.h chooses its method and scratch.
 #pragma once
 
 #include <optional>

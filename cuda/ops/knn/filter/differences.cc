@@ -29,7 +29,7 @@ class DifferenceBounds {
     const Differences& differences = filter.differences;
     const int32_t index = Max(out.row_indices[position], 0);
     const distances::StoredRow row =
-        (roles & kData ? differences.data : differences.queries)[roles ? index : 0];
+        (roles == kQueries ? differences.queries : differences.data)[roles ? index : 0];
     const double scale = *differences.scale, squared = scale * scale;
     const TieBreak tie = grid_.Of(roles & kData ? index : 0, differences.data.count, scale,
                                   differences.is_absolute ? 1 : 2);

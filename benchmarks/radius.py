@@ -51,8 +51,8 @@ def _contenders(points: Array, cell: np.ndarray[Any, Any], is_cube: bool) -> Ite
 
 
 def _workload(rows: int, shape: str) -> Workload:
-    cell = np.float32(CELLS[shape] * rows ** (1 / 3)).astype(np.float64)
-    points = np.float32(np.random.default_rng(0).random((rows, 3)) @ cell)
+    cell = np.asarray(CELLS[shape] * rows ** (1 / 3), np.float32).astype(np.float64)
+    points = (np.random.default_rng(0).random((rows, 3)) @ cell).astype(np.float32)
 
     def judge(found: Any) -> tuple[bool, str]:
         if not isinstance(found, jo.RadiusNeighbors):
@@ -61,7 +61,8 @@ def _workload(rows: int, shape: str) -> Workload:
         for query in range(CHECKED_QUERIES):
             # The radius is small, so rounding finds the nearest image of each row within it.
             gaps = points.astype(np.float64) - points[query]
-            distances = np.float32(np.linalg.norm(gaps - np.round(gaps @ inverse) @ cell, axis=1))
+            nearest = gaps - np.round(gaps @ inverse) @ cell
+            distances = np.linalg.norm(nearest, axis=1).astype(np.float32)
             listed = {*np.asarray(found.indices[query]).tolist(), query} - {-1}
             wrong += listed != set(np.flatnonzero(distances <= np.float32(RADIUS)).tolist())
         return wrong == 0, f"{wrong} of {CHECKED_QUERIES} lists differ from float64"

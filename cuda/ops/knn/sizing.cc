@@ -76,7 +76,15 @@ int64_t BytesFor(const Device& device, const Knn& op, bool has_fast_scan) {
                                        Min(shape.k, shape.rows)};
     return top_k::SelectScratchBytes(Device::kPlatform, selection, shape.real_bytes);
   }
-  return TotalBytes(device, op, shape, PlannedMethod(device, op, shape));
+  const auto bytes_with = [&](Screens screens) {
+    SearchShape variant = shape;
+    variant.screens = screens;
+    return TotalBytes(device, op, variant, PlannedMethod(device, op, variant));
+  };
+  if (!op.data_rows && !op.query_rows) return bytes_with(shape.screens);
+  // A screen's time rises in steps, so the choice can flip between two sizes that were looked at.
+  return Max(bytes_with(shape.screens),
+             Max(bytes_with(Screens::kNever), bytes_with(Screens::kWhereSupported)));
 }
 
 }  // namespace

@@ -192,6 +192,8 @@ _REFERENCES: dict[Metric, Callable[[Array, Array], Array]] = {
 }
 ROW_METRICS = tuple(_REFERENCES)
 """The metrics that compute distances from rows."""
+DIRECT_METRICS = Metric.CHEBYSHEV, Metric.HAMMING, Metric.JACCARD
+"""The metrics that are a maximum or a count, and so need no float64."""
 
 
 def normalize_range(x: Array) -> tuple[Array, Array]:

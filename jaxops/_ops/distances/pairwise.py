@@ -15,10 +15,10 @@ from jaxops._core.checks import Checks
 from jaxops._core.primitive import Implementation
 from jaxops._ops.distances.matrix import pairwise
 from jaxops._ops.distances.metrics import (
+    DIRECT_METRICS,
     ROW_METRICS,
     AnyMetric,
     FunctionMetric,
-    Metric,
     MetricFunction,
     distance,
     parse_metric,
@@ -85,7 +85,7 @@ def distance_matrix(
         with in_mesh_of(x, y):
             return _by_function(metric, x, y, dtype)
     # These kernels compute in the precision of the rows, and write it too.
-    is_direct = metric in (Metric.CHEBYSHEV, Metric.HAMMING, Metric.JACCARD)
+    is_direct = metric in DIRECT_METRICS
     bits = 8 * (x.dtype if is_direct else dtype).itemsize
     return pairwise(x, y, metric=metric, bits=bits, implementation=implementation)[0].astype(dtype)
 

@@ -162,11 +162,7 @@ def as_floats(
     is_invariant = metric is not None and metric.traits.translation_invariant
     # The devices of a shard_map would each choose a different origin.
     may_shift = is_invariant and not (sharding and sharding.is_manual)
-    if (
-        given
-        and may_shift
-        and all(x.dtype == given[0].dtype and is_64_bit_integer(x.dtype) for x in given)
-    ):
+    if may_shift and all(x.dtype == given[0].dtype and is_64_bit_integer(x.dtype) for x in given):
         given = shift_to_origin(given)
 
     def convert(x: Points) -> Any:
@@ -186,12 +182,13 @@ def as_stored(check: Checks, metric: AnyMetric, *matrices: Points | None) -> lis
     is_named = isinstance(metric, Metric) and metric != Metric.PRECOMPUTED
     if not is_named or any(_needs_float64(x.dtype) for x in matrices if x is not None):
         return as_floats(check, metric, None, *matrices)
-    return [
-        replicated(jnp.asarray(x))
-        if x is not None and x.dtype.name in STORAGES
-        else as_floats(check, metric, None, x)[0]
-        for x in matrices
-    ]
+
+    def convert(x: Points) -> Any:
+        if x.dtype.name in STORAGES:
+            return replicated(jnp.asarray(x))
+        return as_floats(check, metric, None, x)[0]
+
+    return [None if x is None else convert(x) for x in matrices]
 
 
 def may_round_off(metric: AnyMetric, dtype: np.dtype[Any]) -> bool:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxops._core import native
 from jaxops._core.batches import in_mesh_of, map_rows
 from jaxops._core.checks import Checks
+from jaxops._core.floats import compute_dtype
 from jaxops._core.integers import index_dtype
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.distances.metrics import AnyMetric, FunctionMetric, Metric, distance
@@ -104,12 +105,8 @@ def storages(data: Array, queries: Array | None) -> dict[str, Any]:
     }
 
 
-def _real_dtype(x: Any) -> Any:
-    return jnp.float32 if x.dtype.itemsize < 4 else x.dtype
-
-
 def _widened(data: Array, queries: Array | None) -> tuple[Array, Array | None]:
-    return jax.tree.map(lambda x: x.astype(_real_dtype(x)), (data, queries))
+    return jax.tree.map(lambda x: x.astype(compute_dtype(x.dtype)), (data, queries))
 
 
 def check_recall_target(check: Checks, value: Any) -> float:
@@ -131,7 +128,7 @@ def _results(
 ) -> list[jax.ShapeDtypeStruct]:
     count = (data if queries is None else queries).shape[0]
     return [
-        jax.ShapeDtypeStruct((count, k), _real_dtype(data)),
+        jax.ShapeDtypeStruct((count, k), compute_dtype(data.dtype)),
         jax.ShapeDtypeStruct((count, k), index_dtype(row_count(data, metric))),
         jax.ShapeDtypeStruct((count,), jnp.int32),
         jax.ShapeDtypeStruct((), jnp.float32),

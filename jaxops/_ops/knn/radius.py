@@ -42,7 +42,7 @@ from jaxops._ops.knn.radius_search import search_tree
 from jaxops._ops.knn.search import check_queries, with_dtype
 
 _MAX_TREE_DIMS, _MAX_UNFILTERED_TREE_DIMS = 8, 16
-"""The second is for the metrics under which ``knn`` has no filter, and would scan."""
+"""The second is for the metrics under which ``knn`` cannot use products."""
 _MIN_TREE_QUERIES = 32
 _SMALL_TREE_ROWS = 1024
 

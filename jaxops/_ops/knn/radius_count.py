@@ -9,13 +9,17 @@ from jax import Array, lax
 
 from jaxops._core.batches import map_rows
 from jaxops._core.primitive import Op
-from jaxops._ops.distances.metrics import FunctionMetric, Metric, distance, usable_rows
+from jaxops._ops.distances.metrics import (
+    DIRECT_METRICS,
+    FunctionMetric,
+    Metric,
+    distance,
+    usable_rows,
+)
 from jaxops._ops.distances.pairwise import map_distances
 from jaxops._ops.knn.lists import mask_slots, order_keys
 from jaxops._ops.knn.local import Search, Self, row_count
 from jaxops._ops.knn.neighbors import Neighbors, RadiusNeighbors
-
-_DIRECT_METRICS = Metric.CHEBYSHEV, Metric.HAMMING, Metric.JACCARD
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -50,7 +54,7 @@ def _count(
 ) -> Array:
     """The number of rows within each radius, or 0 where that is NaN."""
     metric, self_rule = search.metric, search.self_rule
-    if isinstance(metric, FunctionMetric) or metric in _DIRECT_METRICS:
+    if isinstance(metric, FunctionMetric) or metric in DIRECT_METRICS:
         usable = usable_rows(metric, data)
         where = usable if where is None else where & usable
     if isinstance(metric, FunctionMetric) or metric == Metric.PRECOMPUTED:

@@ -98,4 +98,11 @@ JAXOPS_HD constexpr uint32_t LowBits(int count) {
   return count >= 32 ? ~0u : (1u << Max(count, 0)) - 1;
 }
 
+// MurmurHash3's finalizer: a cheap bijection in which every output bit depends on every input bit.
+JAXOPS_HD constexpr uint32_t Scramble(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
 }  // namespace jaxops

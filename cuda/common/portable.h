@@ -43,11 +43,4 @@ JAXOPS_HD Block LoadAligned(const T* from) {
 #endif
 }
 
-// MurmurHash3's finalizer: a cheap bijection in which every output bit depends on every input bit.
-JAXOPS_HD constexpr uint32_t Scramble(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-  return x ^ (x >> 16);
-}
-
 }  // namespace jaxops

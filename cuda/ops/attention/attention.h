@@ -21,20 +21,25 @@ struct AttentionInputs {
   double scale, softcap;
   // The sliding window; -1 is no limit. A causal mask sets right to 0.
   int64_t left, right;
+  Array window = {};         // (2,) int32, which replaces left and right.
+  Array sinks = {};          // (N,), in the query's dtype or the compute dtype.
+  Array dropout_seeds = {};  // (B, N, 2) uint32
+  double dropout_rate = 0;
 
-  Problem Describe(int64_t batch) const;
+  Problem Describe(int64_t batch, ByteType key_value_type = ByteType::kNone) const;
 };
 
 // The forward pass, which cached attention also uses. Keys and values whose page is outside the
-// pool read as zeros. They have the query's dtype, or they may have a smaller one if the query is
-// float32 or float64.
+// pool read as zeros. They have the query's dtype or 8 bits, or they may have any smaller dtype if
+// the query is float32 or float64. Packed slots that no row owns are not written.
 int64_t ForwardScratchBytes(const Cpu&, const Problem&);
 int64_t ForwardScratchBytes(const Gpu&, const Problem&);
 void Forward(const Cpu&, const Problem&, const ForwardResults&, Arena);
 void Forward(const Gpu&, const Problem&, const ForwardResults&, Arena);
 
 // These make views of arrays, and throw if an extent is too large.
-Heads HeadsOf(const Array& array);  // An array with three axes gets a head size of 1.
+// An array with three axes gets a head size of 1.
+Heads HeadsOf(const Array& array, ByteType byte_type = ByteType::kNone, const Array& scales = {});
 RowIntegers RowIntegersOf(const Array& array);
 PairwiseArray PairwiseArrayOf(const Array& array);
 
@@ -60,6 +65,8 @@ struct AttentionBackward {
   // In the compute dtype, and absent unless requested. Like every result, it has all vmapped
   // elements.
   Array d_bias;
+  // (B, T, N), in the compute dtype, and present with sinks: each query's term of their gradient.
+  Array d_sinks = {};
 
   int64_t ScratchBytes(const Cpu&) const;
   int64_t ScratchBytes(const Gpu&) const;

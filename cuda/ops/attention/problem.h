@@ -5,8 +5,10 @@
 // consecutively.
 #pragma once
 
+#include "common/byte_type.h"
 #include "common/float_type.h"
 #include "ops/attention/constants.h"
+#include "ops/attention/dropout.h"
 
 namespace jaxops::attention {
 
@@ -20,8 +22,13 @@ struct Heads {
   char* data;
   FloatType type;
   int rows, tokens, heads, dims;
+  // Keys and values may have 8-bit elements. `type` is then float16, which holds them.
+  ByteType byte_type = ByteType::kNone;
+  float* scales = nullptr;  // (rows, tokens, heads): an optional factor for each 8-bit head.
 
-  JAXOPS_HD int head_bytes() const { return dims * BytesOf(type); }
+  JAXOPS_HD bool has_bytes() const { return byte_type != ByteType::kNone; }
+  JAXOPS_HD int element_bytes() const { return has_bytes() ? 1 : BytesOf(type); }
+  JAXOPS_HD int head_bytes() const { return dims * element_bytes(); }
   JAXOPS_HD int64_t slot_bytes() const { return int64_t{heads} * head_bytes(); }
   JAXOPS_HD int64_t Slot(int row, int token) const {
     return int64_t{Wrap(row, rows)} * tokens + token;
@@ -119,50 +126,159 @@ struct Pages {
   }
 };
 
+// What a call does with the KV cache that Problem::key and Problem::value are.
+enum class CacheUse {
+  kNone,
+  kReads,    // The queries see all that it holds.
+  kAppends,  // A row's last key is at the position of its last query.
+  // Likewise, but token i is in slot i mod capacity. Positions count from the oldest token that the
+  // cache held before the call. New tokens are read from the operands, and stored last.
+  kRolls
+};
+
+// Where a key or value is. A slot of -1 means that its page is outside the pool.
+struct Location {
+  const Heads* array;
+  int64_t slot;
+};
+
+struct RowToken {
+  int row, token;
+};
+
 struct Problem {
   int rows, rows_per_element;
   Heads query, key, value;  // In a paged cache, the rows of key and value are pages.
-  int keys;                 // The number of keys that a row has room for.
-  Pages pages;
+  int keys;                 // The number of positions that a row's keys can have.
   PairwiseArray bias, mask;
   FloatType bias_type;
+  // With a cache, query_offset holds the rows' lengths before the call, or key_lengths does if the
+  // call only reads.
   RowIntegers query_lengths, key_lengths, query_offset, query_segments, key_segments;
-  bool is_cached;         // If so, a row's last key is at the position of its last query.
   int64_t left, right;    // The sliding window, to each side of the query.
+  RowIntegers window;     // (vmapped elements, 2): a traced window, which replaces those.
   double scale, softcap;  // A softcap of 0 means none.
+  Heads sinks;            // (vmapped elements, 1, N, 1): one more logit of each head, or no data.
+  Dropout dropout;
+
+  CacheUse cache_use = CacheUse::kNone;
+  int capacity = 0;  // The number of tokens that a row of the cache has room for.
+  Pages pages = {};
+  Heads new_key = {}, new_value = {};
+  // (vmapped elements, rows, 1, M, M): which of a row's first M new tokens see each other.
+  PairwiseArray new_mask = {};
+  // Packed tokens: the queries, the new tokens and the results have one row for each vmapped
+  // element, in which each row of the problem starts at its entry here. The rows are adjacent, in
+  // order, and within the array.
+  RowIntegers query_starts = {};
+  // Packed rows with another number of queries count as empty, and are left to another kernel.
+  Range query_counts = {0, kMaxTokens + 1};
 
   // The size of a GQA group: the number of query heads that share a KV head.
   JAXOPS_HD int group() const { return query.heads / key.heads; }
+  JAXOPS_HD bool is_packed() const { return query_starts.present(); }
+  JAXOPS_HD bool rolls() const { return cache_use == CacheUse::kRolls; }
+  JAXOPS_HD bool appends() const { return cache_use == CacheUse::kAppends || rolls(); }
+  JAXOPS_HD int ElementOf(int row) const {
+    return row < rows_per_element ? 0 : row / rows_per_element;
+  }
+
+  JAXOPS_HD int64_t Left(int row) const {
+    return window.present() ? window.Row(ElementOf(row))[0] : left;
+  }
+  JAXOPS_HD int64_t Right(int row) const {
+    return window.present() ? window.Row(ElementOf(row))[1] : right;
+  }
+
+  JAXOPS_HD int QueryCount(int row) const {
+    const int count = Clamp(query_lengths.ValueOr(row, query.tokens), 0, query.tokens);
+    return query_counts.begin <= count && count < query_counts.end ? count : 0;
+  }
+
+  // The position of the row's first query among its keys.
+  JAXOPS_HD int Offset(int row) const {
+    const int offset = query_offset.ValueOr(row, 0);
+    return rolls() ? Min(offset, capacity) : offset;
+  }
 
   // Returns the band with the queries as its outer axis.
   JAXOPS_HD Band BandOf(int row) const {
-    const int64_t offset = query_offset.ValueOr(row, 0);
-    const int queries = Clamp(query_lengths.ValueOr(row, query.tokens), 0, query.tokens);
-    const int64_t length = is_cached ? offset + queries : key_lengths.ValueOr(row, keys);
+    const int64_t offset = Offset(row);
+    const int queries = QueryCount(row);
+    const int64_t length = appends() ? offset + queries : key_lengths.ValueOr(row, keys);
     return {.outer_end = queries,
             .inner_end = static_cast<int>(Clamp<int64_t>(length, 0, keys)),
-            .low = static_cast<int>(Clamp<int64_t>(offset - left, -kMaxTokens, kMaxTokens)),
-            .high = static_cast<int>(Clamp<int64_t>(offset + right, -kMaxTokens, kMaxTokens))};
+            .low = static_cast<int>(Clamp<int64_t>(offset - Left(row), -kMaxTokens, kMaxTokens)),
+            .high = static_cast<int>(Clamp<int64_t>(offset + Right(row), -kMaxTokens, kMaxTokens))};
   }
 
-  JAXOPS_HD int FirstPage(int row) const { return row / rows_per_element * pages.pool; }
+  // The slot of a row's token in an array that has the queries' tokens.
+  JAXOPS_HD int64_t TokenSlot(const Heads& array, int row, int token) const {
+    return is_packed() ? array.Slot(ElementOf(row), *query_starts.Row(row) + token)
+                       : array.Slot(row, token);
+  }
 
-  // Returns the cache slot of a position in [0, keys), or -1 if its page is outside the pool.
-  JAXOPS_HD int64_t KeySlot(int row, int position) const {
-    if (!pages.table.present()) return key.Slot(row, position);
-    const int64_t slot = pages.SlotInPool(pages.table.Row(row), position);
-    return slot < 0 ? -1 : int64_t{FirstPage(row)} * pages.size + slot;
+  // The number of slots in a result, and the inverse of TokenSlot for one. Packed slots that no row
+  // owns are tokens past the length of the last row.
+  JAXOPS_HD int64_t result_slots() const {
+    return int64_t{is_packed() ? rows / rows_per_element : rows} * query.tokens;
+  }
+  JAXOPS_HD RowToken TokenAt(int64_t slot) const {
+    const int line = slot / query.tokens, token = slot % query.tokens;
+    if (!is_packed()) return {line, token};
+    int row = line * rows_per_element;
+    for (int end = row + rows_per_element; row + 1 < end;) {
+      const int middle = (row + end) / 2;
+      *query_starts.Row(middle) <= token ? row = middle : end = middle;
+    }
+    return {row, token - *query_starts.Row(row)};
+  }
+
+  // The first page of the row's pool in `key` or `value`. A pool that is only read may be shared by
+  // all vmapped elements.
+  JAXOPS_HD int FirstPage(const Heads& array, int row) const {
+    return array.rows > pages.pool ? ElementOf(row) * pages.pool : 0;
+  }
+
+  // The index of position 0 among the row's slots.
+  JAXOPS_HD int Rotation(int row) const {
+    return rolls() ? (*query_offset.Row(row) - Offset(row)) % capacity : 0;
+  }
+
+  // The slot of index [0, capacity) of a row in `key` or `value`, or -1 if its page is outside the
+  // pool.
+  JAXOPS_HD int64_t StoredSlot(const Heads& array, int row, int index) const {
+    if (!pages.table.present()) return array.Slot(row, index);
+    const int64_t slot = pages.SlotInPool(pages.table.Row(row), index);
+    return slot < 0 ? -1 : int64_t{FirstPage(array, row)} * pages.size + slot;
+  }
+
+  // Where the key or the value at a position in [0, keys) is read from.
+  JAXOPS_HD Location Locate(bool is_value, int row, int position) const {
+    const Heads &stored = is_value ? value : key, &fresh = is_value ? new_value : new_key;
+    if (!rolls()) return {&stored, StoredSlot(stored, row, position)};
+    if (position >= Offset(row)) return {&fresh, TokenSlot(fresh, row, position - Offset(row))};
+    const int index = Rotation(row) + position;
+    return {&stored, StoredSlot(stored, row, index < capacity ? index : index - capacity)};
+  }
+
+  // Whether new_mask hides a new token from a query. Both count from the row's first new token.
+  JAXOPS_HD bool HidesNewToken(int row, int query_token, int key_token) const {
+    const unsigned size = new_mask.keys;
+    return unsigned(query_token) < size && unsigned(key_token) < size &&
+           !new_mask.data[(new_mask.Matrix(row, rows_per_element, 0) * size + query_token) * size +
+                          key_token];
   }
 };
 
 // The outputs of a forward pass. log_sum_exp and normalizers may each be null.
 struct ForwardResults {
   Heads out;
-  void* log_sum_exp;  // (rows, T, N), in the compute dtype.
+  void* log_sum_exp;  // (rows, T, N), in the compute dtype. It includes the sink.
   // (rows, T, N, 2), in the compute dtype: the two terms of the log-sum-exp, in the units of the
   // platform's backward pass. The first is a score near the query's maximum, and the second is the
-  // logarithm of the sum of its weights. They are kept apart because, with a bias of -1e9, adding
-  // them would round the second away.
+  // logarithm of the sum of its weights and its sink's. They are kept apart because, with a bias of
+  // -1e9, adding them would round the second away.
   void* normalizers;
 };
 

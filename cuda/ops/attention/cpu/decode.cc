@@ -44,7 +44,8 @@ class KeySplitAttention {
         queries_(int64_t{band_.outer_end} * problem.query.heads),
         scores_(queries_, kSplitKeys) {
     std::fill_n(slots_, kSplitKeys + kStepKeys, -1);
-    for (int i = 0; i < keys.size(); ++i) slots_[i] = problem.KeySlot(row, keys.begin + i);
+    for (int i = 0; i < keys.size(); ++i)
+      slots_[i] = problem.StoredSlot(problem.key, row, keys.begin + i);
   }
 
   PartialSoftmax<T> Compute() {
@@ -208,8 +209,8 @@ void AttendIn(const Cpu& cpu, const Problem& problem, const Heads& out) {
 
 }  // namespace
 
-void AttendFewTokens(const Cpu& cpu, const Problem& problem, const Heads& out) {
-  WithComputeType(problem.query.type, [&]<class T>(T) { AttendIn<T>(cpu, problem, out); });
+void AttendFewTokens(const Cpu& cpu, const Problem& problem, const ForwardResults& results) {
+  WithComputeType(problem.query.type, [&]<class T>(T) { AttendIn<T>(cpu, problem, results.out); });
 }
 
 }  // namespace jaxops::attention

@@ -8,9 +8,9 @@ namespace jaxops::attention {
 
 // With more queries per KV head, the tiled matmuls are faster.
 inline bool HasFewNewTokens(const Problem& problem) {
-  return problem.is_cached && int64_t{problem.query.tokens} * problem.group() <= 12;
+  return problem.appends() && int64_t{problem.query.tokens} * problem.group() <= 12;
 }
 
-void AttendFewTokens(const Cpu&, const Problem&, const Heads& out);
+void AttendFewTokens(const Cpu&, const Problem&, const ForwardResults&);
 
 }  // namespace jaxops::attention

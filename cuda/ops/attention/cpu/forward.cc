@@ -70,13 +70,16 @@ class OnlineSoftmax {
   }
 
   // The tile may have more than lanes_ lanes. The extra ones lie past the row's length.
-  void Write(const QueryTile& tile, const ForwardResults& results) const {
+  void Write(const Problem& problem, const QueryTile& tile, const ForwardResults& results) const {
     const Heads& out = results.out;
+    const int count = problem.is_packed() ? problem.QueryCount(tile.row) : out.tokens;
     tile.ForEachQuery([&](int lane, int token, int head) {
+      if (token >= count) return;
+      const int64_t slot = problem.TokenSlot(out, tile.row, token);
       const T sum = lane < lanes_ ? sums_[lane] : 0, log_sum = std::log(sum);
-      WriteHead(out, tile.row, token, head,
+      WriteSlot(out, slot, head,
                 [&](int dim) { return sum == 0 ? 0 : weighted_values_[dim][lane] / sum; });
-      const int64_t query = out.Index(out.Slot(tile.row, token), head);
+      const int64_t query = out.Index(slot, head);
       if (T* log_sum_exp = static_cast<T*>(results.log_sum_exp)) {
         log_sum_exp[query] = row_max_[lane] + log_sum;
       }
@@ -154,7 +157,7 @@ void ForwardIn(const Cpu& cpu, const Problem& problem, const ForwardResults& res
       const QueryTile tile = tile_at(task / splits);
       OnlineSoftmax<T> softmax = Attend(problem, tile, task % splits, splits, scorer);
       if (splits == 1) {
-        softmax.Write(tile, results);
+        softmax.Write(problem, tile, results);
       } else if (task % splits == 0 || !softmax.empty()) {
         partial[task] = std::move(softmax);
       }
@@ -169,7 +172,7 @@ void ForwardIn(const Cpu& cpu, const Problem& problem, const ForwardResults& res
       for (int split = 1; split < splits && partial[i * splits + split]; ++split) {
         softmax.Merge(std::move(*partial[i * splits + split]));
       }
-      softmax.Write(tile_at(i), results);
+      softmax.Write(problem, tile_at(i), results);
     }
   });
 }
@@ -179,7 +182,7 @@ void ForwardIn(const Cpu& cpu, const Problem& problem, const ForwardResults& res
 int64_t ForwardScratchBytes(const Cpu&, const Problem&) { return 0; }
 
 void Forward(const Cpu& cpu, const Problem& problem, const ForwardResults& results, Arena) {
-  if (HasFewNewTokens(problem)) return AttendFewTokens(cpu, problem, results.out);
+  if (HasFewNewTokens(problem)) return AttendFewTokens(cpu, problem, results);
   WithComputeType(problem.query.type, [&]<class T>(T) { ForwardIn<T>(cpu, problem, results); });
 }
 

@@ -22,11 +22,23 @@ void ReadSlot(const Heads& heads, int64_t slot, int head, T* to) {
 }
 
 // Fills a head with element(0), element(1) and so on.
-void WriteHead(const Heads& heads, int row, int token, int head, auto element) {
+void WriteSlot(const Heads& heads, int64_t slot, int head, auto element) {
   WithStoredType(heads.type, [&]<class Stored>(Stored) {
-    Stored* stored = reinterpret_cast<Stored*>(heads.At(heads.Slot(row, token), head));
+    Stored* stored = reinterpret_cast<Stored*>(heads.At(slot, head));
     for (int i = 0, dims = heads.dims; i < dims; ++i) stored[i] = Stored(element(i));
   });
+}
+
+void WriteHead(const Heads& heads, int row, int token, int head, auto element) {
+  WriteSlot(heads, heads.Slot(row, token), head, element);
+}
+
+// The logit of a head's sink, or -inf if there is none.
+template <class T>
+T SinkOf(const Problem& problem, int row, int head) {
+  T sink = -kInfinity<T>;
+  if (problem.sinks.data) ReadHead(problem.sinks, problem.ElementOf(row), 0, head, &sink);
+  return sink;
 }
 
 }  // namespace jaxops::attention

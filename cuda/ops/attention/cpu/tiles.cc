@@ -123,13 +123,10 @@ bool Scorer<T>::FillOffsets(Range tile) {
 
 template <class T>
 void Scorer<T>::Read(const Heads& heads, Range tile, Matrix<T>& to) const {
-  // Without pages, vmap may map the values but not the keys, and then their slots differ.
-  const int64_t first_slot = heads.Slot(tile_.row, 0);
-  const bool is_paged = problem_.pages.table.present();
   WithSimd([&](auto) {
     for (int key = tile.begin; key < tile.end; ++key) {
-      const int64_t slot = is_paged ? problem_.KeySlot(tile_.row, key) : first_slot + key;
-      ReadSlot(heads, slot, tile_.key_head, to[key - tile.begin]);
+      const auto [array, slot] = problem_.Locate(&heads == &problem_.value, tile_.row, key);
+      ReadSlot(*array, slot, tile_.key_head, to[key - tile.begin]);
     }
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ffi/bindings/attention.h"
+#include "ffi/bindings/cached_attention.h"
 #include "ffi/bindings/distances.h"
 #include "ffi/bindings/knn.h"
 #include "ffi/bindings/masks.h"
@@ -15,8 +16,8 @@
 namespace jaxops {
 
 using Bindings = decltype(std::tuple_cat(
-    attention::Bindings{}, distances::Bindings{}, knn::Bindings{}, masks::Bindings{},
-    slices::Bindings{}, sparse::Bindings{}, top_k::Bindings{}, transformer::Bindings{},
-    umap::Bindings{}, upload::Bindings{}));
+    attention::Bindings{}, attention::CacheBindings{}, distances::Bindings{}, knn::Bindings{},
+    masks::Bindings{}, slices::Bindings{}, sparse::Bindings{}, top_k::Bindings{},
+    transformer::Bindings{}, umap::Bindings{}, upload::Bindings{}));
 
 }  // namespace jaxops

@@ -8,7 +8,6 @@
 #include "ffi/call.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/block_mask.h"
-#include "ops/attention/cached.h"
 #include "ops/attention/constants.h"
 
 namespace jaxops::attention {
@@ -55,26 +54,6 @@ struct AttentionBackwardBinding {
   }
 };
 
-struct CachedAttentionBinding {
-  static constexpr auto kName = "jaxops_cached_attention";
-  static CachedAttention Bind(const Call& call) {
-    return {.query = call.operand(0),
-            .key = call.operand(1),
-            .value = call.operand(2),
-            .old_keys = call.operand(3),
-            .old_values = call.operand(4),
-            .lengths = call.operand(5),
-            .page_table = call.operand(6),
-            .new_lengths = call.operand(7),
-            .scale = call.real("scale"),
-            .softcap = call.real("softcap"),
-            .left = call.integer("left"),
-            .out = call.result(0),
-            .keys = call.result(1),
-            .values = call.result(2)};
-  }
-};
-
 // The constants that Python shares with these kernels.
 inline nanobind::dict Constants() {
   nanobind::dict constants;
@@ -94,6 +73,6 @@ inline nanobind::dict Constants() {
   return constants;
 }
 
-using Bindings = std::tuple<AttentionBinding, AttentionBackwardBinding, CachedAttentionBinding>;
+using Bindings = std::tuple<AttentionBinding, AttentionBackwardBinding>;
 
 }  // namespace jaxops::attention

@@ -27,6 +27,7 @@ from jaxops._ops.slices import slice_assign, take
 from jaxops._ops.top_k import TopK, top_k
 from jaxops._ops.transformer.linear import linear
 from jaxops._ops.transformer.norm import Normed, add_rms_norm, rms_norm
+from jaxops._ops.transformer.quantize import Quantized, quantize
 from jaxops._ops.transformer.rope import rope
 from jaxops._ops.transformer.swiglu import swiglu
 from jaxops._ops.umap.embed import umap
@@ -46,6 +47,7 @@ __all__ = [
     "Launch",
     "Neighbors",
     "Normed",
+    "Quantized",
     "RadiusNeighbors",
     "Selection",
     "TopK",
@@ -72,6 +74,7 @@ __all__ = [
     "nonzero",
     "optimize",
     "pairwise_distances",
+    "quantize",
     "radius_neighbors",
     "rms_norm",
     "rope",

@@ -297,6 +297,15 @@ class Checks:
             )
         return number
 
+    def dtype(self, name: str, value: Any) -> np.dtype[Any]:
+        # NumPy would read None as float64.
+        if value is not None and not isinstance(value, Array):
+            with contextlib.suppress(TypeError):
+                return jnp.dtype(value)
+        raise self.type_error(
+            f"{name} must be a dtype, got {reprlib.repr(value)}; pass one of jax.numpy's"
+        )
+
     def flag(self, name: str, value: Any) -> bool:
         self._static(name, value)
         if not isinstance(value, bool | np.bool_):

@@ -26,7 +26,11 @@ inline AttentionInputs LeadingAttentionInputs(const Call& call) {
           .scale = call.real("scale"),
           .softcap = call.real("softcap"),
           .left = call.integer("left"),
-          .right = call.integer("right")};
+          .right = call.integer("right"),
+          .window = call.operand(10),
+          .sinks = call.operand(11),
+          .dropout_seeds = call.operand(12),
+          .dropout_rate = call.real("dropout_rate")};
 }
 
 struct AttentionBinding {
@@ -42,15 +46,18 @@ struct AttentionBinding {
 struct AttentionBackwardBinding {
   static constexpr auto kName = "jaxops_attention_backward";
   static AttentionBackward Bind(const Call& call) {
-    return {.inputs = LeadingAttentionInputs(call),
-            .out = call.operand(10),
-            .normalizers = call.operand(11),
-            .d_out = call.operand(12),
-            .d_log_sum_exp = call.operand(13),
+    const AttentionInputs inputs = LeadingAttentionInputs(call);
+    const bool with_bias = call.integer("with_bias");
+    return {.inputs = inputs,
+            .out = call.operand(13),
+            .normalizers = call.operand(14),
+            .d_out = call.operand(15),
+            .d_log_sum_exp = call.operand(16),
             .d_query = call.result(0),
             .d_key = call.result(1),
             .d_value = call.result(2),
-            .d_bias = call.integer("with_bias") ? call.result(3) : Array{}};
+            .d_bias = with_bias ? call.result(3) : Array{},
+            .d_sinks = inputs.sinks.present ? call.result(3 + with_bias) : Array{}};
   }
 };
 
@@ -60,6 +67,8 @@ inline nanobind::dict Constants() {
   constants["max_tokens"] = kMaxTokens;
   constants["max_cpu_head_dims"] = kMaxCpuHeadDims;
   constants["max_gpu_head_dims"] = kMaxGpuHeadDims;
+  constants["max_gpu_backward_head_dims"] = kMaxGpuBackwardHeadDims;
+  constants["max_small_gpu_float32_dims"] = kMaxSmallGpuFloat32Dims;
   constants["gpu_tile_limit"] = kGpuTileLimit;
   constants["mask_block"] = kMaskBlock;
   constants["decode_step_keys"] = kDecodeStepKeys;

@@ -7,6 +7,9 @@ namespace jaxops::attention {
 inline constexpr int kMaxTokens = 1 << 29;
 
 inline constexpr int kMaxCpuHeadDims = 1 << 24, kMaxGpuHeadDims = 256;
+inline constexpr int kMaxGpuBackwardHeadDims = 256;
+// The largest head of a float32 query on a GPU that has only 99 KB of shared memory per block.
+inline constexpr int kMaxSmallGpuFloat32Dims = 256;
 
 // A GPU kernel must have fewer work tiles than this. Python counts them in tiles of kMaskBlock.
 inline constexpr int kGpuTileLimit = 1 << 30;

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,19 @@ from jaxops._core import native
 from jaxops._core.checks import Checks
 from jaxops._core.floats import compute_dtype, converted
 from jaxops._core.integers import saturated
+from jaxops._ops.attention.dropout import SharedMask
 from jaxops._ops.attention.reference import NO_LIMIT, zero_past
 
 MAX_TOKENS: int = native.CONSTANTS["attention"]["max_tokens"]
 """The limit per row, so that the sum of two positions fits an int32."""
+
+
+class Window(NamedTuple):
+    """The sliding window. ``traced`` is a (2,) int32 array that replaces the static sides."""
+
+    left: int
+    right: int
+    traced: Array | None
 
 
 class AttentionChecks(Checks):
@@ -100,16 +109,74 @@ class AttentionChecks(Checks):
             raise self.type_error(f"dtype must have 8 bits or more, got {dtype}; use bfloat16")
         return dtype
 
-    def window(self, value: Any) -> tuple[int, int]:
+    def window(self, value: Any, is_causal: bool = False) -> Window:
+        """The sides are static unless one is a JAX array."""
         if value is None:
-            return NO_LIMIT, NO_LIMIT
+            return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, None)
+        name = "local_window_size"
         sides = value if isinstance(value, tuple | list) or np.ndim(value) else (value, value)
         if len(sides) != 2:
             raise self.value_error(
-                f"local_window_size must be an int or a pair, got {value!r}; pass (left, right)"
+                f"{name} must be an int or a pair, got {value!r}; pass (left, right)"
             )
-        left, right = (self.integer("local_window_size", side, 0) for side in sides)
-        return left, right
+        left, right = map(self._window_side, sides)
+        if isinstance(left, int) and isinstance(right, int):
+            return Window(left, 0 if is_causal else right, None)
+        traced = jnp.stack([jnp.int32(left), jnp.int32(0 if is_causal else right)])
+        return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, traced)
+
+    def _window_side(self, value: Any) -> int | Array:
+        if not isinstance(value, jax.Array):
+            return self.integer("local_window_size", value, 0)
+        side = self.indices("local_window_size", value)
+        self.has_shape(
+            "a side of local_window_size", side, (), "use jax.vmap for a window for each row"
+        )
+        return saturated(side)
+
+    def sinks(self, value: Any, query: Array) -> Array | None:
+        """Returns (N,) logits, in the query's dtype or the compute dtype."""
+        if value is None:
+            return None
+        x = self.numbers("sinks", value)
+        self.has_shape("sinks", x, query.shape[-2:-1], "give one logit for each query head")
+        return x if x.dtype == query.dtype else converted(x, compute_dtype(query.dtype))
+
+    def dropout_rate(self, value: Any) -> float:
+        rate = self.real("dropout_rate", value)
+        if rate >= 1:
+            raise self.value_error(
+                f"dropout_rate must be below 1, got {value}; pass the share of weights to drop"
+            )
+        return rate
+
+    def dropout_key(self, value: Any, rate: float) -> Array | SharedMask | None:
+        """Returns one typed key, or None if the rate is 0."""
+        if isinstance(value, SharedMask):
+            key: Any = self.dropout_key(value.key, rate)
+            return None if key is None else SharedMask(key)
+        if value is None:
+            if rate:
+                raise self.value_error(
+                    f"dropout_rate={rate} needs a dropout_key; pass a new jax.random.key at each "
+                    "step, or set the rate to 0"
+                )
+            return None
+        key = self.random_key("dropout_key", value)
+        return key if rate else None
+
+    def random_key(self, name: str, value: Any) -> Array:
+        dtype = getattr(value, "dtype", None)
+        if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            try:
+                value = jax.random.wrap_key_data(value)
+            except (TypeError, ValueError, AttributeError) as error:
+                got = type(value).__name__ if dtype is None else f"{dtype} of shape {value.shape}"
+                raise self.type_error(
+                    f"{name} must be a random key, got {got}; make one with jax.random.key"
+                ) from error
+        self.has_shape(name, value, (), "pass one key, which serves all rows and heads")
+        return value
 
 
 def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:

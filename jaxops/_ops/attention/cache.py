@@ -108,7 +108,7 @@ def cached_attention(
     rows, tokens = query.shape[:2]
     new_lengths = check.per_row("new_lengths", new_lengths, rows)
     scale, factor = check.scale(scale, query)
-    left, _ = check.window(local_window_size)
+    left = check.window(local_window_size).left
     static: dict[str, Any] = {
         "scale": scale,
         "softcap": check.softcap(softcap, query),

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxops._core.batches import call_sharded_many, spec_of
 from jaxops._core.floats import compute_dtype, converted
 from jaxops._core.primitive import Implementation
+from jaxops._ops.attention import dropout
 from jaxops._ops.attention.arguments import AttentionChecks, scaled
 from jaxops._ops.attention.primitives import forward
 from jaxops._ops.attention.reference import Inputs, attend
@@ -27,11 +28,14 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike = 0,
     softcap: float | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Computes ``softmax(scale * query @ key.T + bias) @ value`` for each head (FlashAttention).
@@ -52,38 +56,56 @@ def dot_product_attention(
         query_seq_lengths, key_value_seq_lengths: (B,), the length of each sequence. The tokens
             after it are padding.
         local_window_size: the sliding window, which is how far a query sees from its position.
-            Pass (left, right), or one int for both.
+            Pass (left, right), or one int for both. They may be traced.
         return_residual: if true, the log-sum-exp of each query's scores is returned too.
         query_offset: the position of the first query among the keys, as an int or a (B,) array.
         softcap: turns each scaled score s into ``softcap * tanh(s / softcap)``, before the bias
             is added.
         segment_ids: for packed sequences, a (B, T) array, or a tuple of (B, T) for the queries and
             (B, S) for the keys. A query sees only the keys that have the same id.
+        sinks: (N,), one more logit in each head's softmax. It has no value, and is neither scaled
+            nor capped.
+        dropout_rate: the share of the weights to drop, in [0, 1). The others are scaled up.
+        dropout_key: a random key, which a rate above 0 needs. Whether a weight is dropped depends
+            only on the key, the row, the head, and the positions of the query and the key.
 
     Returns:
         The (B, T, N, V) output, in the query's dtype. With ``return_residual``, a pair of the
         output and the (B, T, N) log-sum-exp. That is float64 for float64 operands and float32
-        otherwise, and it is -inf for a query that sees no key.
+        otherwise, and includes the sink. It is -inf for padding, and for a query that has neither
+        a key nor a sink.
     """
     check = AttentionChecks("dot_product_attention")
     check.implementation(implementation)
     query = check.floats("query", query)
     inputs = _inputs(check, query, key, value, bias, mask, segment_ids)
-    rows = len(inputs.query)
+    rows, _, heads, _ = inputs.query.shape
+    window = check.window(local_window_size, check.flag("is_causal", is_causal))
     at_start = isinstance(query_offset, int) and query_offset == 0
     inputs = inputs._replace(
         query_lengths=check.per_row("query_seq_lengths", query_seq_lengths, rows),
         key_lengths=check.per_row("key_value_seq_lengths", key_value_seq_lengths, rows),
         query_offset=None if at_start else check.per_row("query_offset", query_offset, rows),
+        window=window.traced,
+        sinks=check.sinks(sinks, query),
     )
     scale, factor = check.scale(scale, query)
-    left, right = check.window(local_window_size)
-    right = 0 if check.flag("is_causal", is_causal) else right
-    softcap = check.softcap(softcap, query)
-    static: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": right}
+    static: dict[str, Any] = {
+        "scale": scale,
+        "softcap": check.softcap(softcap, query),
+        "left": window.left,
+        "right": window.right,
+        "dropout_rate": check.dropout_rate(dropout_rate),
+    }
+    random_key = check.dropout_key(dropout_key, static["dropout_rate"])
     return_residual = check.flag("return_residual", return_residual)
 
-    def run(inputs: Inputs, factor: Array | None) -> Sequence[Array]:
+    def run(inputs: Inputs, factor: Array | None, random_key: Any) -> Sequence[Array]:
+        if random_key is not None:
+            seeds = dropout.seeds_of(random_key, rows, heads)
+            if inputs.query_offset is not None:
+                seeds = dropout.advanced(seeds, inputs.query_offset)
+            inputs = inputs._replace(dropout_seeds=seeds)
         if factor is not None:
             inputs = _apply_traced_scale(inputs, factor)
         if not (inputs.query.size and inputs.value.size):
@@ -91,7 +113,7 @@ def dot_product_attention(
         return forward(*inputs, implementation=implementation, **static)[:2]
 
     spec = spec_of(inputs.query)
-    results = call_sharded_many([(*spec[:3], None), spec[:3]], run, inputs, factor)
+    results = call_sharded_many([(*spec[:3], None), spec[:3]], run, inputs, factor, random_key)
     out, log_sum_exp = results if query.ndim == 4 else (x[0] for x in results)
     return (out, log_sum_exp) if return_residual else out
 

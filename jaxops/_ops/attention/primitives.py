@@ -18,19 +18,23 @@ from jaxops._core.primitive import from_operands, tangents_of
 from jaxops._ops.attention.kernels import AttentionOp
 from jaxops._ops.attention.reference import Inputs, attend
 
-_INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs"
+_INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs,2,n,bn2"
 _INPUTS = len(Inputs._fields)
 _SAVED = _INPUTS + 2
-_FLOATS = 4
+_FLOATS = ("query", "key", "value", "bias", "sinks")
 
 
 def _tangents(inputs: Any, results: Any, tangents: Any, **keywords: Any) -> Sequence[Array]:
     out, _, normalizers = results
-    return _derivative(*inputs, out, normalizers, *tangents[:_FLOATS], **keywords)
+    of_floats = (getattr(Inputs(*tangents), name) for name in _FLOATS)
+    return _derivative(*inputs, out, normalizers, *of_floats, **keywords)
 
 
-def _gradients(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> Sequence[Array]:
-    return _backward(*saved, *cotangents, with_bias=wanted[-1] is not None, **keywords)
+def _gradients(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> Sequence[Any]:
+    with_bias = wanted[_FLOATS.index("bias")] is not None
+    d_query, d_key, d_value, *rest = _backward(*saved, *cotangents, with_bias=with_bias, **keywords)
+    d_sinks = None if wanted[_FLOATS.index("sinks")] is None else rest[-1].sum((-3, -2))
+    return [d_query, d_key, d_value, rest[0] if with_bias else None, d_sinks]
 
 
 def _forward_results(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
@@ -43,9 +47,16 @@ def _forward_results(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> li
 
 
 def _backward_results(*operands: Any, with_bias: bool, **_: Any) -> list[Any]:
-    query, key, value, bias = operands[:4]
-    d_bias = [ShapeDtypeStruct(bias.shape, compute_dtype(query.dtype))] if with_bias else []
-    return [query, key, value, *d_bias]
+    """The gradients. That of the sinks is left as one term for each query."""
+    inputs = Inputs(*operands[:_INPUTS])
+    shapes = [inputs.bias.shape] if with_bias and inputs.bias is not None else []
+    shapes += [] if inputs.sinks is None else [inputs.query.shape[:3]]
+    compute = compute_dtype(inputs.query.dtype)
+    return [*inputs[:3], *(ShapeDtypeStruct(shape, compute) for shape in shapes)]
+
+
+def _backward_axes(*_: Any, with_bias: bool, **__: Any) -> str:
+    return f"{_INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv{',bnts' * with_bias},btn"
 
 
 def _forward_reference(*operands: Any, **static: Any) -> list[Array]:
@@ -54,22 +65,25 @@ def _forward_reference(*operands: Any, **static: Any) -> list[Array]:
 
 
 def _tangent_reference(*operands: Any, **static: Any) -> Sequence[Array]:
-    return tangents_of(
-        lambda *xs: attend(Inputs(*xs), **static), operands[:_INPUTS], operands[_SAVED:]
-    )
+    tangents = Inputs(**dict(zip(_FLOATS, operands[_SAVED:], strict=True)))
+    return tangents_of(lambda *xs: attend(Inputs(*xs), **static), operands[:_INPUTS], tangents)
 
 
 def _backward_reference(*operands: Any, with_bias: bool, **static: Any) -> Sequence[Array]:
-    query, key, value, bias = operands[:4]
-    floats = [query, key, value, *([bias.astype(compute_dtype(query.dtype))] if with_bias else [])]
+    inputs = Inputs(*operands[:_INPUTS])
+    compute = compute_dtype(inputs.query.dtype)
+    floats = {"query": inputs.query, "key": inputs.key, "value": inputs.value}
+    if with_bias and inputs.bias is not None:
+        floats["bias"] = inputs.bias.astype(compute)
+    if inputs.sinks is not None:
+        floats["sinks"] = jnp.broadcast_to(inputs.sinks.astype(compute), inputs.query.shape[:3])
     cotangents = tuple(x for x in operands[_SAVED:] if x is not None)
 
     def forward(*differentiated: Array) -> tuple[Array, ...]:
-        return attend(Inputs(*differentiated, *operands[len(differentiated) : _INPUTS]), **static)[
-            : len(cotangents)
-        ]
+        replaced = inputs._replace(**dict(zip(floats, differentiated, strict=True)))
+        return attend(replaced, **static)[: len(cotangents)]
 
-    return jax.vjp(forward, *floats)[1](cotangents)
+    return jax.vjp(forward, *floats.values())[1](cotangents)
 
 
 def _xla_is_faster(platform: str, query: Any, key: Any, *_: Any, **__: Any) -> bool:
@@ -106,6 +120,6 @@ _backward = AttentionOp(
     reference=_backward_reference,
     recompute=from_operands(_backward_reference),
     xla_is_faster=_xla_is_faster,
-    axes=lambda *_, **__: f"{_INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv,bnts",
+    axes=_backward_axes,
     pads_heads=True,
 )

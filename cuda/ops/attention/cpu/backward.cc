@@ -121,7 +121,19 @@ class HeadGradients {
       const Band band = problem_.BandOf(row);
       const QueryTile tile = tiling_.Tile(row, head, tiling_.count() - 1 - index).Within(band);
       const Range keys = band.SeenByAny(tile.tokens);
-      if (!keys.empty()) gradients.FindCorrections(tile, keys, corrections);
+      if (tile.lanes()) gradients.FindCorrections(tile, keys, corrections);
+    });
+  }
+
+  void WriteSinkTerms(const Cpu& cpu, const Heads& d_sinks) const {
+    ForEachTask(cpu, tiling_.count(), [&](auto& gradients, int row, int key_head, int64_t index) {
+      const QueryTile whole_tile = tiling_.Tile(row, key_head, index);
+      const QueryTile tile = whole_tile.Within(problem_.BandOf(row));
+      if (tile.lanes()) gradients.SetQueries(tile);
+      whole_tile.ForEachQuery([&](int lane, int token, int head) {
+        const T term = lane < tile.lanes() ? gradients.SinkGradient(lane, row, head) : 0;
+        WriteHead(d_sinks, row, token, head, [&](int) { return term; });
+      });
     });
   }
 
@@ -221,6 +233,7 @@ void AttentionBackward::Run(const Cpu& cpu, Arena scratch) const {
       backward.corrections = corrections;
     }
     gradients.Run(cpu);
+    if (d_sinks.present) gradients.WriteSinkTerms(cpu, HeadsOf(d_sinks));
   });
   if (d_bias.present) BiasGradient(cpu, backward, PairwiseArrayOf(d_bias));
 }

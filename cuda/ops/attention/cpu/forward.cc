@@ -12,6 +12,7 @@
 #include "common/cpu/threads.h"
 #include "ops/attention/attention.h"
 #include "ops/attention/cpu/decode.h"
+#include "ops/attention/cpu/dropout_mask.h"
 #include "ops/attention/cpu/tiles.h"
 
 namespace jaxops::attention {
@@ -31,7 +32,8 @@ class OnlineSoftmax {
   bool empty() const { return lanes_ == 0; }
 
   // Overwrites the scores with their weights.
-  void Add(Matrix<T>& scores, const Matrix<T>& values, int keys) {
+  void Add(Matrix<T>& scores, const Matrix<T>& values, Range tile, const DropoutMask& dropout) {
+    const int keys = tile.size();
     WithLanes<T>(lanes_, [&](int width) {
       PerLane<T> new_max = row_max_, sums = {};
       for (int key = 0; key < keys; ++key) UpdateMax(new_max, scores[key], width);
@@ -46,6 +48,7 @@ class OnlineSoftmax {
       }
       for (int lane = 0; lane < width; ++lane) sums_[lane] += sums[lane];
     });
+    dropout.Apply(tile, scores);
     MatrixProduct<T>{.left = values.view().Transposed(),
                      .right = scores.view(),
                      .rows = dims_,
@@ -72,20 +75,25 @@ class OnlineSoftmax {
   // The tile may have more than lanes_ lanes. The extra ones lie past the row's length.
   void Write(const Problem& problem, const QueryTile& tile, const ForwardResults& results) const {
     const Heads& out = results.out;
-    const int count = problem.is_packed() ? problem.QueryCount(tile.row) : out.tokens;
+    const int count = problem.QueryCount(tile.row);
     tile.ForEachQuery([&](int lane, int token, int head) {
-      if (token >= count) return;
+      if (token >= count && problem.is_packed()) return;
       const int64_t slot = problem.TokenSlot(out, tile.row, token);
-      const T sum = lane < lanes_ ? sums_[lane] : 0, log_sum = std::log(sum);
-      WriteSlot(out, slot, head,
-                [&](int dim) { return sum == 0 ? 0 : weighted_values_[dim][lane] / sum; });
+      const T key_sum = lane < lanes_ ? sums_[lane] : 0;
+      const T sink = token < count ? SinkOf<T>(problem, tile.row, head) : -kInfinity<T>;
+      const T row_max = Max(row_max_[lane], sink), factor = ExpOfNegative(row_max_[lane] - row_max);
+      const T sum = key_sum * factor + ExpOfNegative(sink - row_max), log_sum = std::log(sum);
+      WriteSlot(out, slot, head, [&](int dim) {
+        return key_sum == 0 ? 0 : weighted_values_[dim][lane] * factor / sum;
+      });
       const int64_t query = out.Index(slot, head);
       if (T* log_sum_exp = static_cast<T*>(results.log_sum_exp)) {
-        log_sum_exp[query] = row_max_[lane] + log_sum;
+        log_sum_exp[query] = row_max + log_sum;
       }
       if (T* normalizers = static_cast<T*>(results.normalizers)) {
-        normalizers[2 * query] = row_max_[lane];
-        normalizers[2 * query + 1] = log_sum;
+        normalizers[2 * query] = row_max;
+        // This tells the backward pass that the query sees no key, even if it has a sink.
+        normalizers[2 * query + 1] = key_sum == 0 ? -kInfinity<T> : log_sum;
       }
     });
   }
@@ -130,8 +138,10 @@ OnlineSoftmax<T> Attend(const Problem& problem, QueryTile tile, int split, int s
   if (keys.empty()) return {problem.value.dims, 0};
   OnlineSoftmax<T> softmax(problem.value.dims, tile.lanes());
   scorer.SetQueries(tile);
+  DropoutMask dropout(problem.dropout);
+  dropout.SetQueries(tile);
   ForEachKeyTile(keys, [&](Range key_tile) {
-    if (scorer.Score(key_tile)) softmax.Add(scorer.scores, scorer.values, key_tile.size());
+    if (scorer.Score(key_tile)) softmax.Add(scorer.scores, scorer.values, key_tile, dropout);
   });
   return softmax;
 }

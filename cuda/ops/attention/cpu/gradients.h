@@ -3,11 +3,13 @@
 //
 //   dP = d_out . value,   dS = P * (dP - delta),   delta = d_out . out - d_log_sum_exp.
 //
-// A half-precision `out` is too inexact for that, so a separate pass first corrects delta.
+// Dropout multiplies dP, and the P that weighs the values, by its mask. A sink is a key whose value
+// is zero. A half-precision `out` is too inexact for that, so a separate pass first corrects delta.
 #pragma once
 
 #include "common/cpu/exponentials.h"
 #include "common/device.h"
+#include "ops/attention/cpu/dropout_mask.h"
 #include "ops/attention/cpu/tiles.h"
 
 namespace jaxops::attention {
@@ -31,6 +33,7 @@ class ScoreGradients {
       : backward_(backward),
         dims_(backward.out.dims),
         scorer_(backward.problem),
+        dropout_(backward.problem.dropout),
         out_(dims_, QueryTiling(backward.problem).lanes()),
         d_out_(dims_, QueryTiling(backward.problem).lanes()),
         d_scores_(MaxTileKeys(backward.problem), QueryTiling(backward.problem).lanes()) {}
@@ -45,6 +48,7 @@ class ScoreGradients {
   void SetQueries(const QueryTile& tile) {
     lanes_ = tile.lanes();
     scorer_.SetQueries(tile);
+    dropout_.SetQueries(tile);
     PerLane<T> corrections = {};
     tile.ForEachQuery([&](int lane, int token, int head) {
       const auto read = [&](const Heads& heads, T* to, int64_t stride) {
@@ -81,6 +85,7 @@ class ScoreGradients {
                      .depth = dims_,
                      .columns = lanes_}
         .WriteTo(d_scores_.view());
+    dropout_.Apply(keys, d_scores_);
     WithLanes<T>(lanes_, [&](int width) {
       for (int key = 0; key < keys.size(); ++key) {
         T *score = scorer_.scores[key], *d_score = d_scores_[key];
@@ -94,7 +99,16 @@ class ScoreGradients {
         }
       }
     });
+    dropout_.Apply(keys, scorer_.scores);
     return true;
+  }
+
+  // The dS of a query's sink.
+  T SinkGradient(int lane, int row, int head) const {
+    const T sink = SinkOf<T>(backward_.problem, row, head);
+    if (sink == -kInfinity<T>) return 0;
+    if (SeesNoKey(lane)) return d_log_sum_exp_[lane];
+    return -ExpOfNegative(sink - row_max_[lane] - log_sums_[lane]) * deltas_[lane];
   }
 
   // Turns the gradients of the scores into those of the softcap's arguments.
@@ -123,7 +137,8 @@ class ScoreGradients {
       }
     });
     tile.ForEachQuery([&](int lane, int token, int head) {
-      corrections[Index(tile, token, head)] = sums[lane] - d_log_sum_exp_[lane];
+      corrections[Index(tile, token, head)] =
+          sums[lane] + SinkGradient(lane, tile.row, head) - d_log_sum_exp_[lane];
     });
   }
 
@@ -136,6 +151,7 @@ class ScoreGradients {
   const BackwardProblem& backward_;
   int dims_, lanes_ = 0;
   Scorer<T> scorer_;
+  DropoutMask dropout_;
   Matrix<T> out_, d_out_;  // (V, lanes)
   Matrix<T> d_scores_;
   PerLane<T> row_max_ = {}, log_sums_ = {}, deltas_ = {}, d_log_sum_exp_ = {};

@@ -306,6 +306,18 @@ class Checks:
             f"{name} must be a dtype, got {reprlib.repr(value)}; pass one of jax.numpy's"
         )
 
+    def random_key(self, name: str, value: Any) -> Array:
+        """One typed key. A raw key is wrapped."""
+        dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+        if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+            return value
+        if dtype == jnp.uint32 and shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
+            return jax.random.wrap_key_data(jnp.asarray(value))
+        got = repr(value) if dtype is None else f"{dtype} of shape {shape}"
+        raise self.type_error(
+            f"{name} must be one random key, got {got}; pass jax.random.key(seed)"
+        )
+
     def flag(self, name: str, value: Any) -> bool:
         self._static(name, value)
         if not isinstance(value, bool | np.bool_):

@@ -43,3 +43,10 @@ def saturated(x: Array, dtype: DTypeLike = np.int32) -> Array:
             x, np.array(max(source.min, target.min), x.dtype), np.array(target.max, x.dtype)
         )
     return x.astype(dtype)
+
+
+def scramble(x: Any) -> Any:
+    """MurmurHash3's 32-bit finalizer, as Scramble in cuda/common/basics.h."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

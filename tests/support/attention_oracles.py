@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,7 +30,7 @@ def visible(
     if is_causal:
         seen = seen & (ahead <= 0)
     if local_window_size is not None:
-        left, right = np.broadcast_to(local_window_size, 2)
+        left, right = np.broadcast_to(np.int64(local_window_size), 2)
         seen = seen & (-left <= ahead) & (ahead <= right)
     for index, lengths in ((query, query_seq_lengths), (key, key_value_seq_lengths)):
         if lengths is not None:
@@ -40,11 +41,32 @@ def visible(
     return np.broadcast_to(seen, shape)
 
 
-def passes(operands, dtype, scale=None, softcap=None, **masks):
+def kept(shape, rate, key, query_offset=0):
+    """Which weights dropout keeps, for a shape (B, N, T, S). It works in uint64, modulo 2^32."""
+
+    def hashed(x):
+        x = x % 2**32
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    words = np.uint64(jax.random.bits(key, (2,), np.uint32))
+    row, head, query, key = (np.uint64(x) for x in np.ix_(*map(np.arange, shape)))
+    query = query + np.uint64(np.int64(query_offset) % 2**32).reshape(-1, 1, 1, 1)
+    of_query, of_key = (
+        hashed(hashed((hashed(ours + row) ^ other) + head) + position) | 1
+        for ours, other, position in [(*words, query), (*words[::-1], key)]
+    )
+    return of_query * of_key % 2**32 >= int(rate * 2**32)
+
+
+def passes(
+    operands, dtype, scale=None, softcap=None, sinks=None, dropout_rate=0, dropout_key=None, **masks
+):
     """Returns the results by name, and the error of each one's sums in units of roundoff.
 
     It sums in at least float32, and rounds to `dtype` where `jax.nn` does. `operands` has query,
-    key and value, and may have bias, d_out and d_residual. If it has d_out, the results include the
+    key and value, and may have bias, sinks, d_out and d_residual. If it has d_out, the results include the
     gradients.
     """
     compute = np.float64 if dtype == np.float64 else np.float32
@@ -72,39 +94,53 @@ def passes(operands, dtype, scale=None, softcap=None, **masks):
         capped = np.tanh(scores / compute(softcap))
         scores, slope = compute(softcap) * capped, scale * (1 - capped**2)
     scores = np.where(seen, scores + bias, -np.inf)
-    row_max = np.where(sees, scores.max(3, keepdims=True, initial=-np.inf), 0)
+    sinks = np.asarray(arrays.get("sinks", -np.inf if sinks is None else sinks)).astype(compute)
+    is_real = visible((rows, heads, queries, 1), query_seq_lengths=masks.get("query_seq_lengths"))
+    sinks = np.where(is_real, sinks.reshape(-1, 1, 1), -np.inf)
+    has_terms = sees | (sinks != -np.inf)
+    row_max = np.maximum(scores.max(3, keepdims=True, initial=-np.inf), sinks)
+    row_max = np.where(has_terms, row_max, 0)
     with np.errstate(over="ignore"):
-        weights = np.exp(scores - row_max)
-    total = np.where(sees, weights.sum(3, keepdims=True), 1)
-    weights /= total
+        weights, sink_weights = np.exp(scores - row_max), np.exp(sinks - row_max)
+    total = np.where(has_terms, weights.sum(3, keepdims=True) + sink_weights, 1)
+    weights, sink_weights, keep = weights / total, sink_weights / total, compute(1)
+    if dropout_rate:
+        keep = kept(seen.shape, dropout_rate, dropout_key, masks.get("query_offset", 0))
+        keep = keep / compute(1 - dropout_rate)
     results = {
-        "out": by_token(rounded(weights) @ value),
-        "residual": np.where(sees, row_max + np.log(total), -np.inf)[..., 0].swapaxes(1, 2),
+        "out": by_token(rounded(weights * keep) @ value),
+        "residual": np.where(has_terms, row_max + np.log(total), -np.inf)[..., 0].swapaxes(1, 2),
     }
     # A weight's relative error is its score's absolute error, plus a few more roundings.
     roundings = 4 + (abs(scale * query) * (weights @ abs(key))).sum(3, keepdims=True)
     weight_errors = weights * roundings
-    sizes = {"out": weight_errors @ abs(value), "residual": 2 * roundings}
+    sizes = {"out": weight_errors * keep @ abs(value), "residual": 2 * roundings}
     if "d_out" in arrays:
         d_out = np.where(sees, arrays["d_out"].swapaxes(1, 2), 0)
         d_residual = arrays.get("d_residual", np.zeros((1, 1, 1), compute)).swapaxes(1, 2)
-        d_weights = rounded(d_out @ value.mT)
+        d_weights = rounded(d_out @ value.mT) * keep
         delta = (weights * d_weights).sum(3, keepdims=True) - np.where(
-            sees, d_residual[..., None], 0
+            has_terms, d_residual[..., None], 0
         )
         d_scores = weights * (d_weights - delta)
         d_products = rounded(d_scores * slope)
-        terms = weight_errors * abs(d_weights - delta) + 2 * weights * (abs(d_out) @ abs(value).mT)
+        d_weight_errors = 2 * weights * keep * (abs(d_out) @ abs(value).mT)
+        terms = weight_errors * abs(d_weights - delta) + d_weight_errors
         results["d_query"] = by_token(d_products @ key)
         results["d_key"] = by_token(by_key_head(d_products.mT @ query))
-        results["d_value"] = by_token(by_key_head(rounded(weights).mT @ d_out))
+        results["d_value"] = by_token(by_key_head(rounded(weights * keep).mT @ d_out))
         sizes["d_query"] = abs(scale) * (terms @ abs(key))
         sizes["d_key"] = abs(scale) * by_key_head(terms.mT @ abs(query))
-        sizes["d_value"] = by_key_head(weight_errors.mT @ abs(d_out))
+        sizes["d_value"] = by_key_head((weight_errors * keep).mT @ abs(d_out))
         if "bias" in arrays:
             d_bias = sum_to(bias.shape, d_scores)
             results["d_bias"] = rounded(d_bias) if operands["bias"].dtype == dtype else d_bias
             sizes["d_bias"] = sum_to(bias.shape, terms)
+        if "sinks" in arrays:
+            d_sinks = -(sink_weights * delta).sum((0, 2, 3))
+            results["d_sinks"] = rounded(d_sinks) if operands["sinks"].dtype == dtype else d_sinks
+            of_delta = roundings * abs(delta) + d_weight_errors.sum(3, keepdims=True)
+            sizes["d_sinks"] = (sink_weights * of_delta).sum((0, 2, 3))
     return results, {name: float(x.max(initial=0)) for name, x in sizes.items()}
 
 

@@ -122,7 +122,9 @@ class AttentionChecks(Checks):
         left, right = map(self._window_side, sides)
         if isinstance(left, int) and isinstance(right, int):
             return Window(left, 0 if is_causal else right, None)
-        traced = jnp.stack([jnp.int32(left), jnp.int32(0 if is_causal else right)])
+        traced = jnp.stack(
+            [jnp.int32(left), jnp.int32(jnp.minimum(right, 0) if is_causal else right)]
+        )
         return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, traced)
 
     def _window_side(self, value: Any) -> int | Array:
@@ -164,19 +166,6 @@ class AttentionChecks(Checks):
             return None
         key = self.random_key("dropout_key", value)
         return key if rate else None
-
-    def random_key(self, name: str, value: Any) -> Array:
-        dtype = getattr(value, "dtype", None)
-        if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
-            try:
-                value = jax.random.wrap_key_data(value)
-            except (TypeError, ValueError, AttributeError) as error:
-                got = type(value).__name__ if dtype is None else f"{dtype} of shape {value.shape}"
-                raise self.type_error(
-                    f"{name} must be a random key, got {got}; make one with jax.random.key"
-                ) from error
-        self.has_shape(name, value, (), "pass one key, which serves all rows and heads")
-        return value
 
 
 def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.integers import scramble
+
 
 class SharedMask(NamedTuple):
     """A ``dropout_key`` that gives all rows and heads the same mask, as Flax does by default."""
@@ -19,8 +21,8 @@ def seeds_of(key: Array | SharedMask, rows: int, heads: int) -> Array:
     if isinstance(key, SharedMask):
         return jnp.broadcast_to(seeds_of(key.key, 1, 1), (rows, heads, 2))
     words = jax.random.bits(key, (2,), jnp.uint32)
-    of_rows = _scramble(words + _count(rows)[:, None, None])
-    return _scramble((of_rows ^ words[::-1]) + _count(heads)[:, None])
+    of_rows = scramble(words + _count(rows)[:, None, None])
+    return scramble((of_rows ^ words[::-1]) + _count(heads)[:, None])
 
 
 def advanced(seeds: Array, first_query: Array, first_key: Array | int = 0) -> Array:
@@ -31,16 +33,10 @@ def advanced(seeds: Array, first_query: Array, first_key: Array | int = 0) -> Ar
 
 def keeps(seeds: Array, rate: float, queries: int, keys: int) -> Array:
     """Returns the (B, N, T, S) mask of the weights that are kept."""
-    of_queries = _scramble(seeds[..., :1] + _count(queries)) | 1
-    of_keys = _scramble(seeds[..., 1:] + _count(keys)) | 1
+    of_queries = scramble(seeds[..., :1] + _count(queries)) | 1
+    of_keys = scramble(seeds[..., 1:] + _count(keys)) | 1
     return of_queries[..., None] * of_keys[..., None, :] >= np.uint32(int(rate * 2**32))
 
 
 def _count(n: int) -> Array:
     return jnp.arange(n, dtype=jnp.uint32)
-
-
-def _scramble(x: Array) -> Array:
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)

@@ -4,11 +4,9 @@ import functools
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
-from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._core.checks import Checks
@@ -94,16 +92,6 @@ def check_stops(check: Checks, n_epochs: Any) -> np.ndarray[Any, Any]:
     if not stops:
         raise check.value_error("n_epochs is an empty list; give at least one number of epochs")
     return np.array(stops, np.int32)
-
-
-def check_key(check: Checks, key: Any) -> Array:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
-        return key
-    if dtype == jnp.uint32 and shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
-        return jax.random.wrap_key_data(jnp.asarray(key))
-    got = repr(key) if dtype is None else f"{dtype} of shape {shape}"
-    raise check.type_error(f"key must be one random key, got {got}; pass jax.random.key(seed)")
 
 
 def check_sharding(check: Checks, mesh: Any, axis_name: Any, *operands: Any) -> RowSharding | None:

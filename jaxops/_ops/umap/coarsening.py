@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.batches import map_rows
+from jaxops._core.integers import scramble
 from jaxops._core.native import CONSTANTS
 from jaxops._core.padding import capacity_for
 from jaxops._core.primitive import Implementation, Op
@@ -21,7 +22,7 @@ from jaxops._ops.umap.edges import (
     segment_summer,
 )
 from jaxops._ops.umap.graph import FuzzyGraph
-from jaxops._ops.umap.noise import below, noise, scramble
+from jaxops._ops.umap.noise import below, noise
 
 # cuda/ops/umap/constants.h explains these.
 _CLAIM_ROUNDS: int = CONSTANTS["umap"]["claim_rounds"]

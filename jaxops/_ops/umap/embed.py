@@ -29,7 +29,6 @@ from jaxops._ops.umap.arguments import (
     INITS,
     METRICS,
     check_density,
-    check_key,
     check_layout,
     check_pca,
     check_recall,
@@ -169,7 +168,7 @@ def umap(
     if neighbors is not None:
         neighbors = check_neighbors(check, neighbors, n_neighbors)
         check_rows(check, neighbors, "x", rows)
-    key, given_init = check_key(check, key), _check_init(check, init, shape)
+    key, given_init = check.random_key("key", key), _check_init(check, init, shape)
     init_name = init if isinstance(init, str) else None
     check_pca(check, init_name, parsed, data.shape, shape[1])
     classes = check_classes(check, labels, target_weight, rows)

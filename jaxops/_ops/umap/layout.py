@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.integers import scramble
 from jaxops._core.native import CONSTANTS
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.umap.density import Density
 from jaxops._ops.umap.edges import LARGE_GRAPH
 from jaxops._ops.umap.graph import FuzzyGraph
-from jaxops._ops.umap.noise import below, scramble
+from jaxops._ops.umap.noise import below
 from jaxops._ops.umap.space import Space
 
 # cuda/ops/umap/constants.h explains these.

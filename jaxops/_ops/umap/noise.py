@@ -7,12 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-
-def scramble(x: Any) -> Any:
-    """MurmurHash3's 32-bit finalizer, as Scramble in cuda/common/portable.h."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+from jaxops._core.integers import scramble
 
 
 @jax.jit

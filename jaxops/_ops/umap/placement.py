@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.integers import scramble
 from jaxops._core.primitive import Implementation, Op
 from jaxops._ops.distances.metrics import normalize_range
 from jaxops._ops.knn.lists import k_nearest, mask_slots
 from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.umap.connectivity import DEFAULT_CONNECTIVITY, Connectivity
 from jaxops._ops.umap.layout import DRAW_STRIDE, LayoutSettings, steps_in_epoch
-from jaxops._ops.umap.noise import below, scramble
+from jaxops._ops.umap.noise import below
 from jaxops._ops.umap.space import Space
 from jaxops._ops.umap.weights import membership_strengths
 

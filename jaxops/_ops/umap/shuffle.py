@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.integers import scramble
 from jaxops._core.primitive import Implementation, Op
-from jaxops._ops.umap.noise import scramble
 
 
 class Shuffle(NamedTuple):

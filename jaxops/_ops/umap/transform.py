@@ -28,7 +28,6 @@ from jaxops._ops.knn.neighbors import Neighbors
 from jaxops._ops.knn.search import knn
 from jaxops._ops.umap.arguments import (
     METRICS,
-    check_key,
     check_layout,
     check_recall,
     check_rows,
@@ -131,7 +130,7 @@ def umap_transform(
         disconnection_distance=disconnection_distance,
     )
     space = check_space(check, output_metric, points.shape[1])
-    key, recall = check_key(check, key), check_recall(check, recall_target)
+    key, recall = check.random_key("key", key), check_recall(check, recall_target)
     if sharding:
         points, key = sharding.move_to_mesh((points, key))
     included = jnp.isfinite(points).all(axis=1)

@@ -1,10 +1,11 @@
-// The megakernel's row-wise ops: RMSNorm with an optional residual add, SwiGLU and RoPE. They call
-// the device functions of the standalone kernels. Each row is contiguous, and the axes that index
-// the rows may have any strides.
+// The megakernel's row-wise ops: RMSNorm with an optional residual add, SwiGLU, RoPE and
+// quantization. They call the device functions of the standalone kernels. Each row is contiguous,
+// and the axes that index the rows may have any strides.
 #pragma once
 
 #include "fuse/tile.cuh"
 #include "ops/transformer/norm.cuh"
+#include "ops/transformer/quantize.cuh"
 #include "ops/transformer/rope.cuh"
 #include "ops/transformer/swiglu.cuh"
 
@@ -126,6 +127,26 @@ struct Rope {
     const auto position = positions[Spec::Positions::Offset(item / kTasks / Spec::kGroups)];
     return TokenOf(item).AnglesOf(item % kTasks,
                                   [&] { return (Spec::kInverse ? -1.0 : 1.0) * position; });
+  }
+};
+
+// Spec::kThreads threads, either all workers or one warp, quantize each group of elements.
+template <class Spec>
+struct Quantize {
+  const typename Spec::T* x;
+  uint8_t* values;
+  float* scales;
+
+  __device__ void Run(const Tile& tile) const {
+    using transformer::ThreadGroup;
+    ThreadGroup threads(Spec::kThreads, *reinterpret_cast<ThreadGroup::Memory*>(tile.shared));
+    tile.ForEachItem<Spec::kThreads>(Spec::kGroups, [&](int i) {
+      const transformer::QuantizedGroup<typename Spec::T> group{
+          x + Spec::X::Offset(i), values + i * Spec::kWidth, scales + i, Spec::kWidth,
+          Spec::kLargest};
+      constexpr int kPacks = CeilDiv(Spec::kWidth, Spec::kThreads * Spec::kPack);
+      group.template Run<Spec::kPack, Min(kPacks, 8)>(threads);
+    });
   }
 };
 

@@ -29,7 +29,7 @@ OTHERS = [
     *[embeddings.fuzzy_graph, embeddings.umap_transform],
     *[masks.masked_fill, masks.masked_count, masks.masked_prefix_sum, masks.masked_select],
     *[masks.masked_scatter, masks.flatnonzero, masks.nonzero, masks.slice_assign, masks.take],
-    *[rows.rms_norm, rows.add_rms_norm, rows.swiglu, rows.rope, rows.linear],
+    *[rows.rms_norm, rows.add_rms_norm, rows.swiglu, rows.rope, rows.linear, rows.quantize],
 ]
 
 

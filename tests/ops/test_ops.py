@@ -198,7 +198,7 @@ def test_gradients_compose_with_vmap_and_checkpoint(case, device):
 def test_a_missing_derivative_raises(case):
     first, *rest = case.operands()
     with pytest.raises(TypeError, match=r"no derivative.*stop_gradient"):
-        jax.grad(lambda x: case.bound(None)(x, *rest).sum())(first)
+        jax.grad(lambda x: jax.tree.leaves(case.bound(None)(x, *rest))[-1].sum())(first)
 
 
 @over(CASES)

@@ -344,6 +344,15 @@ CASES = [
     transformer_case("swiglu", normal((8, 5), (8, 5)), "xla"),
     transformer_case("rope", with_indices((4, 3), 0, 5000, (4, 3, 2, 6))),
     transformer_case("linear", normal((4, 12), (8, 12), (8,))),
+    Case(
+        "quantize",
+        ("quantize",),
+        functools.partial(jo.quantize, dtype=jnp.int8, group_size=6),
+        normal((8, 12)),
+        functools.partial(transformer_oracles.quantize, dtype=jnp.int8, group_size=6),
+        differentiable=False,
+        tolerance=0,
+    ),
 ]
 
 # Where the default may choose XLA, the tests of the default also run with the kernels.

@@ -13,7 +13,15 @@ import jaxops as jo
 from benchmarks import plain_llama
 from jaxops._ops.umap.shuffle import Shuffle
 from tests.support import attention_checks as checks
-from tests.support import awkward_buffers, hard_data, llama_models, oracles, own_kernels, rewriting
+from tests.support import (
+    awkward_buffers,
+    hard_data,
+    llama_models,
+    oracles,
+    own_kernels,
+    rewriting,
+    transformer_oracles,
+)
 from tests.support import random_arrays as random
 from tests.support import transformer_checks as rows
 from tests.support.approximate import check_approximate, manifold
@@ -328,6 +336,11 @@ def transformer(rng):
             for x_dtype in {dtype, "float32"}:
                 shapes = [(count, depth), (columns, depth), (columns,)]
                 rows.check("linear", "native", *rows.normals(shapes, [x_dtype, dtype, dtype]))
+        for shape in [(301, 7), (67, 72), (9, 101), (3, 2049), (8, 40_000), (8, 40_001)]:
+            x = rows.normal(shape, dtype)
+            for narrow in ("int8", "float8_e4m3fn"):
+                found = jo.quantize(x, narrow, implementation="native")
+                assert_close(found, transformer_oracles.quantize(x, narrow))
 
 
 def own(rng):

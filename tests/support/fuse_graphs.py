@@ -169,6 +169,24 @@ class RandomGraph:
         self.add(lambda v, _: jnp.sin(v[x]), width)
 
 
+def quantizing(x, weight):
+    """Quantizes after a prologue, from a message, from unaligned rows, and with a whole block.
+
+    Sums of small integers are exact in any order, so the results have the same bits unfused.
+    """
+    y = jo.linear(x, weight)
+    heads = y[:, :256].reshape(len(x), 1, 4, 64)
+    doubled = jo.quantize(heads[:, :, :2] + heads[:, :, 2:], jnp.int8)
+    grouped = jo.quantize(jo.linear(x, weight[:512]), jnp.float8_e4m3fn, group_size=32)
+    ragged = jo.quantize(y[:, 3:2106], jnp.float8_e4m3fn, group_size=701)
+    return doubled, grouped, ragged, jo.quantize(y, jnp.int8), grouped.values.T.reshape(-1)
+
+
+def quantizing_operands(dtype):
+    rng = np.random.default_rng(0)
+    return [rng.integers(-2, 3, (n, 48)).astype(jnp.dtype(dtype)) for n in (3, 20_000)]
+
+
 def assert_as_unfused(found, expected, dtype):
     """Allows for another summation order, whose rounding errors propagate through all ops."""
     tolerance = float(jnp.finfo(dtype).eps) * (100 if dtype == "float32" else 8)

@@ -137,3 +137,19 @@ def linear(x, weight, bias=None, *, cotangents=None):
     d_weight = _matmul(d_out.reshape(count, len(weight)).T, x.reshape(count, x.shape[-1]))
     d_bias = [] if bias is None else [_sum_to(bias.shape, d_out)]
     return [*results, _matmul(d_out, weight), d_weight, *d_bias]
+
+
+def quantize(x, dtype, group_size=None):
+    """The values and scales, bit for bit. Unlike the other oracles, it computes in float32."""
+    dtype, x = jnp.dtype(dtype), np.asarray(x)
+    largest = np.float32({"int8": 127, "int4": 7, "float8_e4m3fn": 448}[dtype.name])
+    size = group_size or x.shape[-1]
+    with np.errstate(all="ignore"):
+        groups = np.float32(x).reshape(*x.shape[:-1], x.shape[-1] // size if size else 1, size)
+        peaks = abs(groups).max(-1, keepdims=True, initial=0)
+        is_finite = np.isfinite(peaks)
+        peaks = np.minimum(peaks, np.nextafter(np.finfo(np.float32).max, np.float32(0)))
+        scales = np.maximum(peaks / largest, np.float32(2**-116))
+        scaled = np.where(is_finite, groups * (1 / scales), 0)
+    values = (scaled if largest == 448 else np.rint(scaled)).astype(dtype)
+    return values.reshape(x.shape), np.where(is_finite, scales, np.float32("nan"))[..., 0]

@@ -8,6 +8,8 @@
 #include "ffi/call.h"
 #include "ops/transformer/linear.h"
 #include "ops/transformer/norm.h"
+#include "ops/transformer/quantize.h"
+#include "ops/transformer/quantizer.h"
 #include "ops/transformer/rope.h"
 #include "ops/transformer/swiglu.h"
 
@@ -90,6 +92,16 @@ struct LinearBinding {
   }
 };
 
+struct QuantizeBinding {
+  static constexpr auto kName = "jaxops_quantize";
+  static Quantize Bind(const Call& call) {
+    return {.x = call.operand(0),
+            .largest = static_cast<int>(call.integer("largest")),
+            .values = call.result(0),
+            .scales = call.result(1)};
+  }
+};
+
 // The constants that Python shares with these kernels.
 inline nanobind::dict Constants() {
   nanobind::list tiles;
@@ -100,10 +112,13 @@ inline nanobind::dict Constants() {
   constants["gemv_tiles"] = tiles;
   constants["max_gemv_rows"] = kMaxGemvRows;
   constants["max_weight_gradient_shared_bytes"] = kMaxWeightGradientSharedBytes;
+  constants["min_quantized_scale"] = kMinScale;
+  constants["max_quantized_peak"] = kMaxPeak;
   return constants;
 }
 
-using Bindings = std::tuple<RmsNormBinding, AddRmsNormBinding, RmsNormBackwardBinding,
-                            SwigluBinding, SwigluBackwardBinding, RopeBinding, LinearBinding>;
+using Bindings =
+    std::tuple<RmsNormBinding, AddRmsNormBinding, RmsNormBackwardBinding, SwigluBinding,
+               SwigluBackwardBinding, RopeBinding, LinearBinding, QuantizeBinding>;
 
 }  // namespace jaxops::transformer

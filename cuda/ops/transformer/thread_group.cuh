@@ -7,11 +7,11 @@
 namespace jaxops::transformer {
 
 // Either a power-of-two number of a warp's lanes, or the whole block. All groups of a warp must
-// call Sum together, so a group without a row processes an empty one.
+// reduce together, so a group without a row processes an empty one.
 class ThreadGroup {
  public:
   static constexpr int kMaxSums = 2;
-  // Double-buffered, so that a sum needs only one barrier.
+  // Double-buffered, so that a reduction needs only one barrier.
   using Memory = float[2][kMaxSums][kWarp];
 
   __device__ ThreadGroup(int size, Memory& shared) : size_(size), shared_(shared) {}
@@ -35,6 +35,18 @@ class ThreadGroup {
     for (int i = 0; i < kCount; ++i) {
       values[i] = GroupSum(Lane() < size_ / kWarp ? shared_[buffer_][i][Lane()] : 0.f, kWarp);
     }
+  }
+
+  __device__ uint32_t Maximum(uint32_t value) {
+    const auto larger = [](uint32_t a, uint32_t b) { return Max(a, b); };
+    value = GroupReduce(value, Min(size_, kWarp), larger);
+    if (size_ <= kWarp) return value;
+    buffer_ ^= 1;
+    float* of_warps = shared_[buffer_][0];
+    if (Lane() == 0) of_warps[threadIdx.x / kWarp] = __uint_as_float(value);
+    SyncBlock();
+    value = Lane() < size_ / kWarp ? __float_as_uint(of_warps[Lane()]) : 0;
+    return GroupReduce(value, kWarp, larger);
   }
 
  private:

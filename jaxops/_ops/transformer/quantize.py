@@ -1,23 +1,22 @@
 """Symmetric quantization, with a scale for each group of elements along the last axis."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.batches import call_sharded, call_sharded_many, spec_of
 from jaxops._core.checks import Checks
 from jaxops._core.floats import compute_dtype, converted
-from jaxops._core.primitive import Default, Implementation
+from jaxops._core.native import CONSTANTS
+from jaxops._core.primitive import Implementation
 from jaxops._ops.transformer.row_op import RowOp
 
 _LARGEST_VALUES = {"int8": 127, "int4": 7, "float8_e4m3fn": 448}
-_MIN_SCALE = 2.0**-116
-"""With this scale every subnormal rounds to 0, so it does not matter that XLA may flush them."""
-_MAX_PEAK = float(np.nextafter(np.finfo(np.float32).max, np.float32(0)))
-"""The scale of the very largest float32 would round up, and overflow in ``dequantize``."""
+_MIN_SCALE: float = CONSTANTS["transformer"]["min_quantized_scale"]
+_MAX_PEAK: float = CONSTANTS["transformer"]["max_quantized_peak"]
 _MANTISSA_BITS = 23
 
 
@@ -164,4 +163,10 @@ def _float(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-_quantize = RowOp("quantize", results=_results, reference=_reference, default=Default.XLA)
+def _xla_is_faster(platform: str, x: Any, *, batch_rank: int, groups: int, **_: Any) -> bool:
+    """A GPU block takes a whole group, so a few long ones would leave most of the GPU idle."""
+    count = math.prod(x.shape[:batch_rank]) * groups
+    return platform == "cuda" and count < 32 and x.size > count * 2**17
+
+
+_quantize = RowOp("quantize", results=_results, reference=_reference, xla_is_faster=_xla_is_faster)

@@ -15,7 +15,16 @@ MAX_ELEMENTS = 1 << 18
 """Above this size a launch costs little next to the work, and the standalone ops are faster."""
 _AXIS_LIMIT = 1 << 30
 
-_MAIN_NAMES = ("add_rms_norm", "cached_attention", "linear", "rms_norm", "rope", "swiglu", "take")
+_MAIN_NAMES = (
+    "add_rms_norm",
+    "cached_attention",
+    "linear",
+    "quantize",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "take",
+)
 _DECODE = "jaxops_cached_attention", "jaxops_masked_decode"
 MAIN = frozenset({*(f"jaxops_{name}" for name in _MAIN_NAMES), *_DECODE})
 """The jaxops primitives that can be fused. Every region has at least one."""
@@ -24,6 +33,9 @@ ELEMENTWISE = frozenset({"add", "convert_element_type", "iota", "mul"})
 
 FLOATS = frozenset(native.CONSTANTS["float_dtypes"]["cuda"])
 DTYPES = FLOATS | {"int32"}
+BYTES = frozenset({"float8_e4m3fn", "float8_e5m2", "int8"})
+"""Only the primitives of ``_TAKE_BYTES`` accept these dtypes."""
+_TAKE_BYTES = views.PRIMITIVES | {"jaxops_quantize"}
 NOT_FUSIBLE = "not a fusible op"
 
 
@@ -34,7 +46,8 @@ def op_name(eqn: Any) -> str:
 def is_view(eqn: Any) -> bool:
     if eqn.primitive.name not in views.PRIMITIVES or len(eqn.invars) != 1:
         return False
-    return all(x.dtype.name in DTYPES and _has_static_shape(x) and x.size for x in _avals(eqn))
+    dtypes = DTYPES | BYTES
+    return all(x.dtype.name in dtypes and _has_static_shape(x) and x.size for x in _avals(eqn))
 
 
 def kernel_inputs(eqn: Any) -> tuple[int, ...]:
@@ -51,7 +64,8 @@ def why_not_fusible(eqn: Any) -> str | None:
     name, avals = eqn.primitive.name, _avals(eqn)
     if name not in MAIN | ELEMENTWISE | views.PRIMITIVES:
         return NOT_FUSIBLE
-    if others := sorted({x.dtype.name for x in avals} - DTYPES):
+    dtypes = DTYPES | BYTES if name in _TAKE_BYTES else DTYPES
+    if others := sorted({x.dtype.name for x in avals} - dtypes):
         return f"fused kernels do not support {others[0]}"
     if not all(map(_has_static_shape, avals)):
         return "a shape is symbolic"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jaxops._core import native
 from jaxops._core.integers import ceil_div
 from jaxops._jit.gpus import GpuSpec
+from jaxops._transforms.fuse.coverage import BYTES
 from jaxops._transforms.fuse.views import View
 
 WORKERS: int = native.CONSTANTS["fuse"]["workers"]
@@ -77,6 +78,7 @@ def tile_count(items: int, gpu: GpuSpec, per_tile: int = WORKERS) -> int:
 
 def cpp_type(view: View | None) -> CppType:
     names = {"bfloat16": "Bf16", "float16": "Fp16", "float32": "float", "int32": "int32_t"}
+    names |= dict.fromkeys(BYTES, "uint8_t")
     return CppType(names[view.dtype.name] if view else "float")
 
 

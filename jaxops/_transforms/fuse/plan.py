@@ -23,6 +23,7 @@ _DESCRIBE: dict[str, Callable[..., None]] = {
     "linear": linear.linear,
     "masked_decode": attention.masked_decode,
     "mul": small_ops.arithmetic,
+    "quantize": small_ops.quantize,
     "reshape": small_ops.reshape,
     "rms_norm": small_ops.norm,
     "rope": small_ops.rope,

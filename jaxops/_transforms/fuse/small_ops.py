@@ -178,6 +178,29 @@ def rope(
     )
 
 
+def quantize(builder: Builder, eqn: Any, x: View, values: View, scales: View) -> None:
+    """It has two results that one op reads, so it cannot be a prologue. It may have one."""
+    rank, width = len(x.shape) - 1, x.size // scales.size
+    x = builder.contiguous_unless(x, x.is_contiguous(rank))
+    groups = x.with_strides((*scales.shape, width), (*x.strides[:rank], width, 1))
+    pack = PACK_BYTES // x.dtype.itemsize if groups.is_pack_aligned(rank + 1) else 1
+    threads = WORKERS if width > 4 * WARP_SIZE * pack else WARP_SIZE
+    constants: dict[str, Any] = {
+        "T": cpp_type(x),
+        "X": cpp_axes(groups, rank + 1),
+        "kGroups": scales.size,
+        "kWidth": width,
+        "kLargest": dict(eqn.params["static"])["largest"],
+        "kPack": pack,
+        "kThreads": threads,
+    }
+    tiles = tile_count(scales.size, builder.gpu, WORKERS // threads)
+    op = FusedOp(
+        "quantize", "Quantize", constants, [x], [values, scales], tiles, eqn, NORM_SHARED_BYTES
+    )
+    builder.ops.append(dataclasses.replace(op, prologue_inputs=[0], message_inputs=[0]))
+
+
 def _with_contiguous_rows(builder: Builder, x: View | None, batch: tuple[int, ...]) -> View | None:
     """``x`` broadcast to the batch shape, with its remaining axes contiguous."""
     if x is None:

@@ -28,10 +28,10 @@ def fuse(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Returns ``fn`` with each region of fusible ops compiled into one megakernel on a GPU.
 
     The fusible ops are ``linear``, ``cached_attention``, ``rms_norm``, ``add_rms_norm``, ``rope``,
-    ``swiglu`` and ``take``. JAX's add, multiply, iota, casts between floats, reshapes, slices,
-    transposes and broadcasts are fused too where they are next to one of these. XLA runs everything
-    else, and ``explain`` reports what was not fused and why. The ops run unfused on a CPU, on
-    several devices outside ``shard_map``, and in derivatives.
+    ``swiglu``, ``quantize`` and ``take``. JAX's add, multiply, iota, casts between floats,
+    reshapes, slices, transposes and broadcasts are fused too where they are next to one of these.
+    XLA runs everything else, and ``explain`` reports what was not fused and why. The ops run
+    unfused on a CPU, on several devices outside ``shard_map``, and in derivatives.
 
     Arguments that are not arrays are static. To update a KV cache in place, call the result inside
     a ``jax.jit`` that donates the cache, or inside a loop that carries it.

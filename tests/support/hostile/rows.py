@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU, RoPE and linear, forward and backward.
+"""RMSNorm, SwiGLU, RoPE and linear, forward and backward, and quantize.
 
 The bound is that of transformer_checks.py. Extreme values add two things to it, since the ops
 compute in float32: a factor may underflow before the others magnify it, and one may overflow.
@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxops as jo
 from tests.support import transformer_oracles as oracles
+from tests.support.compare import assert_same_bits
 from tests.support.hostile.draws import double
 from tests.support.hostile.problems import Problem, assert_near, kernels_or_default
 from tests.support.transformer_checks import ARITHMETIC_ERROR, FLOATS, FP8
@@ -255,3 +256,18 @@ def linear(draw):
     )
     # The default joins the kernel to XLA's gradients.
     return problem._replace(implementations=tuple(dict.fromkeys([*problem.implementations, None])))
+
+
+def quantize(draw):
+    *leading, groups, size = draw.extents(
+        draw.budget(ELEMENTS), *[math.inf] * draw.pick([0, 1, 1, 2]), draw.pick([1, 64]), 300_000
+    )
+    (source,), dtype = _dtypes(draw, 1), draw.pick(["int8", "int4", "float8_e4m3fn"])
+    options = {"dtype": dtype, "group_size": size if size and groups != 1 else None}
+
+    def make_check(x):
+        expected = oracles.quantize(x, **options)
+        return lambda results, _: assert_same_bits(results, expected)
+
+    operands = {"x": _floats(draw, (*leading, groups * size), source, 0.4)}
+    return Problem(jo.quantize, operands, options, make_check)

@@ -13,7 +13,12 @@ from examples import llama
 from jaxops._core import native
 from tests.support.attention_checks import copies_of
 from tests.support.compare import assert_close, assert_same_bits
-from tests.support.fuse_graphs import RandomGraph, assert_as_unfused
+from tests.support.fuse_graphs import (
+    RandomGraph,
+    assert_as_unfused,
+    quantizing,
+    quantizing_operands,
+)
 from tests.support.fuse_simulator import unfused
 from tests.support.llama_models import (
     BIASED_AND_TIED,
@@ -88,6 +93,14 @@ def test_a_message_may_hold_any_bits(any_gpu, dtype):
     assert_close(
         jo.fuse(function)(*operands), [np.array([[0] * 64, [np.nan] * 64], ones.dtype)] * 2
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_quantize_gives_the_same_bits_fused(any_gpu, dtype):
+    operands = quantizing_operands(dtype)
+    compiled = jax.jit(jo.fuse(quantizing)).lower(*operands).compile()
+    assert ('"jaxops_quantize"' in compiled.as_text()) == (any_gpu.platform == "cpu")
+    assert_same_bits(compiled(*operands), unfused(quantizing, operands))
 
 
 def test_weights_and_caches_may_be_used_twice(device):

@@ -12,7 +12,7 @@ from jaxops._transforms import jaxprs
 from jaxops._transforms.fuse import program, views
 from jaxops._transforms.fuse.plan import plan
 from tests.support.compare import assert_same_bits
-from tests.support.fuse_graphs import RandomGraph
+from tests.support.fuse_graphs import RandomGraph, quantizing, quantizing_operands
 from tests.support.fuse_simulator import decode, regions_of, simulated, unfused
 from tests.support.llama_models import PLAIN, random_model
 
@@ -51,6 +51,18 @@ def test_tiles_in_any_legal_order_give_the_unfused_results(seed):
     assert regions_of(function, *arguments)
     gpu = SMALL if seed % 2 else gpus.ANY_GPU._replace(multiprocessors=7)
     assert_same_bits(simulated(function, arguments, gpu, rng), unfused(function, arguments))
+
+
+def test_quantize_joins_the_kernel():
+    operands, rng = quantizing_operands("bfloat16"), np.random.default_rng(0)
+    (kernel,) = planned(quantizing, *operands)
+    steps = [step for step in kernel.steps if step.main.name == "quantize"]
+    assert [[op.template for op in step.prologue] for step in steps[:2]] == [
+        ["Arithmetic"],
+        ["Receive"],
+    ]
+    assert len(steps) == 4
+    assert_same_bits(simulated(quantizing, operands, SMALL, rng), unfused(quantizing, operands))
 
 
 def forget_waits(kernel):
@@ -213,3 +225,10 @@ def test_programs_compile_without_warnings(lowers_for_cuda, seed, gpu):
     for kernel in planned(function, function.arrays, gpu=gpu):
         source = program.write(kernel, gpu, len(kernel.buffers), traces=seed > 1).source
         assert not compiler.compile_kernel(source, program.KERNEL, gpu=gpu).log
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), [(HOPPER, "bfloat16"), (gpus.ANY_GPU, "float32")])
+def test_quantize_compiles_without_a_warning(lowers_for_cuda, gpu, dtype):
+    (kernel,) = planned(quantizing, *quantizing_operands(dtype), gpu=gpu)
+    source = program.write(kernel, gpu, len(kernel.buffers), traces=False).source
+    assert not compiler.compile_kernel(source, program.KERNEL, gpu=gpu).log

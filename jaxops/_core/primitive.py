@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._core import lowering, native, trace_labels
+from jaxops._core import checkpointing, lowering, native, trace_labels
 from jaxops._core.batches import (
     batch_shape,
     batch_sharding,
@@ -73,6 +73,9 @@ class Op:
         trace_name: the kernel's name in a trace, if it differs from ``name``.
         moved_bytes: the bytes that a trace reports, for a kernel that touches only part of an
             array. ``trace_labels.MovedBytes`` describes its arguments.
+        product: makes the policies of ``jax.checkpoint`` treat the op as a matrix product.
+        checkpoint_name: the name under which a policy can save the results, if ``tangents`` needs
+            them. ``checkpointing.named`` has the details.
     """
 
     def __init__(
@@ -89,17 +92,22 @@ class Op:
         may_overlap: Container[int] = (),
         trace_name: str | None = None,
         moved_bytes: trace_labels.MovedBytes | None = None,
+        product: checkpointing.Product | None = None,
+        checkpoint_name: str | None = None,
     ) -> None:
         self._name, self._default, self._aliases = name, default, aliases or {}
         self._results, self._reference, self._may_overlap = results, reference, may_overlap
         self._recompute, self._tangents, self._xla_is_faster = recompute, tangents, xla_is_faster
         self._trace_name, self._moved_bytes = trace_name or name, moved_bytes
+        self._checkpoint_name = checkpoint_name
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
         primitive.def_impl(self._apply)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = _with_x64_if_needed(self._batch)
         ad.primitive_jvps[primitive] = _with_x64_if_needed(self._jvp)
+        if product:
+            checkpointing.save_as_product(primitive, product)
         for platform in (None, *native.PLATFORMS):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
 
@@ -162,12 +170,14 @@ class Op:
     def _jvp(
         self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> tuple[Sequence[Array], list[Any]]:
-        results = self._primitive.bind(*operands, **params)
+        results = saved = self._primitive.bind(*operands, **params)
+        if self._checkpoint_name:
+            results, saved = checkpointing.named(self._checkpoint_name, results)
         nonzero = list(map(none_if_zero, tangents))
         if self._tangents:
             floating = self._tangents(
                 with_absent_operands(operands, params),
-                results,
+                saved,
                 with_absent_operands(nonzero, params),
                 **keywords(params),
             )

@@ -66,8 +66,8 @@ def passes(
     """Returns the results by name, and the error of each one's sums in units of roundoff.
 
     It sums in at least float32, and rounds to `dtype` where `jax.nn` does. `operands` has query,
-    key and value, and may have bias, sinks, d_out and d_residual. If it has d_out, the results include the
-    gradients.
+    key and value, and may have bias, sinks, d_out and d_residual. If it has d_out, the results
+    include the gradients.
     """
     compute = np.float64 if dtype == np.float64 else np.float32
     arrays = {name: np.asarray(x).astype(compute) for name, x in operands.items()}

@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core.checkpointing import Product
 from jaxops._core.derivative import Derivative
 from jaxops._core.floats import compute_dtype
 from jaxops._core.primitive import from_operands, tangents_of
 from jaxops._ops.attention.kernels import AttentionOp
 from jaxops._ops.attention.reference import Inputs, attend
+
+CHECKPOINT_NAME = "jaxops_attention"
 
 _INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs,2,n,bn2"
 _INPUTS = len(Inputs._fields)
@@ -102,6 +105,8 @@ forward = AttentionOp(
     results=_forward_results,
     reference=_forward_reference,
     tangents=_tangents,
+    product=Product.BATCHED,
+    checkpoint_name=CHECKPOINT_NAME,
     xla_is_faster=_xla_is_faster,
     axes=lambda *_, **__: f"{_INPUT_AXES}->btnv,btn,btn2",
     pads_heads=True,

@@ -26,12 +26,12 @@ inline Self SelfRuleOf(const Call& call) {
   return static_cast<Self>(number);
 }
 
-inline distances::Storage StorageOf(const Call& call, std::string_view name) {
+inline Storage StorageOf(const Call& call, std::string_view name) {
   const int64_t number = call.has(name) ? call.integer(name) : 0;
-  if (number < 0 || number >= std::ssize(distances::kStorageNames)) {
+  if (number < 0 || number >= std::ssize(kStorageNames)) {
     throw std::invalid_argument("there is no storage number " + std::to_string(number));
   }
-  return static_cast<distances::Storage>(number);
+  return static_cast<Storage>(number);
 }
 
 struct KnnBinding {
@@ -124,8 +124,7 @@ inline nanobind::dict Constants() {
   constants["max_cell_dims"] = Lattice::kMaxDims;
   constants["flat_cell"] = Lattice::kFlat;
   nanobind::dict storages;
-  for (const auto& name : distances::kStorageNames)
-    storages[name] = &name - distances::kStorageNames;
+  for (const auto& name : kStorageNames) storages[name] = &name - kStorageNames;
   constants["storages"] = storages;
   return constants;
 }

@@ -11,8 +11,6 @@
 namespace jaxops::knn {
 namespace {
 
-using distances::Storage;
-
 void Widen(const Device& device, const Array& from, Storage storage, const Array& to,
            const int32_t* wanted = nullptr) {
   if (!IsNarrow(from)) return;

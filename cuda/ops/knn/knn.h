@@ -23,7 +23,7 @@ struct Knn {
   bool prefers_screen = false;  // Lets tests reach the screens with small inputs.
   bool resolves_ties = true;    // As in SearchShape.
   // Unless the rows are float64.
-  distances::Storage data_storage = {}, query_storage = {};
+  Storage data_storage = {}, query_storage = {};
   // With one of these, the rest of that operand's rows are padding, which is less than half of them
   // or at most 32. The search is that of the unpadded arrays, and a padding query finds nothing.
   std::optional<int64_t> data_rows = {}, query_rows = {};

@@ -22,7 +22,7 @@ inline Knn TakeWidened(Arena& scratch, Knn op) {
     if (IsNarrow(*rows))
       rows->dtype = {Kind::kFloat, 4}, rows->data = scratch.take<float>(rows->total());
   }
-  op.data_storage = op.query_storage = distances::Storage::kFloat32;
+  op.data_storage = op.query_storage = Storage::kFloat32;
   return op;
 }
 

@@ -14,7 +14,6 @@
 
 namespace jaxops::knn::streaming {
 
-using distances::Storage;
 using Bounds = StreamingBounds;
 using Words = Vector<uint32_t, 4>;
 
@@ -85,7 +84,7 @@ class RowStream {
 
 // Bytes 2 i and 2 i + 1 of a word as float16, which holds them exactly.
 template <Storage kStorage>
-__device__ uint32_t AsFloat16(distances::StoredAs<kStorage> as, uint32_t word, int i) {
+__device__ uint32_t AsFloat16(StoredAs<kStorage> as, uint32_t word, int i) {
   const uint32_t to_low_bytes = i == 0 ? 0x4140 : 0x4342;
   const auto fma = [](uint32_t pair, float factor, float term) {
     return BitCast<uint32_t>(
@@ -223,7 +222,7 @@ class WarpTile {
       for (int i = 0; i < 2 * kOwned; ++i)
         chunks[i / kOwned][i % kOwned] = pieces[i / kOwned][i % kOwned];
     } else {
-      distances::WithStorage(pass_.job.data.storage, [&](auto as) {
+      WithStorage(pass_.job.data.storage, [&](auto as) {
         if constexpr (BytesOf(as.kValue) == 1) {
 #pragma unroll
           for (int i = 0; i < 8 * kOwned; ++i) {

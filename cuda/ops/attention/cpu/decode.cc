@@ -3,8 +3,8 @@
 //
 // A task takes a short split of a row's keys in all heads, so it reads memory sequentially. It
 // computes the scores, their softmax and the weighted values, vectorized along the head dimension.
-// A second pass merges each query's splits in order. Cached attention has no bias, mask or segment
-// ids.
+// A second pass merges each query's splits in order. Cached attention has no bias, segment ids or
+// dropout, and no mask but that of its new tokens.
 #include "ops/attention/cpu/decode.h"
 
 #include <optional>
@@ -42,11 +42,7 @@ class KeySplitAttention {
         keys_(keys),
         band_(problem.BandOf(row)),
         queries_(int64_t{band_.outer_end} * problem.query.heads),
-        scores_(queries_, kSplitKeys) {
-    std::fill_n(slots_, kSplitKeys + kStepKeys, -1);
-    for (int i = 0; i < keys.size(); ++i)
-      slots_[i] = problem.StoredSlot(problem.key, row, keys.begin + i);
-  }
+        scores_(queries_, kSplitKeys) {}
 
   PartialSoftmax<T> Compute() {
     PartialSoftmax<T> partial(queries_, problem_.value.dims);
@@ -63,14 +59,19 @@ class KeySplitAttention {
   static Vector* Vectors(T* row) { return reinterpret_cast<Vector*>(row); }
 
   // Calls body(query, first key, step), where `step` holds kStepKeys tokens of the query's KV head.
-  void ForEachStep(const Heads& heads, auto body) const {
+  void ForEachStep(bool of_values, auto body) const {
+    const Heads& heads = of_values ? problem_.value : problem_.key;
+    Location at[kSplitKeys + kStepKeys];
+    std::ranges::fill(at, Location{&heads, -1});
+    for (int i = 0; i < keys_.size(); ++i)
+      at[i] = problem_.Locate(of_values, row_, keys_.begin + i);
     const Matrix<T> step(kStepKeys, heads.dims);
     const int group = problem_.group();
     for (int key = 0; key < keys_.size(); key += kStepKeys) {
       for (int head = 0; head < heads.heads; ++head) {
         for (int i = 0; i < kStepKeys; ++i) {
-          Prefetch(heads, slots_[key + i + kStepKeys], head);
-          ReadSlot(heads, slots_[key + i], head, step[i]);
+          Prefetch(at[key + i + kStepKeys], head);
+          ReadSlot(*at[key + i].array, at[key + i].slot, head, step[i]);
         }
         for (int64_t first = head * group; first < queries_; first += problem_.query.heads) {
           for (int i = 0; i < group; ++i) body(first + i, key, step);
@@ -80,9 +81,11 @@ class KeySplitAttention {
   }
 
   // Unless this is inlined early, GCC decides that it has no effect and drops the call.
-  [[gnu::always_inline]] static void Prefetch(const Heads& heads, int64_t slot, int head) {
-    if (slot < 0) return;
-    const char* first = heads.At(slot, head);
+  [[gnu::always_inline]] static void Prefetch(Location at, int head) {
+    if (at.slot < 0) return;
+    const Heads& heads = *at.array;
+    if (heads.scales) __builtin_prefetch(heads.scales + heads.Index(at.slot, head));
+    const char* first = heads.At(at.slot, head);
     for (int byte = 0; byte < heads.head_bytes(); byte += kLineBytes)
       __builtin_prefetch(first + byte);
   }
@@ -92,11 +95,11 @@ class KeySplitAttention {
     const Heads& query_heads = problem_.query;
     const Matrix<T> queries(queries_, query_heads.dims);
     for (int64_t i = 0; i < queries_; ++i) {
-      ReadHead(query_heads, row_, i / query_heads.heads, i % query_heads.heads, queries[i]);
+      ReadQuery(problem_, row_, i / query_heads.heads, i % query_heads.heads, queries[i]);
     }
     const int vectors = CeilDiv(query_heads.dims, kLanes);
     const T scale = problem_.scale;
-    ForEachStep(problem_.key, [&](int64_t query, int key, const Matrix<T>& step) {
+    ForEachStep(false, [&](int64_t query, int key, const Matrix<T>& step) {
       Vector sums[kStepKeys] = {};
       for (int j = 0; j < vectors; ++j) {
         for (int i = 0; i < kStepKeys; ++i)
@@ -109,13 +112,15 @@ class KeySplitAttention {
 
   // Turns a query's scores into weights.
   void Softmax(int64_t query, PartialSoftmax<T>& partial) {
-    const Range seen = Overlap(keys_, band_.SeenBy(query / problem_.query.heads));
+    const int token = query / problem_.query.heads;
+    const Range seen = Overlap(keys_, band_.SeenBy(token));
     const int begin = seen.empty() ? 0 : seen.begin - keys_.begin, end = begin + seen.size();
     T* scores = scores_[query];
     if (const T cap = problem_.softcap; cap > 0) {
 #pragma omp simd
       for (int i = begin; i < end; ++i) scores[i] = cap * Tanh(scores[i] / cap);
     }
+    HideNewTokens(problem_, row_, token, seen, scores + begin);
     T row_max = std::numeric_limits<T>::lowest(), sum = 0;
 #pragma omp simd reduction(max : row_max)
     for (int i = begin; i < end; ++i) row_max = Max(row_max, scores[i]);
@@ -128,7 +133,7 @@ class KeySplitAttention {
 
   void AddValues(Matrix<T>& weighted_values) const {
     const int vectors = CeilDiv(problem_.value.dims, kLanes);
-    ForEachStep(problem_.value, [&](int64_t query, int key, const Matrix<T>& step) {
+    ForEachStep(true, [&](int64_t query, int key, const Matrix<T>& step) {
       T weights[kStepKeys];
       std::copy_n(scores_[query] + key, kStepKeys, weights);
       Vector* sums = Vectors(weighted_values[query]);
@@ -145,8 +150,7 @@ class KeySplitAttention {
   Range keys_;
   Band band_;
   int64_t queries_;
-  Matrix<T> scores_;                       // (queries, keys)
-  int64_t slots_[kSplitKeys + kStepKeys];  // Entries past the split's end are -1 too.
+  Matrix<T> scores_;  // (queries, keys)
 };
 
 template <class T>
@@ -156,10 +160,10 @@ struct KeySplit {
   std::optional<PartialSoftmax<T>> partial;
 };
 
-// `out` must start as zeros.
+// Returns the log-sum-exp. `out` must start as zeros.
 template <class T>
-void Merge(std::span<const KeySplit<T>> splits, int64_t query, std::span<T> out) {
-  T row_max = std::numeric_limits<T>::lowest(), sum = 0;
+T Merge(std::span<const KeySplit<T>> splits, int64_t query, T sink, std::span<T> out) {
+  T row_max = Max(std::numeric_limits<T>::lowest(), sink), sum = 0;
   for (const KeySplit<T>& split : splits) row_max = Max(row_max, split.partial->row_max[query]);
   for (const KeySplit<T>& split : splits) {
     const T factor = ExpOfNegative(split.partial->row_max[query] - row_max);
@@ -167,22 +171,28 @@ void Merge(std::span<const KeySplit<T>> splits, int64_t query, std::span<T> out)
     sum += factor * split.partial->sums[query];
     for (size_t dim = 0; dim < out.size(); ++dim) out[dim] += factor * weighted_values[dim];
   }
-  for (T& value : out) value = sum == 0 ? 0 : value / sum;
+  const T total = sum + ExpOfNegative(sink - row_max);
+  for (T& value : out) value = sum == 0 ? 0 : value / total;
+  return row_max + std::log(total);
 }
 
 template <class T>
-void AttendIn(const Cpu& cpu, const Problem& problem, const Heads& out) {
+void AttendIn(const Cpu& cpu, const Problem& problem, const ForwardResults& results) {
+  const Heads& out = results.out;
   std::vector<KeySplit<T>> splits;
   std::vector<int64_t> first_splits = {0};
+  std::vector<RowToken> tokens;  // Those to write.
   for (int row = 0; row < problem.rows; ++row) {
     const Range seen = problem.BandOf(row).SeenByAny({0, out.tokens});
     for (int key = seen.begin; key < seen.end; key += kSplitKeys) {
       splits.push_back({row, Overlap(seen, {key, key + kSplitKeys}), {}});
     }
     first_splits.push_back(splits.size());
+    const int count = problem.is_packed() ? problem.QueryCount(row) : out.tokens;
+    for (int token = 0; token < count; ++token) tokens.push_back({row, token});
   }
 
-  const int64_t queries = int64_t{out.tokens} * out.heads;
+  const int64_t queries = int64_t{Min(out.tokens, MaxDecodeTokens(problem))} * out.heads;
   const int64_t cost = queries * PairCost(problem) * Min(problem.keys, kSplitKeys);
   ParallelFor(cpu, splits.size(), GrainFor(cost), [&](int64_t begin, int64_t end) {
     WithSimd([&](auto bytes) {
@@ -193,24 +203,31 @@ void AttendIn(const Cpu& cpu, const Problem& problem, const Heads& out) {
   });
 
   const int64_t merge_cost = CeilDiv(splits.size(), problem.rows) * out.dims;
-  ParallelFor(cpu, problem.rows * queries, GrainFor(merge_cost), [&](int64_t begin, int64_t end) {
-    std::vector<T> merged;
-    for (int64_t i = begin; i < end; ++i) {
-      const int row = i / queries, token = i % queries / out.heads;
-      merged.assign(out.dims, 0);
-      if (token < problem.BandOf(row).outer_end) {
-        Merge<T>({splits.begin() + first_splits[row], splits.begin() + first_splits[row + 1]},
-                 i % queries, merged);
-      }
-      WriteHead(out, row, token, i % out.heads, [&](int dim) { return merged[dim]; });
-    }
-  });
+  ParallelFor(
+      cpu, tokens.size() * out.heads, GrainFor(merge_cost), [&](int64_t begin, int64_t end) {
+        std::vector<T> merged;
+        for (int64_t i = begin; i < end; ++i) {
+          const auto [row, token] = tokens[i / out.heads];
+          const int head = i % out.heads;
+          merged.assign(out.dims, 0);
+          T residual = -kInfinity<T>;
+          if (token < problem.QueryCount(row)) {
+            residual = Merge<T>(
+                {splits.begin() + first_splits[row], splits.begin() + first_splits[row + 1]},
+                out.Index(token, head), SinkOf<T>(problem, row, head), merged);
+          }
+          const int64_t slot = problem.TokenSlot(out, row, token);
+          WriteSlot(out, slot, head, [&](int dim) { return merged[dim]; });
+          if (results.log_sum_exp)
+            static_cast<T*>(results.log_sum_exp)[out.Index(slot, head)] = residual;
+        }
+      });
 }
 
 }  // namespace
 
 void AttendFewTokens(const Cpu& cpu, const Problem& problem, const ForwardResults& results) {
-  WithComputeType(problem.query.type, [&]<class T>(T) { AttendIn<T>(cpu, problem, results.out); });
+  WithComputeType(problem.query.type, [&]<class T>(T) { AttendIn<T>(cpu, problem, results); });
 }
 
 }  // namespace jaxops::attention

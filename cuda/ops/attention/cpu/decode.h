@@ -1,4 +1,4 @@
-// The CPU forward pass for a few new tokens in a KV cache.
+// The CPU forward pass for a few queries that attend to a KV cache.
 #pragma once
 
 #include "common/device.h"
@@ -7,8 +7,8 @@
 namespace jaxops::attention {
 
 // With more queries per KV head, the tiled matmuls are faster.
-inline bool HasFewNewTokens(const Problem& problem) {
-  return problem.appends() && int64_t{problem.query.tokens} * problem.group() <= 12;
+inline int MaxDecodeTokens(const Problem& problem) {
+  return problem.cache_use == CacheUse::kNone ? 0 : 12 / problem.group();
 }
 
 void AttendFewTokens(const Cpu&, const Problem&, const ForwardResults&);

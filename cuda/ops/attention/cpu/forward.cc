@@ -5,7 +5,9 @@
 // a row has few query tiles, its keys are split among several tasks (split-KV), whose results are
 // merged in order. The splits depend only on the row, so neither the number of threads nor the rest
 // of the batch changes a result.
+#include <algorithm>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "common/cpu/exponentials.h"
@@ -146,43 +148,73 @@ OnlineSoftmax<T> Attend(const Problem& problem, QueryTile tile, int split, int s
   return softmax;
 }
 
+// A row's tasks, which are the splits of its tiles in order.
+struct RowTasks {
+  int row, splits;
+  int64_t tiles_per_head, first, end;
+
+  // The last queries go first, because they have the most work under a causal mask.
+  QueryTile TileOf(const QueryTiling& tiling, int64_t task) const {
+    const int64_t i = (task - first) / splits;
+    return tiling.Tile(row, i / tiles_per_head, tiles_per_head - 1 - i % tiles_per_head);
+  }
+  int SplitOf(int64_t task) const { return (task - first) % splits; }
+};
+
+// Packed rows have tiles only for their own tokens, and are left out if they have none.
+std::vector<RowTasks> ListTasks(const Problem& problem, const QueryTiling& tiling) {
+  std::vector<RowTasks> rows;
+  for (int row = 0; row < problem.rows; ++row) {
+    const int tokens = problem.is_packed() ? problem.QueryCount(row) : tiling.tokens;
+    if (tokens == 0) continue;
+    const int64_t tiles_per_head = int64_t{tiling.head_tiles} * CeilDiv(tokens, tiling.tile_tokens);
+    const int64_t tiles = problem.key.heads * tiles_per_head;
+    const int splits =
+        Clamp<int64_t>(kWantedTasksPerRow / tiles, 1, CeilDiv(problem.keys, kMinSplitKeys));
+    const int64_t first = rows.empty() ? 0 : rows.back().end;
+    rows.push_back({row, splits, tiles_per_head, first, first + tiles * splits});
+  }
+  return rows;
+}
+
 template <class T>
 void ForwardIn(const Cpu& cpu, const Problem& problem, const ForwardResults& results) {
   const QueryTiling tiling(problem);
-  const int64_t tiles_per_row = problem.key.heads * tiling.count();
-  const int64_t tiles = problem.rows * tiles_per_row;
-  const int splits =
-      Clamp<int64_t>(kWantedTasksPerRow / tiles_per_row, 1, CeilDiv(problem.keys, kMinSplitKeys));
-  // The last queries go first, because they have the most work under a causal mask.
-  const auto tile_at = [&](int64_t i) {
-    return tiling.Tile(i / tiles_per_row, i % tiles_per_row / tiling.count(),
-                       tiling.count() - 1 - i % tiling.count());
+  const std::vector<RowTasks> rows = ListTasks(problem, tiling);
+  if (rows.empty()) return;
+  const auto row_of = [&](int64_t task) -> const RowTasks& {
+    return *std::ranges::upper_bound(rows, task, {}, &RowTasks::end);
   };
+  const int64_t tasks = rows.back().end;
+  const auto [min_splits, max_splits] =
+      std::ranges::minmax(rows | std::views::transform(&RowTasks::splits));
 
-  std::vector<std::optional<OnlineSoftmax<T>>> partial(splits > 1 ? tiles * splits : 0);
-  const int64_t cost = tiling.lanes() * PairCost(problem) * (problem.keys / splits);
-  ParallelFor(cpu, tiles * splits, GrainFor(cost), [&](int64_t begin, int64_t end) {
+  std::vector<std::optional<OnlineSoftmax<T>>> partial(max_splits > 1 ? tasks : 0);
+  const int64_t cost = tiling.lanes() * PairCost(problem) * (problem.keys / min_splits);
+  ParallelFor(cpu, tasks, GrainFor(cost), [&](int64_t begin, int64_t end) {
     Scorer<T> scorer(problem);
     for (int64_t task = begin; task < end; ++task) {
-      const QueryTile tile = tile_at(task / splits);
-      OnlineSoftmax<T> softmax = Attend(problem, tile, task % splits, splits, scorer);
-      if (splits == 1) {
+      const RowTasks& row = row_of(task);
+      const QueryTile tile = row.TileOf(tiling, task);
+      OnlineSoftmax<T> softmax = Attend(problem, tile, row.SplitOf(task), row.splits, scorer);
+      if (row.splits == 1) {
         softmax.Write(problem, tile, results);
-      } else if (task % splits == 0 || !softmax.empty()) {
+      } else if (row.SplitOf(task) == 0 || !softmax.empty()) {
         partial[task] = std::move(softmax);
       }
     }
   });
-  if (splits == 1) return;
 
-  const int64_t merge_cost = int64_t{splits} * tiling.lanes() * problem.value.dims;
-  ParallelFor(cpu, tiles, GrainFor(merge_cost), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      OnlineSoftmax<T>& softmax = *partial[i * splits];
-      for (int split = 1; split < splits && partial[i * splits + split]; ++split) {
-        softmax.Merge(std::move(*partial[i * splits + split]));
+  const int64_t merge_cost = int64_t{tiling.lanes()} * problem.value.dims;
+  ParallelFor(cpu, partial.size(), GrainFor(merge_cost), [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const RowTasks& row = row_of(task);
+      if (row.splits == 1 || row.SplitOf(task) > 0) continue;
+      OnlineSoftmax<T>& softmax = *partial[task];
+      for (int split = 1; split < row.splits && partial[task + split]; ++split) {
+        softmax.Merge(std::move(*partial[task + split]));
       }
-      softmax.Write(problem, tile_at(i), results);
+      softmax.Write(problem, row.TileOf(tiling, task), results);
     }
   });
 }
@@ -192,8 +224,15 @@ void ForwardIn(const Cpu& cpu, const Problem& problem, const ForwardResults& res
 int64_t ForwardScratchBytes(const Cpu&, const Problem&) { return 0; }
 
 void Forward(const Cpu& cpu, const Problem& problem, const ForwardResults& results, Arena) {
-  if (HasFewNewTokens(problem)) return AttendFewTokens(cpu, problem, results);
-  WithComputeType(problem.query.type, [&]<class T>(T) { ForwardIn<T>(cpu, problem, results); });
+  const int few = MaxDecodeTokens(problem);
+  if (problem.query.tokens <= few) return AttendFewTokens(cpu, problem, results);
+  Problem tiled = problem;
+  if (problem.is_packed()) {
+    Problem decoded = problem;
+    decoded.query_counts.end = tiled.query_counts.begin = few + 1;
+    AttendFewTokens(cpu, decoded, results);
+  }
+  WithComputeType(problem.query.type, [&]<class T>(T) { ForwardIn<T>(cpu, tiled, results); });
 }
 
 }  // namespace jaxops::attention

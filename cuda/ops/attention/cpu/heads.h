@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cpu/matrix.h"
+#include "common/cpu/widen.h"
 #include "ops/attention/problem.h"
 
 namespace jaxops::attention {
@@ -11,11 +12,37 @@ void ReadHead(const Heads& heads, int row, int token, int head, T* to, int64_t s
   ReadFloats(heads.type, heads.At(heads.Slot(row, token), head), heads.dims, to, stride);
 }
 
+template <class T>
+void ReadQuery(const Problem& problem, int row, int token, int head, T* to, int64_t stride = 1) {
+  const Heads& query = problem.query;
+  ReadFloats(query.type, query.At(problem.TokenSlot(query, row, token), head), query.dims, to,
+             stride);
+}
+
+template <class T>
+void ReadBytes(const Heads& heads, int64_t slot, int head, T* to) {
+  const Storage storage = heads.byte_type == ByteType::kInt8         ? Storage::kInt8
+                          : heads.byte_type == ByteType::kFloat8E4M3 ? Storage::kFloat8E4M3
+                                                                     : Storage::kFloat8E5M2;
+  const char* from = heads.At(slot, head);
+  const T scale = heads.scales ? heads.scales[heads.Index(slot, head)] : 1;
+  if constexpr (std::is_same_v<T, float>) {
+    WidenStored(storage, from, heads.dims, to, scale);
+  } else {
+    WithStorage(storage, [&, dims = heads.dims](auto as) {
+#pragma omp simd
+      for (int i = 0; i < dims; ++i) to[i] = as.Read(from, i) * scale;
+    });
+  }
+}
+
 // A slot of -1 reads as zeros.
 template <class T>
 void ReadSlot(const Heads& heads, int64_t slot, int head, T* to) {
   if (slot < 0) {
     std::fill_n(to, heads.dims, T{0});
+  } else if (heads.has_bytes()) {
+    ReadBytes(heads, slot, head, to);
   } else {
     ReadFloats(heads.type, heads.At(slot, head), heads.dims, to);
   }

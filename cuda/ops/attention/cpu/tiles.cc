@@ -48,6 +48,7 @@ void FillQueryOffsets(const Problem& problem, int row, int token, int head, Rang
     const int32_t* key_ids = problem.key_segments.Row(row) + keys.begin;
     HideUnless(offsets, count, [=](int i) { return key_ids[i] == query_id; });
   }
+  HideNewTokens(problem, row, token, keys, offsets);
 }
 
 }  // namespace
@@ -67,7 +68,7 @@ void Scorer<T>::SetQueries(const QueryTile& tile) {
   tile_ = tile;
   band_ = problem_.BandOf(tile.row);
   tile.ForEachQuery([&](int lane, int token, int head) {
-    ReadHead(problem_.query, tile.row, token, head, queries_[0] + lane, queries_.stride());
+    ReadQuery(problem_, tile.row, token, head, queries_[0] + lane, queries_.stride());
   });
 }
 
@@ -75,6 +76,7 @@ template <class T>
 bool Scorer<T>::Score(Range tile) {
   const bool has_offsets = problem_.bias.present() || problem_.mask.present() ||
                            problem_.query_segments.present() ||
+                           !MaskedKeys(problem_, tile_.row, tile_.tokens.begin, tile).empty() ||
                            !band_.AllSeeAll(tile_.tokens, tile);
   if (has_offsets && (SegmentsAreDisjoint(tile) || !FillOffsets(tile))) return false;
   Read(problem_.key, tile, keys);

@@ -85,6 +85,24 @@ void ForEachKeyTile(Range keys, auto body) {
   }
 }
 
+// The keys that Problem::new_mask may hide from a query, or from any later one.
+inline Range MaskedKeys(const Problem& problem, int row, int token, Range keys) {
+  const int size = problem.new_mask.keys;
+  if (token >= size) return {0, 0};
+  const int offset = Clamp(problem.Offset(row), -kMaxTokens, kMaxTokens);
+  return Overlap(keys, {offset, offset + Min(size, kMaxTokens)});
+}
+
+// Sets a query's score to -inf for each of the keys that Problem::new_mask hides.
+template <class T>
+void HideNewTokens(const Problem& problem, int row, int token, Range keys, T* scores) {
+  const Range masked = MaskedKeys(problem, row, token, keys);
+  for (int key = masked.begin; key < masked.end; ++key) {
+    if (problem.HidesNewToken(row, token, key - problem.Offset(row)))
+      scores[key - keys.begin] = -kInfinity<T>;
+  }
+}
+
 // The approximate number of operations per pair of a query and a key.
 inline int64_t PairCost(const Problem& problem) { return problem.key.dims + problem.value.dims; }
 

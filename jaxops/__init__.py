@@ -12,7 +12,8 @@ from jaxops._info import Device, Info, info
 from jaxops._jit.buffer import Buffer
 from jaxops._jit.launch import Launch
 from jaxops._jit.user_kernel import kernel
-from jaxops._ops.attention.cache import KVCache, cached_attention
+from jaxops._ops.attention.cache import KVCache
+from jaxops._ops.attention.cached import cached_attention
 from jaxops._ops.attention.dot_product import dot_product_attention
 from jaxops._ops.distances.pairwise import pairwise_distances
 from jaxops._ops.knn.farthest import farthest_points

@@ -64,6 +64,9 @@ struct AttentionBackwardBinding {
 // The constants that Python shares with these kernels.
 inline nanobind::dict Constants() {
   nanobind::dict constants;
+  nanobind::list byte_types;
+  for (const char* name : kByteTypeNames) byte_types.append(name);
+  constants["byte_types"] = byte_types;
   constants["max_tokens"] = kMaxTokens;
   constants["max_cpu_head_dims"] = kMaxCpuHeadDims;
   constants["max_gpu_head_dims"] = kMaxGpuHeadDims;

@@ -99,10 +99,7 @@ class AttentionChecks(Checks):
         return self.fits("softcap", cap, compute_dtype(query.dtype))
 
     def float_dtype(self, value: Any) -> np.dtype[Any]:
-        try:
-            dtype: np.dtype[Any] = jnp.dtype(value)
-        except TypeError as error:
-            raise self.type_error(f"dtype must be a dtype, got {value!r}; use bfloat16") from error
+        dtype = self.dtype("dtype", value)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise self.type_error(f"dtype must be floating, got {dtype}; use bfloat16")
         if jnp.finfo(dtype).bits < 8:

@@ -48,6 +48,14 @@ class AttentionOp(Op):
             )
         return why_unsupported(platform, avals[:3])
 
+    def _cache_operand(self) -> int | None:
+        """The index of a KV cache's keys, whose sharding the other arrays follow."""
+        return None
+
+    def _on_shards(self, call: Callable[..., Any], ctx: Any, params: Any) -> Callable[..., Any]:
+        """A hook to adapt the call that each device makes."""
+        return call
+
     def _lower_kernel(
         self, platform: str, ctx: Any, *operands: Any, **params: Any
     ) -> Sequence[Any]:
@@ -59,10 +67,10 @@ class AttentionOp(Op):
             return sharding.lower(
                 ctx,
                 operands,
-                call,
+                self._on_shards(call, ctx, params),
                 label=f"{self._name} {params}",
                 axes=[*axes, *outputs.split(",")[: len(ctx.avals_out)]],
-                cache=min(self._aliases, default=None),
+                cache=self._cache_operand(),
             )
         if platform == "cuda" and self._pads_heads and any(map(_padding, ctx.avals_in[:3])):
             padded = functools.partial(_with_padded_heads, call, axes, ctx.avals_out)

@@ -43,7 +43,7 @@ def masked_decode(builder: Builder, eqn: Any, *arrays: Any) -> None:
 
 
 def cached_attention(builder: Builder, eqn: Any, *arrays: Any) -> None:
-    _attention(builder, eqn, _Operands(*arrays[:8]), arrays[8])
+    _attention(builder, eqn, _Operands(*arrays[:8]), arrays[12])
 
 
 def leaves_enough_blocks(tiles: int, gpu: GpuSpec) -> bool:

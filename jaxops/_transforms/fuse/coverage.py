@@ -7,6 +7,7 @@ import jax
 
 from jaxops._core import native
 from jaxops._core.primitive import with_absent_operands
+from jaxops._ops.attention import cache_primitives
 from jaxops._transforms.fuse import views
 
 MAX_ROWS: int = native.CONSTANTS["fuse"]["max_rows"]
@@ -26,6 +27,10 @@ _MAIN_NAMES = (
     "take",
 )
 _DECODE = "jaxops_cached_attention", "jaxops_masked_decode"
+_OTHER_CACHES = {
+    "cached_attention_scaled": "a scaled cache",
+    "cached_attention_read_only": "a cache that is only read",
+}
 MAIN = frozenset({*(f"jaxops_{name}" for name in _MAIN_NAMES), *_DECODE})
 """The jaxops primitives that can be fused. Every region has at least one."""
 ELEMENTWISE = frozenset({"add", "convert_element_type", "iota", "mul"})
@@ -62,6 +67,8 @@ def aliased_operands(eqn: Any) -> dict[int, int]:
 
 def why_not_fusible(eqn: Any) -> str | None:
     name, avals = eqn.primitive.name, _avals(eqn)
+    if option := _unfusible_cache_option(eqn):
+        return f"fused kernels do not support {option}"
     if name not in MAIN | ELEMENTWISE | views.PRIMITIVES:
         return NOT_FUSIBLE
     dtypes = DTYPES | BYTES if name in _TAKE_BYTES else DTYPES
@@ -84,6 +91,22 @@ def why_not_fusible(eqn: Any) -> str | None:
     if not kernel_inputs(eqn) and avals[len(eqn.invars)].size > MAX_ELEMENTS:
         return f"more than {MAX_ELEMENTS:,} elements"
     return None
+
+
+def _unfusible_cache_option(eqn: Any) -> str | None:
+    if (name := op_name(eqn)) != "cached_attention":
+        return _OTHER_CACHES.get(name)
+    operands = with_absent_operands([x.aval for x in eqn.invars], eqn.params)
+    step, static = cache_primitives.unscaled.step_of(operands), dict(eqn.params["static"])
+    options = {
+        "a rolling cache": static["rolls"],
+        "packed tokens": step.starts is not None,
+        "a mask among the new tokens": step.mask is not None,
+        "a traced window": step.window is not None,
+        "sinks": step.sinks is not None,
+        "return_residual": static["with_residual"],
+    }
+    return next((option for option, is_used in options.items() if is_used), None)
 
 
 def _why_not_main_op(eqn: Any) -> str | None:

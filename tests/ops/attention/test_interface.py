@@ -255,8 +255,8 @@ def test_memory_is_linear_in_the_length(device, gradient):
     [
         ("cuda", "float64", 8, "CUDA kernels for float16, bfloat16, float32 only, got float64"),
         ("cuda", "bfloat16", 257, "CUDA kernels for head sizes up to 256, got 257"),
-        ("cuda", "float8_e5m2", 8, "CUDA kernels for .* only, got float8_e5m2"),
-        ("cpu", "float8_e4m3fn", 8, "CPU kernels for .* only, got float8_e4m3fn"),
+        ("cuda", "float8_e5m2fnuz", 8, "CUDA kernels for .* only, got float8_e5m2fnuz"),
+        ("cpu", "float8_e4m3fnuz", 8, "CPU kernels for .* only, got float8_e4m3fnuz"),
     ],
 )
 def test_unsupported_calls_run_the_reference(x64, platform, dtype, dims, reason):

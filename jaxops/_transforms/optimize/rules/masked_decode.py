@@ -4,12 +4,17 @@ Unlike ``cached_attention``, it reads every slot, so a NaN in a masked slot reac
 has a native implementation only inside a fused kernel.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.primitive import Default, Op, from_operands
-from jaxops._ops.attention.cache_reference import step_results
+
+
+def _results(query: Any, key: Any, value: Any, keys: Any, values: Any, *_: Any, **__: Any) -> Any:
+    return [jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype), keys, values]
 
 
 def _reference(
@@ -38,7 +43,7 @@ def _reference(
 
 masked_decode = Op(
     "masked_decode",
-    results=step_results,
+    results=_results,
     reference=_reference,
     recompute=from_operands(_reference),
     default=Default.XLA,

@@ -28,6 +28,7 @@ class Product(enum.Enum):
     """The kind of matrix product that an op counts as, for policies such as ``dots_saveable``."""
 
     UNBATCHED = enum.auto()
+    """It becomes batched under a ``vmap`` of both factors, which are the first two operands."""
     BATCHED = enum.auto()
 
 
@@ -53,7 +54,8 @@ def _split_product(
     product: Product, policy: Policy, unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn
 ) -> Split:
     avals = [x.aval for x in eqn.invars]
-    batch = (0,) if product is Product.BATCHED else ()
+    mapped = zip(*(x.shape[: eqn.params["batch_rank"]] for x in avals[:2]), strict=True)
+    batch = (0,) if product is Product.BATCHED or any(min(x) > 1 for x in mapped) else ()
     matrix = jax.core.ShapedArray((1,) * (2 + len(batch)), eqn.outvars[0].aval.dtype)
     is_saved = not any(unknown) and (
         _saves(policy(eqn.primitive, *avals, **eqn.params))

@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 from jax.typing import ArrayLike
 
 from jaxops._core.batches import batch_shape, call_sharded, spec_of, unless_used
+from jaxops._core.checkpointing import Product
 from jaxops._core.checks import Checks
 from jaxops._core.derivative import Derivative
 from jaxops._core.floats import compute_dtype, converted, full_precision
@@ -242,6 +243,7 @@ _linear = _LinearOp(
     tangents=_tangents,
     default=Default.NATIVE_ON_ONE_DEVICE,
     xla_is_faster=_xla_is_faster,
+    product=Product.UNBATCHED,
     floats=2,
     axes="...K,NK,N->...N",
 )

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 # PyTorch needs some of the GPU's memory too. JAX reads this when it first uses a device.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +25,7 @@ from benchmarks import (
     metrics,
     neighbors,
     optimizing,
+    packed,
     pairwise,
     radius,
     rows,
@@ -176,16 +178,35 @@ def gpu_attention_cases() -> dict[str, attention.Case]:
         "window of 1,024": case(window=1023),
         "8 packed segments": case(segments=8),
         "B=32 T=512": case(rows=32, tokens=512),
+        "B=1 T=16,384": case(rows=1, tokens=16_384),
+        "dropout 0.1": case(dropout=0.1),
+        "sinks": case(sinks=True),
     }
 
 
 def gpu_cache_cases() -> dict[str, decoding.Case]:
     case = decoding.Case
     prefill = case(rows=4, length=4096, tokens=4096, steps=1)
+    batch = case(rows=64, length=4096)
+    int8: Any = {"stored": jnp.int8, "scaled": True}
+    wide: Any = {"dims": 512, "value_dims": 512}
+    latent: Any = {"key_heads": 1, "dims": 576, "value_dims": 512}
     return {
         "attention prefill, contiguous": prefill,
         "attention prefill, pages of 16": prefill._replace(page_size=16),
+        "attention prefill, int8 cache": prefill._replace(**int8),
+        "attention prefill, rolling cache of 1,024": prefill._replace(rolling=1024),
+        "attention prefill, B=1 wide heads of 512": prefill._replace(rows=1, **wide),
+        "attention prefill, B=1 wide heads of 576/512": prefill._replace(rows=1, **latent),
         "decode B=1 32,768": case(rows=1, length=32_768),
+        "decode eight layers, B=1 32,768": case(rows=1, length=32_768, layers=8, steps=8),
+        "decode 8-bit cache, int8": batch._replace(**int8),
+        "decode 8-bit cache, scaled float8": batch._replace(stored=jnp.float8_e4m3fn, scaled=True),
+        "decode 8-bit cache, plain float8": batch._replace(stored=jnp.float8_e4m3fn),
+        "decode wide heads of 512": batch._replace(rows=16, steps=16, **wide),
+        "decode wide heads of 576/512, N=32": batch._replace(steps=16, **latent),
+        "decode wide heads of 576/512, N=128": batch._replace(steps=16, heads=128, **latent),
+        "decode rolling cache of 4,096": case(rolling=4096),
         **{
             f"decode B=32 8,192 {filling}, {layout}": case(ragged=ragged, page_size=size)
             for filling, ragged in [("full", False), ("ragged", True)]
@@ -200,14 +221,25 @@ def gpu_cache_cases() -> dict[str, decoding.Case]:
 def attention_workloads() -> Table:
     if harness.on_gpu():
         cases, cache_cases = gpu_attention_cases(), gpu_cache_cases()
+        steps = {"contiguous": packed.Case(), "pages of 16": packed.Case(page_size=16)}
     else:
-        cases = {"causal T=2,048": attention.Case(rows=1, tokens=2048, dtype=jnp.float32)}
-        cache_cases = {"decode B=1 8,192": decoding.Case(rows=1, steps=8, dtype=jnp.float32)}
-    return {
+        causal = attention.Case(rows=1, tokens=2048, dtype=jnp.float32)
+        decode = decoding.Case(rows=1, steps=8, dtype=jnp.float32)
+        cases = {"causal T=2,048": causal, "dropout 0.1": causal._replace(dropout=0.1)}
+        cache_cases = {
+            "decode B=1 8,192": decode,
+            "decode 8-bit cache, int8": decode._replace(stored=jnp.int8, scaled=True),
+        }
+        steps = {"contiguous": packed.Case(512, 7, 2048, dtype=jnp.float32)}
+    table: Table = {
         f"attention {name}, {passes}": partial(attention.workload, case._replace(backward=backward))
         for name, case in cases.items()
         for passes, backward in [("forward", False), ("with gradients", True)]
-    } | {name: partial(decoding.workload, case) for name, case in cache_cases.items()}
+    }
+    table |= {name: partial(decoding.workload, case) for name, case in cache_cases.items()}
+    return table | {
+        f"packed step, {name}": partial(packed.workload, x) for name, x in steps.items()
+    }
 
 
 def row_workloads(count: int) -> Table:
@@ -233,6 +265,16 @@ def row_workloads(count: int) -> Table:
     for heads, dims in [(32, 128), (64, 64), (41, 100)]:
         table[f"native rope {count:,}x{heads}x{dims}"] = partial(
             rows.rope, count, heads, dims, half
+        )
+    for width, narrow, group in [
+        (4096, "int8", 4096),
+        (4095, "int8", 4095),
+        (4096, "int8", 32),
+        (4096, "float8_e4m3fn", 128),
+        (4096, "int4", 128),
+    ]:
+        table[f"quantize {count:,}x{width:,} to {narrow}, groups of {group:,}"] = partial(
+            rows.quantize, count, width, narrow, group
         )
     return table
 

@@ -28,6 +28,8 @@ class Contender(NamedTuple):
     run: Callable[[], Any]
     share: float = 1.0
     """The fraction or multiple of the workload that ``run`` does. Its time is divided by this."""
+    judge: Callable[[Any], tuple[bool, str]] | None = None
+    """Replaces the workload's, for a baseline that computes something else."""
 
 
 class Workload(NamedTuple):
@@ -156,13 +158,13 @@ def report(name: str, workload: Workload, skipped: Iterable[str]) -> bool:
         started = time.perf_counter()
         try:
             result = finish(contender.run())
-        except RuntimeError as error:
+        except Exception as error:
             if ours is None:
                 raise
-            print(f"  {contender.name:<20} failed: {str(error).splitlines()[0]}")
+            print(f"  {contender.name:<20} failed: {(str(error) or repr(error)).splitlines()[0]}")
             continue
         first_call = time.perf_counter() - started
-        right, verdict = workload.judge(result)
+        right, verdict = (contender.judge or workload.judge)(result)
         if ours is None and not right:
             print(f"  {contender.name}: WRONG, {verdict}")
             return False

@@ -89,6 +89,31 @@ def rope(tokens: int, heads: int, dims: int, dtype: DTypeLike) -> Workload:
     return _bound_by_memory(ours, partial(plain.rope, frequencies=frequencies), operands)
 
 
+def quantize(rows: int, width: int, dtype: DTypeLike, group_size: int | None = None) -> Workload:
+    """Quantizes bfloat16. The baseline is the usual formula, whose ties may fall the other way."""
+    (x,), is_integer = _draw(jnp.bfloat16, (rows, width)), jnp.issubdtype(dtype, jnp.integer)
+    largest = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
+
+    def peer(x: Array) -> jo.Quantized:
+        groups = jnp.float32(x).reshape(rows, -1, group_size or width)
+        scales = abs(groups).max(-1) / largest
+        scaled = (groups / scales[..., None]).reshape(x.shape)
+        return jo.Quantized((jnp.round(scaled) if is_integer else scaled).astype(dtype), scales)
+
+    @jax.jit
+    def error(found: jo.Quantized, x: Array) -> Array:
+        return jnp.linalg.vector_norm(found.dequantize() - x)
+
+    def judge(found: jo.Quantized) -> tuple[bool, str]:
+        ratio = float(error(found, x) / error(jax.jit(peer)(x), x))
+        return ratio < 1.001, f"{ratio:.4f} of the formula's error"
+
+    ours = partial(jo.quantize, dtype=dtype, group_size=group_size)
+    moved = x.size * (2 + jax.dtypes.itemsize_bits(dtype) / 8 + 4 / (group_size or width))
+    contenders = [jitted("jaxops", ours, x), jitted("JAX", peer, x)]
+    return Workload(contenders, judge, moved / bytes_per_second())
+
+
 def linear(rows: int, outputs: int, inputs: int, dtype: DTypeLike, **options: Any) -> Workload:
     """Chains matmuls from inputs to outputs and back. Each has its own weight, to miss caches."""
     weight_bytes = outputs * inputs * jnp.dtype(dtype).itemsize

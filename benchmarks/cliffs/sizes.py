@@ -312,6 +312,79 @@ def attention() -> Iterator[Race]:
         yield from itertools.chain(*(_attention(n, n, 64, jnp.float32) for n in (64, 1024)))
 
 
+def _beside_reference(name: str, op: Function, operands: list[Operand], **race: Any) -> Race:
+    """For options that ``jax.nn`` lacks. ``op`` takes ``implementation``."""
+    return Race(name, op, {"reference": partial(op, implementation="xla")}, operands, **race)
+
+
+def attention_options() -> Iterator[Race]:
+    def attend(kind: str, *operands: Array, implementation: Any = None) -> Array:
+        options: Any = {
+            "sinks": {"sinks": jnp.linspace(-1.0, 3.0, 32)},
+            "dropout": {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+            "traced window": {"local_window_size": lax.optimization_barrier(jnp.int32(100))},
+        }[kind]
+        return jo.dot_product_attention(
+            *operands, is_causal=True, implementation=implementation, **options
+        )
+
+    for kind, tokens in itertools.product(("sinks", "dropout", "traced window"), (64, 512)):
+        shape = (max((8192 if GPU else 256) // tokens, 1), tokens)
+        operands = [Operand((*shape, heads, 64), HALF) for heads in (32, 8, 8)]
+        peers: dict[str, Function] = {"reference": partial(attend, kind, implementation="xla")}
+        name = _named(f"attention with {kind}", (*shape, 64), HALF)
+        yield from _both_passes(name, partial(attend, kind), peers, operands)
+
+
+def _cache_kind(kind: str, rows: int, tokens: int, length: int) -> Race:
+    heads, dims, value_dims = {"wide": (2, 512, 512), "latent": (1, 576, 512)}.get(
+        kind, (8, 128, 128)
+    )
+    stored = {"int8": jnp.int8, "float8": jnp.float8_e4m3fn}.get(kind, HALF)
+    make: Function = (lambda x: jnp.clip(30 * x, -127, 127)) if kind == "int8" else jnp.asarray
+    pools = [Operand((rows, length, heads, n), stored, make) for n in (dims, value_dims)]
+    if kind == "int8":
+        pools += [Operand((rows, length, heads, 1), make=lambda x: 0.02 + abs(x) / 100)] * 2
+    leading = (rows * tokens,) if kind == "packed" else (rows, tokens)
+    new = [Operand((*leading, *x), HALF) for x in [(32, dims), (heads, dims), (heads, value_dims)]]
+    lengths = _constant(3 * length if kind == "rolling" else length - tokens, rows)
+    options: Any = {"rolling": True, "local_window_size": length - 1} if kind == "rolling" else {}
+
+    def step(*operands: Array, implementation: Any = None) -> list[Array]:
+        keys, values, *scales, lengths, counts, query, key, value = operands
+        cache = jo.KVCache(keys, values, lengths)
+        if scales:
+            cache = jo.KVCache(
+                jo.Quantized(keys, scales[0]), jo.Quantized(values, scales[1]), lengths
+            )
+        out, cache = jo.cached_attention(
+            query, key, value, cache, new_lengths=counts, implementation=implementation, **options
+        )
+        arrays = jax.tree.leaves(cache[:2])
+        return [*arrays[::2], *arrays[1::2], out]
+
+    name = _named(f"cache {kind}", (rows, tokens, length), HALF)
+    operands = [*pools, lengths, _constant(tokens, rows), *new]
+    return _beside_reference(name, step, operands, updated=len(pools), tolerance=ROUNDING)
+
+
+def cache_kinds() -> Iterator[Race]:
+    """A size is the rows, the new tokens in each, and their length afterwards."""
+    sizes = [(1, 1, 128), (1, 1, 16_384), (64, 1, 2048), (8, 5, 2048), (2, 512, 1024)]
+    for kind in ("int8", "float8", "rolling", "packed", "wide", "latent"):
+        for rows, tokens, length in sizes:
+            if rows * length <= ELEMENTS // 256:
+                yield _cache_kind(kind, rows, tokens, length)
+
+
+def quantize() -> Iterator[Race]:
+    shapes = [(ELEMENTS // width, width) for width in (7, 32, 100, 128, 4096, 16_385, 2**17)]
+    for shape in [*shapes, (8, 128), (512, 4096), (8, 2**17), (32, ELEMENTS // 32), (1, ELEMENTS)]:
+        for dtype in ("int8", "float8_e4m3fn"):
+            op = partial(jo.quantize, dtype=dtype)
+            yield _beside_reference(_named("quantize", shape, dtype), op, [Operand(shape, HALF)])
+
+
 def decode() -> Iterator[Race]:
     def step(attend: Function, *operands: Array) -> tuple[Array, ...]:
         keys, values, lengths, *new = operands
@@ -371,5 +444,6 @@ def linear() -> Iterator[Race]:
 
 def races() -> Iterator[Race]:
     searches = top_k, knn, pairwise_distances, farthest_points, radius_neighbors
-    for family in (*searches, masks, slices, attention, decode, rows, linear):
+    attentions = attention, attention_options, decode, cache_kinds
+    for family in (*searches, masks, slices, *attentions, rows, quantize, linear):
         yield from family()

@@ -16,6 +16,7 @@ from jaxops._core.checks import Checks
 from jaxops._core.primitive import Implementation
 from jaxops._ops.attention.arguments import AttentionChecks
 from jaxops._ops.attention.dot_product import dot_product_attention
+from jaxops._ops.attention.dropout import SharedMask
 
 __all__ = ["attention_fn", "make_attention_fn"]
 
@@ -63,25 +64,30 @@ def attention_fn(
 ) -> Array:
     """``dot_product_attention`` as the ``attention_fn`` of a linen or nnx ``MultiHeadAttention``.
 
-    The attention weights are never stored. Active dropout, sowing the weights through ``module``,
-    and custom einsums or dot functions therefore raise ``ValueError``.
+    The attention weights are never stored. Sowing the weights through ``module``, and custom
+    einsums or dot functions, therefore raise ``ValueError``.
 
     Args:
         query, key, value: (batch..., tokens, heads, dims), with any number of batch dimensions.
         bias, mask: these must broadcast to (batch..., heads, queries, keys). A mask may hold
             floats, where nonzero means true.
+        broadcast_dropout, dropout_rng, dropout_rate, deterministic: as in Flax, which draws another
+            mask from the same key.
         dtype: the dtype to compute in. By default, it is the operands' common dtype.
         precision, force_fp32_for_softmax: ignored. Matmuls keep the full precision of their dtype,
             and the softmax is always computed in at least float32.
         options: passed to ``dot_product_attention``, such as ``softcap`` or ``local_window_size``.
             To set them for a layer, use ``make_attention_fn``.
     """
-    check = Checks("flax.attention_fn")
-    if dropout_rate > 0 and not deterministic:
+    check = AttentionChecks("flax.attention_fn")
+    rate = 0.0 if deterministic else check.dropout_rate(dropout_rate)
+    dropout_rng = options.pop("dropout_key", dropout_rng)
+    if rate and dropout_rng is None:
         raise check.value_error(
-            f"dropout of attention weights is not supported, got dropout_rate={dropout_rate}; "
-            "set it to 0, or pass deterministic=True"
+            f"dropout_rate={rate} needs a dropout_rng; give the layer a dropout_rate, so that it "
+            "passes one"
         )
+    dropout_rng = check.random_key("dropout_rng", dropout_rng) if rate else None
     if module is not None:
         raise check.value_error(
             f"there are no attention weights to sow into module, got {type(module).__name__}; "
@@ -108,11 +114,17 @@ def attention_fn(
             f"does not pass, got one query for {key.shape[-3]} keys; pass a mask instead"
         )
     attend = functools.partial(
-        dot_product_attention, is_causal=is_causal, implementation=implementation, **options
+        dot_product_attention,
+        is_causal=is_causal,
+        dropout_rate=rate,
+        implementation=implementation,
+        **options,
     )
     if mask is not None:
         mask = check.array("mask", mask, lambda x: x != 0).astype(bool)
-    return _over_batch(check, attend, query, key, value, bias, mask)
+    if dropout_rng is not None and broadcast_dropout:
+        attend, dropout_rng = functools.partial(attend, dropout_key=SharedMask(dropout_rng)), None
+    return _over_batch(check, attend, dropout_rng, query, key, value, bias, mask)
 
 
 def _check_options(options: dict[str, Any]) -> None:
@@ -129,6 +141,9 @@ def _check_options(options: dict[str, Any]) -> None:
     check.window(options.get("local_window_size"))
     check.scale(options.get("scale"), float64_query)
     check.softcap(options.get("softcap"), float64_query)
+    if options.get("dropout_rate") is not None:
+        check.dropout_rate(options["dropout_rate"])
+    check.dropout_key(options.get("dropout_key"), 0.0)
     if options.get("dtype") is not None:
         check.float_dtype(options["dtype"])
 
@@ -142,6 +157,9 @@ def _with_options(bound: dict[str, Any], /, *args: Any, **kwargs: Any) -> Array:
         if name in bound and given.get(name) is not None:
             both = (check.array(name, each[name]) for each in (given, bound))
             merged[name] = combine(*jnp.broadcast_arrays(*both))
+    # A layer without dropout always calls itself deterministic.
+    if "dropout_rate" in bound and given.get("dropout_rate") == 0:
+        merged["deterministic"] = False
     # A decoding layer does not pass its query's position, but its mask hides every later key.
     masks_the_future = (
         given.get("mask") is not None
@@ -163,7 +181,9 @@ def _promote(arrays: list[Array], *, dtype: DTypeLike | None) -> list[Array]:
     return [x.astype(common) for x in arrays]
 
 
-def _over_batch(check: Checks, attend: Callable[..., Array], *operands: Any) -> Array:
+def _over_batch(
+    check: Checks, attend: Callable[..., Array], rng: Array | None, *operands: Any
+) -> Array:
     """Maps all batch dimensions but the last, since merging them would lose their sharding."""
     query, key, value, *pairs = operands
     if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
@@ -172,7 +192,7 @@ def _over_batch(check: Checks, attend: Callable[..., Array], *operands: Any) -> 
             "give them the same batch dimensions"
         )
     if query.ndim <= 4:
-        return attend(*operands)
+        return attend(*operands) if rng is None else attend(*operands, dropout_key=rng)
     scores = (*query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
     axes: list[int | None] = [None, None]
     for i, name in enumerate(("bias", "mask")):
@@ -182,10 +202,11 @@ def _over_batch(check: Checks, attend: Callable[..., Array], *operands: Any) -> 
             if x.ndim == query.ndim:
                 pairs[i], axes[i] = (x[0], None) if len(x) == 1 else (x, 0)
     inner = functools.partial(_over_batch, check, attend)
-    axes = [0, 0, 0, *axes]
+    rngs = None if rng is None else jax.random.split(rng, len(query))
+    axes = [None if rng is None else 0, 0, 0, 0, *axes]
     mapped = (
         x if axis is None else _split_first_like(query, x)
-        for x, axis in zip((query, key, value, *pairs), axes, strict=True)
+        for x, axis in zip((rngs, query, key, value, *pairs), axes, strict=True)
     )
     return jax.vmap(inner, axes)(*mapped)
 

@@ -13,6 +13,7 @@ from flax import linen, nnx
 
 import jaxops as jo
 from jaxops.flax import attention_fn, make_attention_fn
+from tests.support import attention_oracles
 from tests.support.attention_checks import normal
 from tests.support.compare import assert_close, assert_same_bits
 
@@ -85,17 +86,60 @@ def test_dtypes_and_options():
     assert_same_bits(ours, jo.dot_product_attention(half, half, half, softcap=1.0))
 
 
-def test_dropout_and_sowing_raise_only_when_asked_for():
-    layer = linen.MultiHeadDotProductAttention(2, dropout_rate=0.1, attention_fn=attention_fn)
-
-    def trace(**options):
-        return jax.eval_shape(functools.partial(layer.init, **options), jax.random.key(0), X)
-
-    trace(deterministic=True)
-    with pytest.raises(ValueError, match=r"dropout_rate=0\.1"):
-        trace(deterministic=False)
+def test_sowing_raises():
+    layer = linen.MultiHeadDotProductAttention(2, attention_fn=attention_fn)
     with pytest.raises(ValueError, match="sow_weights=False"):
-        trace(deterministic=True, sow_weights=True)
+        jax.eval_shape(functools.partial(layer.init, sow_weights=True), jax.random.key(0), X)
+
+
+def weights_in(kind, attend, **options):
+    """The weights that a layer's call of `attend` gives to equal scores, times the key count."""
+    found = []
+
+    @functools.wraps(attention_fn)
+    def spy(query, key, value, **given):
+        one_hot = jnp.broadcast_to(jnp.eye(12)[:, None], (2, 3, 12, 2, 12))
+        found.append(12 * attend(0 * query, key, one_hot, **given))
+        return value
+
+    def run(x):
+        if kind == "linen":
+            layer = linen.MultiHeadDotProductAttention(2, attention_fn=spy, **options)
+            layer.init({"params": jax.random.key(0), "dropout": jax.random.key(1)}, x)
+        else:
+            more = {"decode": False, "attention_fn": spy, "rngs": nnx.Rngs(0)}
+            nnx.MultiHeadAttention(2, 16, **more, **options)(x)
+        return found[0].swapaxes(2, 3).reshape(12, 144)
+
+    return np.asarray(jax.jit(run)(jnp.ones((2, 3, 12, 16)))).round(4)
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.parametrize(("broadcast", "masks"), [(True, 1), (False, 12)])
+def test_a_layers_dropout(kind, broadcast, masks):
+    options = {"dropout_rate": 0.2, "broadcast_dropout": broadcast, "deterministic": False}
+    weights = weights_in(kind, attention_fn, **options)
+    assert set(weights.flat) == {0, 1.25}
+    assert len(np.unique(weights, axis=0)) == masks
+    assert abs((weights == 0).mean() - 0.2) < 4 * 0.4 / np.sqrt(144 * masks)
+
+
+def test_a_bound_rate_wins_but_a_layer_with_dropout_can_be_deterministic():
+    attend = make_attention_fn(dropout_rate=0.5)
+    assert set(weights_in("linen", attend, dropout_rate=0.2, deterministic=False).flat) == {0, 2}
+    assert set(weights_in("linen", attend, dropout_rate=0.2, deterministic=True).flat) == {1}
+    with pytest.raises(ValueError, match="needs a dropout_rng; give the layer a dropout_rate"):
+        weights_in("linen", attend)
+    attend = make_attention_fn(dropout_rate=0.5, dropout_key=jax.random.key(0))
+    assert set(weights_in("linen", attend).flat) == {0, 2}
+
+
+def test_bound_sinks_and_a_traced_window():
+    x, sinks = X.reshape(4, 12, 2, 8), np.float32([1, 2])
+    ours = jax.jit(lambda n: make_attention_fn(sinks=sinks, local_window_size=n)(x, x, x))(3)
+    assert_close(
+        ours, attention_oracles.attention(x, x, x, sinks=sinks, local_window_size=3)[0], 1e-5
+    )
 
 
 def test_the_adapter_does_not_import_flax():
@@ -146,7 +190,9 @@ def test_biases_add_up_and_a_bound_dtype_wins():
     ("options", "error", "message"),
     [
         ({"causal": True}, TypeError, "causal is not an option; choose among .*is_causal"),
-        ({"dropout_rate": 0.1}, TypeError, "dropout_rate is not an option.*to the layer"),
+        ({"deterministic": True}, TypeError, "deterministic is not an option.*to the layer"),
+        ({"dropout_rate": 1.0}, ValueError, "dropout_rate must be below 1"),
+        ({"dropout_key": 0}, TypeError, "dropout_key must be one random key"),
         ({"return_residual": True}, TypeError, "return_residual is not an option"),
         ({"is_causal": "no"}, TypeError, "is_causal must be True or False"),
         ({"dtype": jnp.int32}, TypeError, "dtype must be floating"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from jaxops._core.batches import call_sharded_many, spec_of
@@ -14,7 +15,9 @@ from jaxops._ops.attention import dropout
 from jaxops._ops.attention.arguments import AttentionChecks, scaled
 from jaxops._ops.attention.primitives import forward
 from jaxops._ops.attention.reference import Inputs, attend
+from jaxops._ops.attention.split_tokens import attend_split
 from jaxops._ops.distances.metrics import normalize_range
+from jaxops._ops.distances.row_sharding import AxisName, RowSharding, find_row_sharding
 
 
 def dot_product_attention(
@@ -36,6 +39,8 @@ def dot_product_attention(
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
+    axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> Any:
     """Computes ``softmax(scale * query @ key.T + bias) @ value`` for each head (FlashAttention).
@@ -68,6 +73,9 @@ def dot_product_attention(
         dropout_rate: the share of the weights to drop, in [0, 1). The others are scaled up.
         dropout_key: a random key, which a rate above 0 needs. Whether a weight is dropped depends
             only on the key, the row, the head, and the positions of the query and the key.
+        mesh, axis_name: split the tokens among the devices along these mesh axes (ring attention).
+            The default is all axes of ``mesh``, or the mesh that ``jax.set_mesh`` has set. Inside a
+            ``shard_map`` over ``axis_name``, each device passes its own tokens.
 
     Returns:
         The (B, T, N, V) output, in the query's dtype. With ``return_residual``, a pair of the
@@ -78,8 +86,10 @@ def dot_product_attention(
     check = AttentionChecks("dot_product_attention")
     check.implementation(implementation)
     query = check.floats("query", query)
-    inputs = _inputs(check, query, key, value, bias, mask, segment_ids)
-    rows, _, heads, _ = inputs.query.shape
+    sharding = find_row_sharding(check, mesh, axis_name)
+    key_shards = sharding.size if sharding and sharding.is_manual else 1
+    inputs = _inputs(check, query, key, value, bias, mask, segment_ids, key_shards)
+    rows = len(inputs.query)
     window = check.window(local_window_size, check.flag("is_causal", is_causal))
     at_start = isinstance(query_offset, int) and query_offset == 0
     inputs = inputs._replace(
@@ -101,27 +111,54 @@ def dot_product_attention(
     return_residual = check.flag("return_residual", return_residual)
 
     def run(inputs: Inputs, factor: Array | None, random_key: Any) -> Sequence[Array]:
-        if random_key is not None:
-            seeds = dropout.seeds_of(random_key, rows, heads)
-            if inputs.query_offset is not None:
-                seeds = dropout.advanced(seeds, inputs.query_offset)
-            inputs = inputs._replace(dropout_seeds=seeds)
-        if factor is not None:
-            inputs = _apply_traced_scale(inputs, factor)
-        if not (inputs.query.size and inputs.value.size):
+        inputs = _with_seeds(_apply_traced_scale(inputs, factor), random_key)
+        if is_empty:
             return attend(inputs, **static)
         return forward(*inputs, implementation=implementation, **static)[:2]
 
-    spec = spec_of(inputs.query)
-    results = call_sharded_many([(*spec[:3], None), spec[:3]], run, inputs, factor, random_key)
+    is_empty = not (inputs.query.size and inputs.value.size)
+    if is_empty and key_shards > 1:
+        raise check.value_error(
+            f"inside shard_map, axis_name needs operands that are not empty, got a query of shape "
+            f"{query.shape} and values of shape {inputs.value.shape}; pass mesh outside it instead"
+        )
+    if sharding and sharding.size > 1 and not is_empty:
+        results = _in_ring(sharding, implementation, static, inputs, factor, random_key)
+    else:
+        spec = spec_of(inputs.query)
+        results = call_sharded_many([(*spec[:3], None), spec[:3]], run, inputs, factor, random_key)
     out, log_sum_exp = results if query.ndim == 4 else (x[0] for x in results)
     return (out, log_sum_exp) if return_residual else out
 
 
-def _apply_traced_scale(inputs: Inputs, factor: Array) -> Inputs:
+def _in_ring(
+    sharding: RowSharding, implementation: Implementation, static: dict[str, Any], *operands: Any
+) -> Sequence[Array]:
+    inputs, factor, random_key = sharding.move_to_mesh(operands)
+    if factor is not None:
+        specs = list(map(spec_of, inputs[:2]))
+        query, key = call_sharded_many(
+            specs, lambda *xs: _apply_traced_scale(*xs)[:2], inputs, factor
+        )
+        inputs = inputs._replace(query=query, key=key)
+    inputs = _with_seeds(inputs, random_key)
+    return attend_split(sharding, implementation, tuple(static.items()), inputs)
+
+
+def _with_seeds(inputs: Inputs, random_key: Any) -> Inputs:
+    if random_key is None:
+        return inputs
+    rows, _, heads, _ = inputs.query.shape
+    seeds = dropout.seeds_of(random_key, rows, heads)
+    if inputs.query_offset is not None:
+        seeds = dropout.advanced(seeds, inputs.query_offset)
+    return inputs._replace(dropout_seeds=seeds)
+
+
+def _apply_traced_scale(inputs: Inputs, factor: Array | None) -> Inputs:
     """Scales the query. If float16 would overflow, a power of two moves to the keys instead."""
     query, key = inputs.query, inputs.key
-    if query.dtype != jnp.float16 or not query.size:
+    if factor is None or query.dtype != jnp.float16 or not query.size:
         return inputs._replace(query=scaled(query, inputs.query_lengths, factor))
     product = scaled(query.astype(jnp.float32), inputs.query_lengths, factor)
     groups = lax.stop_gradient(product).reshape(*query.shape[:2], key.shape[2], -1)
@@ -137,8 +174,16 @@ def _with_batch_axis(check: AttentionChecks, name: str, value: Any) -> Array:
 
 
 def _inputs(
-    check: AttentionChecks, query: Any, key: Any, value: Any, bias: Any, mask: Any, segment_ids: Any
+    check: AttentionChecks,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    mask: Any,
+    segment_ids: Any,
+    key_shards: int,
 ) -> Inputs:
+    """``key_shards`` counts the devices whose keys the bias and the mask cover."""
     query = _with_batch_axis(check, "query", query)
     key, value = _with_batch_axis(check, "key", key), _with_batch_axis(check, "value", value)
     check.same_dtype(("key", "query"), key, query)
@@ -146,9 +191,10 @@ def _inputs(
     check.heads_match(query, key, value)
     rows, queries, heads, _ = query.shape
     keys = key.shape[1]
+    check.tokens("the ring", max(queries, keys) * key_shards)
 
     def pairwise(name: str, x: Array) -> Array:
-        check.broadcasts(name, x, (rows, heads, queries, keys))
+        check.broadcasts(name, x, (rows, heads, queries, keys * key_shards))
         return jnp.expand_dims(x, range(4 - x.ndim))
 
     if bias is not None:

@@ -26,9 +26,9 @@ def seeds_of(key: Array | SharedMask, rows: int, heads: int) -> Array:
 
 
 def advanced(seeds: Array, first_query: Array, first_key: Array | int = 0) -> Array:
-    """The seeds of the block that starts at these positions, which are int32 scalars or (B,)."""
-    starts = jnp.stack(jnp.broadcast_arrays(first_query, jnp.int32(first_key)), axis=-1)
-    return seeds + starts.astype(jnp.uint32)[..., None, :]
+    """The seeds of the block that starts at these positions. The first may be (B,)."""
+    starts = jnp.where(np.array([True, False]), first_query[..., None, None], first_key)
+    return seeds + starts.astype(jnp.uint32)
 
 
 def keeps(seeds: Array, rate: float, queries: int, keys: int) -> Array:

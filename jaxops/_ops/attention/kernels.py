@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
@@ -17,7 +18,7 @@ from jaxops._core.primitive import Op, with_params
 from jaxops._ops.attention import sharding
 
 _LIMITS = native.CONSTANTS["attention"]
-_MAX_HEAD_DIMS = {"cpu": _LIMITS["max_cpu_head_dims"], "cuda": _LIMITS["max_gpu_head_dims"]}
+_MAX_SMALL_GPU_FLOAT32_DIMS: int = _LIMITS["max_small_gpu_float32_dims"]
 _GPU_TILE_LIMIT: int = _LIMITS["gpu_tile_limit"]
 _TILE_TOKENS: int = _LIMITS["mask_block"]
 _HEAD_ALIGNMENT: int = _LIMITS["head_alignment"]
@@ -33,14 +34,29 @@ class AttentionOp(Op):
         pads_heads: whether to pad heads to the alignment that the fast GPU kernels need.
     """
 
-    def __init__(self, name: str, *, axes: Callable[..., str], pads_heads: bool, **op: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        axes: Callable[..., str],
+        pads_heads: bool,
+        max_gpu_head_dims: int = _LIMITS["max_gpu_head_dims"],
+        **op: Any,
+    ) -> None:
         super().__init__(name, **op)
         self._axes, self._pads_heads = axes, pads_heads
+        self._max_head_dims = {"cpu": _LIMITS["max_cpu_head_dims"], "cuda": max_gpu_head_dims}
 
     def _missing_kernel(self, platform: str, avals: Sequence[Any]) -> str | None:
         head_dims = max(x.shape[-1] for x in avals[:3])
-        if head_dims > (limit := _MAX_HEAD_DIMS[platform]):
+        if head_dims > (limit := self._max_head_dims[platform]):
             return f"{platform.upper()} kernels for head sizes up to {limit}, got {head_dims}"
+        is_wide = avals[0].dtype == jnp.float32 and head_dims > _MAX_SMALL_GPU_FLOAT32_DIMS
+        if platform == "cuda" and is_wide and not _has_large_shared_memory():
+            return (
+                f"CUDA kernels for float32 head sizes above {_MAX_SMALL_GPU_FLOAT32_DIMS} only on "
+                f"GPUs of compute capability 8.0, 9.0 or 10.x, got {head_dims}"
+            )
         if platform == "cuda" and (tiles := max(map(_tiles, avals[:2]))) >= _GPU_TILE_LIMIT:
             return (
                 f"CUDA kernels for under {_GPU_TILE_LIMIT} tiles of {_TILE_TOKENS} tokens, "
@@ -90,6 +106,13 @@ def is_short(query: Any, keys: Any, values: Any, scale: float) -> bool:
         and max(keys.size, values.size) < rows << 31
         and _LIMITS["min_folded_scale"] < scale < _LIMITS["max_folded_scale"]
     )
+
+
+def _has_large_shared_memory() -> bool:
+    """Whether there are GPUs, and each has more than 99 KB of shared memory for a block."""
+    found = {getattr(device, "compute_capability", "") for device in jax.local_devices()}
+    are_large = (x in ("8.0", "9.0") or x.startswith("10.") for x in found)
+    return all(are_large) and not native.acts_as_oldest_gpu()
 
 
 def _tiles(x: Any) -> int:

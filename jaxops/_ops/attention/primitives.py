@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxops._core import native
 from jaxops._core.checkpointing import Product
 from jaxops._core.derivative import Derivative
 from jaxops._core.floats import compute_dtype
@@ -20,23 +21,24 @@ from jaxops._ops.attention.kernels import AttentionOp
 from jaxops._ops.attention.reference import Inputs, attend
 
 CHECKPOINT_NAME = "jaxops_attention"
+INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs,2,n,bn2"
+FLOATS = ("query", "key", "value", "bias", "sinks")
+"""The inputs that have derivatives."""
 
-_INPUT_AXES = "btnh,bskh,bskv,bnts,bnts,b,b,b,bt,bs,2,n,bn2"
 _INPUTS = len(Inputs._fields)
 _SAVED = _INPUTS + 2
-_FLOATS = ("query", "key", "value", "bias", "sinks")
 
 
 def _tangents(inputs: Any, results: Any, tangents: Any, **keywords: Any) -> Sequence[Array]:
     out, _, normalizers = results
-    of_floats = (getattr(Inputs(*tangents), name) for name in _FLOATS)
+    of_floats = (getattr(Inputs(*tangents), name) for name in FLOATS)
     return _derivative(*inputs, out, normalizers, *of_floats, **keywords)
 
 
 def _gradients(saved: Any, cotangents: Any, wanted: Any, **keywords: Any) -> Sequence[Any]:
-    with_bias = wanted[_FLOATS.index("bias")] is not None
+    with_bias = wanted[FLOATS.index("bias")] is not None
     d_query, d_key, d_value, *rest = _backward(*saved, *cotangents, with_bias=with_bias, **keywords)
-    d_sinks = None if wanted[_FLOATS.index("sinks")] is None else rest[-1].sum((-3, -2))
+    d_sinks = None if wanted[FLOATS.index("sinks")] is None else rest[-1].sum((-3, -2))
     return [d_query, d_key, d_value, rest[0] if with_bias else None, d_sinks]
 
 
@@ -59,7 +61,7 @@ def _backward_results(*operands: Any, with_bias: bool, **_: Any) -> list[Any]:
 
 
 def _backward_axes(*_: Any, with_bias: bool, **__: Any) -> str:
-    return f"{_INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv{',bnts' * with_bias},btn"
+    return f"{INPUT_AXES},btnv,btn2,btnv,btn->btnh,bskh,bskv{',bnts' * with_bias},btn"
 
 
 def _forward_reference(*operands: Any, **static: Any) -> list[Array]:
@@ -68,7 +70,7 @@ def _forward_reference(*operands: Any, **static: Any) -> list[Array]:
 
 
 def _tangent_reference(*operands: Any, **static: Any) -> Sequence[Array]:
-    tangents = Inputs(**dict(zip(_FLOATS, operands[_SAVED:], strict=True)))
+    tangents = Inputs(**dict(zip(FLOATS, operands[_SAVED:], strict=True)))
     return tangents_of(lambda *xs: attend(Inputs(*xs), **static), operands[:_INPUTS], tangents)
 
 
@@ -108,7 +110,7 @@ forward = AttentionOp(
     product=Product.BATCHED,
     checkpoint_name=CHECKPOINT_NAME,
     xla_is_faster=_xla_is_faster,
-    axes=lambda *_, **__: f"{_INPUT_AXES}->btnv,btn,btn2",
+    axes=lambda *_, **__: f"{INPUT_AXES}->btnv,btn,btn2",
     pads_heads=True,
 )
 _derivative = Derivative(
@@ -126,5 +128,6 @@ _backward = AttentionOp(
     recompute=from_operands(_backward_reference),
     xla_is_faster=_xla_is_faster,
     axes=_backward_axes,
+    max_gpu_head_dims=native.CONSTANTS["attention"]["max_gpu_backward_head_dims"],
     pads_heads=True,
 )

@@ -83,6 +83,13 @@ def _plan(
     return Plan(mesh, axes, lambda *xs: list(map(sum_over, summed, call(*xs))))
 
 
+def used_kv_heads(sharing: Axes, heads: int, group: int) -> Array:
+    """The KV heads for this device's ``heads`` query heads, if all along ``sharing`` have all."""
+    # Each run of this many query heads lies within one GQA group.
+    run = math.gcd(heads, group)
+    return (lax.axis_index(sharing) * heads + jnp.arange(0, heads, run, dtype=jnp.int32)) // group
+
+
 def _with_local_kv_heads(
     call: Callable[..., Sequence[Array]],
     sharing: Axes,
@@ -94,10 +101,7 @@ def _with_local_kv_heads(
     *others: Array,
 ) -> Sequence[Array]:
     """Runs on devices along ``sharing``, which have the same KV heads but other query heads."""
-    heads = query.shape[_HEADS]
-    # Each run of this many query heads lies within one GQA group.
-    run = math.gcd(heads, group)
-    used = (lax.axis_index(sharing) * heads + jnp.arange(0, heads, run, dtype=jnp.int32)) // group
+    used = used_kv_heads(sharing, query.shape[_HEADS], group)
     results = call(query, key[..., used, :], value[..., used, :], *others)
 
     def for_all_kv_heads(gradient: Array) -> Array:

@@ -258,6 +258,31 @@ def slices(rng):
                 run("slice_assign", x, x[:, :45], np.int32(start), axis=1)
 
 
+SINKS = {"sinks": np.float32([3, -np.inf, 0, 1])}
+DROPOUT = {"dropout_rate": 0.2, "dropout_key": np.uint32([1, 2])}
+
+
+def with_traced_window(options):
+    return options | {"local_window_size": np.int32(options["local_window_size"])}
+
+
+def wide_attention(rng):
+    """Heads above 256 have only forward kernels, and for float32 not on every GPU."""
+    for variant, dims in itertools.product(checks.GPU, (320, 512, 576)):
+        variant = variant._replace(implementation=None if variant.dtype == "float32" else "native")
+        shape = checks.Shape(2, 131, 149, 4, 2, dims, min(dims, 512))
+        few_queries = checks.random_operands(shape._replace(queries=3, keys=1100), variant.dtype)
+        operands, options = checks.every_argument(shape, variant.dtype)
+        del few_queries["d_out"], operands["d_out"], operands["d_residual"]
+        with gpu_isa(variant.gpu_isa):
+            checks.check_attention(variant, few_queries | SINKS)
+            checks.check_attention(
+                variant, operands | SINKS, **with_traced_window(options), **DROPOUT
+            )
+            del operands["bias"]
+            checks.check_attention(variant, operands, is_causal=True)
+
+
 def attention(dims, rng):
     for variant in checks.GPU:
         with gpu_isa(variant.gpu_isa):
@@ -267,6 +292,14 @@ def attention(dims, rng):
             checks.check_attention(variant, checks.Shape(2, 19, 13, 4, 2, dims))
             operands, options = checks.every_argument(shape, variant.dtype)
             checks.check_attention(variant, operands, **options)
+            checks.check_attention(
+                variant, operands | SINKS, **with_traced_window(options), **DROPOUT
+            )
+            checks.check_attention(variant, shape, **DROPOUT)
+            few_queries = checks.random_operands(
+                checks.Shape(2, 3, 1100, 4, 2, dims), variant.dtype
+            )
+            checks.check_attention(variant, few_queries | SINKS, **DROPOUT)
             for tokens in (1, 3, 70):
                 cache_steps(variant, checks.Shape(4, tokens, 700, 4, 2, dims))
 
@@ -383,7 +416,7 @@ def fuse(rng):
 FAMILIES = {
     family.__name__: family
     for group in [
-        (fuse, transformer, short_decoding, own, sparse, umap_options),
+        (fuse, transformer, wide_attention, short_decoding, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
         (pairwise, screens, differences, top_k, masks, slices),
     ]

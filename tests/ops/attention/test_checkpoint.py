@@ -34,7 +34,7 @@ def around_a_scan_and_vmap(layer):
 
 
 def gradient_and_forward_calls(function):
-    """The passes are compiled apart, because on a CPU, XLA merges a repeated call with the first."""
+    """The passes are compiled apart, because XLA on a CPU merges repeated calls."""
     out, pull_back = jax.jit(lambda x: jax.vjp(function, x))(X)
     backward = jax.jit(lambda pull_back, out: pull_back(out)).lower(pull_back, out).compile()
     assert backward.as_text().count('custom_call_target="jaxops_attention_backward"') == 1

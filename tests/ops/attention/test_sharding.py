@@ -58,16 +58,16 @@ def problem(shape, rows, heads, key_heads):
     return (operands, options), (specs, dict.fromkeys(options, P(rows)))
 
 
-def passes(operands, options, implementation=None):
-    return both_passes(operands, **options, implementation=implementation)
+def passes(operands, options, implementation=None, **static):
+    return both_passes(operands, **options, **static, implementation=implementation)
 
 
-def check_split(mesh, arguments, specs, function=passes):
+def check_split(mesh, arguments, specs, function=passes, **static):
     """Returns the results and the collectives of the program. It needs no current mesh."""
     placed = jax.device_put(arguments, jax.tree.map(functools.partial(NamedSharding, mesh), specs))
-    compiled = jax.jit(function).lower(*placed).compile()
+    compiled = jax.jit(functools.partial(function, **static)).lower(*placed).compile()
     results = compiled(*placed)
-    assert_within(results, oracles.expect(arguments[0], **arguments[1]))
+    assert_within(results, oracles.expect(arguments[0], **arguments[1], **static))
     return results, collectives(compiled)
 
 
@@ -83,6 +83,20 @@ def test_rows_and_heads_stay_split(split, axis_type):
         assert_split_as(results[name], mesh, specs[0]["query"])
     for name in ("query", "key", "value", "bias"):
         assert_split_as(results[f"d_{name}"], mesh, specs[0][name])
+
+
+@both_axis_types
+@pytest.mark.parametrize("key_heads", [4, 1])
+def test_sinks_dropout_and_a_traced_window_follow_the_split(axis_type, key_heads):
+    shape = SHAPE._replace(key_heads=key_heads)
+    arguments, specs = problem(shape, "b", "a", "a" if key_heads > 1 else None)
+    arguments[0]["sinks"], specs[0]["sinks"] = np.linspace(-1, 3, 8, dtype=np.float32), P("a")
+    traced = {"dropout_key": np.uint32([1, 2]), "local_window_size": np.int32([4, 6])}
+    arguments[1].update(traced)
+    specs[1].update(dict.fromkeys(traced, P()))
+    results, used = check_split(mesh := two_by_two(axis_type), arguments, specs, dropout_rate=0.3)
+    assert used == {"all-reduce"}
+    assert_split_as(results["d_sinks"], mesh, P("a"))
 
 
 @both_axis_types

@@ -17,6 +17,8 @@ from tests.support.hostile.problems import Problem, assert_near, kernels_or_defa
 
 DTYPES = [*["bfloat16", "float16", "float32"] * 2, "float64", "float64"]
 PER_ROW = ("query_seq_lengths", "key_value_seq_lengths", "query_offset")
+INTEGERS = (*PER_ROW, "local_window_size")
+NOT_MASKS = ("scale", "softcap", "dropout_rate", "dropout_key")
 ENOUGH_SAMPLES = 64
 MIN_VALUE_TO_BOUND = 20
 # The tile sizes and thresholds of the kernels in cuda/ops/attention/cpu.
@@ -72,6 +74,11 @@ def draw_tokens(draw, shape, dtype, scale=1.0, padding=None):
         garbage = draw.pick([*NOT_FINITE, float(jnp.finfo(dtype).max)])
         x[padding] = np.array(garbage).astype(dtype)
     return x
+
+
+def draw_sinks(draw, heads, dtype):
+    x = draw.normal((heads,), dtype, draw.pick([1, 5, 100]))
+    return draw.sprinkled(x, [-np.inf]) if draw.chance(0.3) else x
 
 
 def saturated(x):
@@ -179,7 +186,7 @@ def _pairs_operands(draw, shape, dtype, choose, broadcast_axes):
 
 def _split(arguments):
     """The floating operands, and the other arguments as attention takes them."""
-    floats = ("query", "key", "value", "bias", "d_out", "d_residual")
+    floats = ("query", "key", "value", "bias", "sinks", "d_out", "d_residual")
     others = {name: x for name, x in arguments.items() if name not in floats}
     if "key_ids" in others:
         others["segment_ids"] = others.pop("query_ids"), others.pop("key_ids")
@@ -189,6 +196,7 @@ def _split(arguments):
 def dot_product_attention(draw):
     shape, dtype = draw_shape(draw, draw.pick([17, 1100, 1100])), draw.dtype(DTYPES)
     options = draw_options(draw) | draw.some(0.4, is_causal=True)
+    options |= draw.some(0.3, dropout_rate=draw.pick([1e-12, 0.1, 0.5, 0.9]))
     return problem(draw, shape, dtype, options, draw.some)
 
 
@@ -214,6 +222,7 @@ def problem(draw, shape, dtype, options, choose, magnitudes=None, broadcast_axes
         magnitudes or draw_magnitudes(draw, dtype),
         np.promote_types(dtype, np.float32),
     )
+    sinks_dtype = dtype if heads % 2 else compute_dtype
     operands |= {
         "query": tokens(PER_ROW[0], (queries, heads, shape.dims), scales[0]),
         "key": tokens(PER_ROW[1], (keys, shape.key_heads, shape.dims), scales[1]),
@@ -221,7 +230,12 @@ def problem(draw, shape, dtype, options, choose, magnitudes=None, broadcast_axes
         "d_out": tokens(PER_ROW[0], (queries, heads, shape.value_dims)),
         **choose(0.3, d_residual=tokens(PER_ROW[0], (queries, heads), dtype=compute_dtype)),
         **_pairs_operands(draw, shape, dtype, choose, broadcast_axes),
+        **choose(0.3, sinks=lambda _: draw_sinks(draw, heads, sinks_dtype)),
     }
+    if "dropout_rate" in options:
+        operands["dropout_key"] = lambda _: draw.rng.integers(2**32, size=2, dtype=np.uint32)
+    if "local_window_size" not in options:
+        operands |= choose(0.2, local_window_size=lambda _: draw.integers((2,), integer, 0, keys))
 
     def function(**arguments):
         floats, others = _split(arguments)
@@ -235,15 +249,15 @@ def problem(draw, shape, dtype, options, choose, magnitudes=None, broadcast_axes
 
 def _make_check(shape, arrays, options):
     (rows, heads, queries, keys), (floats, others) = shape.pairs, _split(arrays | options)
-    others |= {name: saturated(others[name]) for name in PER_ROW if name in others}
-    masks = {name: x for name, x in others.items() if name not in ("scale", "softcap")}
+    others |= {name: saturated(others[name]) for name in INTEGERS if name in others}
+    masks = {name: x for name, x in others.items() if name not in NOT_MASKS}
     bias = double(floats.get("bias", 0))
     seen = oracles.visible(shape.pairs, **masks) & (bias != -np.inf)
     qkv = [floats[name] for name in ("query", "key", "value")]
     nan_residuals, nan_outputs, may_be_nan = nan_propagation(
         *qkv, seen, is_past(others.get(PER_ROW[1]), rows, keys), bias
     )
-    clean = {name: cleaned(x) for name, x in floats.items()}
+    clean = {name: x if name == "sinks" else cleaned(x) for name, x in floats.items()}
     if "bias" in clean:
         clean["bias"] = np.where(bias < 0, floats["bias"], clean["bias"])
     expected = expect(clean, seen, **others)
@@ -266,6 +280,9 @@ def _make_check(shape, arrays, options):
         "d_key": (bad_heads.any(3) & ~past_keys)[..., None],
         "d_value": (bad_heads.any(3) & ~past_keys)[..., None],
         "d_bias": oracles.sum_to(bias.shape, bad_pairs) > 0,
+        "d_sinks": ((bad | _is_garbage(floats.get("d_residual", np.float32(0)))) & ~past).any(
+            (0, 1)
+        ),
     }
 
     def check(results, _):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxops._trace.calls import Call, StepRun
 
 _NANOSECOND = 1e-9
-_HAS_UPPER_BOUND_BYTES = "cached_attention"
-"""Its bytes count the whole cache, because only the device knows the sequence lengths."""
+_HAS_UPPER_BOUND_BYTES = {f"cached_attention{kind}" for kind in ("", "_scaled", "_read_only")}
+"""Their bytes count the whole cache, because only the device knows the sequence lengths."""
 
 
 class OpSummary(NamedTuple):
@@ -82,7 +82,7 @@ def table(ops: Sequence[OpSummary]) -> str:
 
 
 def _row(op: OpSummary, indent: str) -> tuple[str, str, str, str, str, str, str]:
-    bound = "<=" if any(part.name == _HAS_UPPER_BOUND_BYTES for part in (op, *op.steps)) else ""
+    bound = "<=" if any(part.name in _HAS_UPPER_BOUND_BYTES for part in (op, *op.steps)) else ""
     return (
         indent + op.name,
         op.device,

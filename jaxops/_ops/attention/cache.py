@@ -29,8 +29,9 @@ class KVCache(NamedTuple):
             ``page_table[b, i // page_size]``. Sequences may share pages that they only read.
     """
 
-    keys: Array | Quantized
-    values: Array | Quantized
+    # A union with Quantized would make every use of a plain cache a type error.
+    keys: Any
+    values: Any
     lengths: Array
     page_table: Array | None = None
 

@@ -69,7 +69,6 @@ class _CacheOp(AttentionOp):
 
         super().__init__(
             name,
-            trace_name="cached_attention",
             results=on_step(_results),
             reference=on_step(append_and_attend),
             recompute=from_operands(on_step(append_and_attend)),

@@ -69,7 +69,7 @@ def append_and_attend(
     pools = _appended(step, rolls)
     # A rolling cache is read first, since new tokens may overwrite some that the queries see.
     read_step = step if rolls else step._replace(**pools)
-    attend_rows = functools.partial(_attend_rows, rolls=rolls, **static)
+    attend_rows: Any = functools.partial(_attend_rows, rolls=rolls, **static)
     out, residual = (
         attend_rows(read_step) if step.starts is None else _attend_packed(attend_rows, read_step)
     )

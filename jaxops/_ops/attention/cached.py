@@ -160,7 +160,9 @@ def _run(
     out, *others = run_step(step, implementation, **static)
     if is_packed and static["with_residual"]:
         # Where devices share the rows, their residuals are summed, and those of no row are 0.
-        others[-1] = jnp.where((positions(tokens) < used[None])[..., None], others[-1], -jnp.inf)
+        others[-1] = jnp.where(
+            positions(tokens)[..., None] < ends.max(initial=0), others[-1], -jnp.inf
+        )
     added = tokens if step.new_lengths is None else step.counts()
     return [jnp.minimum(step.lengths, INT32_MAX - added) + added, converted(out, dtype), *others]
 

@@ -54,6 +54,10 @@ class Checks:
         Without x64, a 64-bit input goes through ``to_32_bits``. By default, values that do not fit
         raise an error.
         """
+        if isinstance(value, tuple) and hasattr(value, "dequantize"):
+            raise self.type_error(
+                f"{name} must be an array, got {type(value).__name__}; pass {name}.dequantize()"
+            )
         if isinstance(value, list | tuple) and holds_jax_arrays(value):
             value = [self.array(name, part, to_32_bits) for part in value]
         elif (host := on_host(value)) is not None:

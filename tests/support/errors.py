@@ -404,5 +404,6 @@ ERRORS = [
     ),
     (jo.Quantized(BYTES, X[:, :2]).dequantize, ValueError, r"dequantize: .*\(6, 2\).*divides 3"),
     (jo.Quantized(BYTES, X[:, 0]).dequantize, ValueError, r"dequantize: .*\(6,\).*leading axes"),
+    (lambda: jo.rms_norm(jo.Quantized(X, X)), TypeError, r"x.*got Quantized.*x.dequantize\(\)"),
     (lambda: jo.Quantized(BYTES, X).dequantize(int), TypeError, "dequantize: dtype.*floating"),
 ]

@@ -22,6 +22,7 @@ WITH_HOPPER_KERNELS = [
     attention.dot_product_attention,
     caches.cached_attention,
     caches.paged_attention,
+    caches.cache_options,
 ]
 OTHERS = [
     *[neighbors.top_k, neighbors.pairwise_distances, neighbors.farthest_points],

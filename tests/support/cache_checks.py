@@ -33,7 +33,7 @@ def stored_as(kind, cache):
 def make_call(shape, dtype, kind, lengths, features="", page_size=None, seed=0, **options):
     """Returns the arguments of a call by name. `features` are words of `OPTIONS`.
 
-    Packed tokens have `shape.queries` slots. NaN fills all padding and every free slot of the cache.
+    Packed tokens have `shape.queries` slots. NaN fills all padding and the cache's free slots.
     """
     rng, features, (rows, tokens) = np.random.default_rng(seed), features.split(), shape[:2]
     assert set(features) <= set(OPTIONS)

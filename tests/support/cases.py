@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 
 import jaxops as jo
-from tests.support import attention_oracles, mask_oracles, oracles, transformer_oracles
+from tests.support import (
+    attention_oracles,
+    cache_oracle,
+    mask_oracles,
+    oracles,
+    transformer_oracles,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,6 +209,27 @@ def make_cache_step(rng):
     )
 
 
+def packed_step_and_read(step, query, new, keys, values, lengths, counts, **implementation):
+    """The new tokens are integers, because quantizing them has no derivative."""
+    pools = (jo.Quantized(x, x[..., :1].astype(np.float32) / 8192) for x in (keys, values))
+    new, options = new.astype(np.float32) / 64, {"local_window_size": 2, "rolling": True}
+    cache = jo.KVCache(*pools, lengths)
+    out, cache = step(query, new, new, cache, new_lengths=counts, **options, **implementation)
+    cache = cache._replace(lengths=cache.lengths % 4)
+    return out, step(query, None, None, cache, new_lengths=counts, **implementation)[0]
+
+
+def expected_step(*operands, **options):
+    out, _, cache = cache_oracle.step(*operands, **options)
+    return out.value, cache
+
+
+def make_packed_step(rng):
+    shapes = (8, 2, 3), (4, 3, 2, 3), (4, 3, 2, 3)
+    integers = (rng.integers(-127, 128, shape, np.int8) for shape in shapes)
+    return *normal((8, 4, 3))(rng), *integers, *rng.integers(4, size=(2, 4), dtype=np.int32)
+
+
 def transformer_case(name, make, default="native"):
     def expect(*operands):
         return [result.value for result in getattr(transformer_oracles, name)(*operands)]
@@ -337,6 +364,14 @@ CASES = [
         cache_step,
         make_cache_step,
         expected_cache_step,
+        gpu_has_float64=False,
+    ),
+    Case(
+        "packed_step_and_read",
+        ("cached_attention_scaled", "cached_attention_read_only"),
+        functools.partial(packed_step_and_read, jo.cached_attention),
+        make_packed_step,
+        functools.partial(packed_step_and_read, expected_step),
         gpu_has_float64=False,
     ),
     transformer_case("rms_norm", normal((8, 12), (12,))),

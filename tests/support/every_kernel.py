@@ -15,6 +15,7 @@ from jaxops._ops.umap.shuffle import Shuffle
 from tests.support import attention_checks as checks
 from tests.support import (
     awkward_buffers,
+    cache_checks,
     hard_data,
     llama_models,
     oracles,
@@ -317,6 +318,34 @@ def cache_steps(variant, shape):
         checks.check_step(variant, checks.new_tokens(shape, "float32"), cache)
 
 
+def caches(rng):
+    lengths, counts = [260, 0, 2**31 - 1, 63], [1, 0, 3, 66]
+    calls = [
+        (64, 64, "int8", None, "sinks ragged"),
+        (20, 20, "scaled_float8", 4, "mask window"),
+        (128, 128, "float8_e4m3fn", 24, "read softcap"),
+        (256, 256, "float8_e5m2", None, "rolling mask"),
+        (64, 64, None, 16, "rolling window sinks"),
+        (128, 128, None, None, "read ragged"),
+        (512, 512, None, None, "mask"),
+        (576, 512, "int8", 16, ""),
+    ]
+    for i, (*dims, kind, page_size, features) in enumerate(calls):
+        for j, (tokens, is_packed) in enumerate([(1, False), (70, False), (73, True)]):
+            variant = checks.GPU[(i + j) % len(checks.GPU)]
+            arguments = cache_checks.make_call(
+                checks.Shape(4, tokens, 336, 4, 2, *dims),
+                variant.dtype,
+                kind,
+                lengths,
+                features + " packed" * is_packed,
+                page_size,
+                **{"new_lengths": counts} if is_packed else {},
+            )
+            with gpu_isa(variant.gpu_isa):
+                cache_checks.check_call("native", arguments)
+
+
 def short_decoding(rng):
     for shape, lengths in [
         (checks.Shape(4, 1, 700, 16, 2, 64), [699, 700, -2, 63]),
@@ -416,7 +445,7 @@ def fuse(rng):
 FAMILIES = {
     family.__name__: family
     for group in [
-        (fuse, transformer, wide_attention, short_decoding, own, sparse, umap_options),
+        (fuse, transformer, wide_attention, short_decoding, caches, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
         (pairwise, screens, differences, top_k, masks, slices),
     ]

@@ -10,7 +10,15 @@ from jax.experimental import checkify
 
 import jaxops as jo
 from tests.support import attention_oracles as oracles
-from tests.support.attention_checks import Shape, assert_within, copies_of, decode, new_tokens
+from tests.support.attention_checks import (
+    CPU_FLOAT32,
+    Shape,
+    assert_within,
+    copies_of,
+    decode,
+    new_tokens,
+    on,
+)
 from tests.support.cache_checks import BYTES, check_call, function_of, make_call, make_check
 from tests.support.compare import assert_close, assert_same_bits
 
@@ -111,7 +119,8 @@ def test_packed_rows_get_only_the_tokens_that_remain(device):
     assert check_both(arguments)[1].lengths.tolist() == [3, 1, 4, 5, 1, 1]
 
 
-def test_packed_rows_cost_no_more_than_their_tokens(device):
+@on(CPU_FLOAT32[0])
+def test_packed_rows_cost_no_more_than_their_tokens(variant):
     """The counts sum to 2^32, and work in proportion to rows x tokens would not end."""
     size = 2**16
     x = np.arange(size, dtype=np.float32).reshape(size, 1, 1)

@@ -2,13 +2,15 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxops as jo
 from tests.support import attention_oracles as oracles
+from tests.support import cache_checks
 from tests.support.hostile import attention
 from tests.support.hostile.draws import INT32, double
-from tests.support.hostile.problems import Problem, assert_near
+from tests.support.hostile.problems import Problem, assert_near, kernels_or_default
 
 # The thresholds of the CPU's decode kernel: queries per key head, and keys per split.
 MAX_DECODE_QUERIES, DECODE_SPLIT_KEYS = 12, 128
@@ -145,3 +147,116 @@ def cached_attention(draw):
 
 def paged_attention(draw):
     return _random_problem(draw, is_paged=True)
+
+
+def _arguments(keys, values, lengths, key_scales=None, value_scales=None, page_table=None, **rest):
+    if key_scales is not None:
+        keys, values = jo.Quantized(keys, key_scales), jo.Quantized(values, value_scales)
+    return {
+        "key": None,
+        "value": None,
+        "cache": jo.KVCache(keys, values, lengths, page_table),
+    } | rest
+
+
+def _cache_operands(draw, shape, kind, dtype, magnitudes, page_size, max_length):
+    """`shape.keys` is a whole number of pages."""
+    rows, slots = shape.rows, (shape.rows, shape.keys)
+    operands = {"lengths": lambda _: draw.integers((rows,), np.int32, 0, max_length)}
+    if page_size:
+        per_row = shape.keys // page_size
+        slots = rows * per_row + draw.between(1, 3), page_size
+        operands["page_table"] = lambda _: _page_table(draw, (rows, per_row), slots[0], np.int32)
+    stored = jnp.dtype(cache_checks.SCALED.get(kind, kind or dtype))
+
+    def unused(drawn):
+        flags = np.ones(slots, bool)
+        cache = jo.KVCache(flags, None, drawn["lengths"], drawn.get("page_table"))
+        for row, length in enumerate(cache.lengths):
+            pages, offsets = (x[: max(length, 0)] for x in oracles.slots(cache, row))
+            flags[pages[pages >= 0], offsets[pages >= 0]] = False
+        return flags
+
+    def pool(dims, dtype, size):
+        extents = *slots, shape.key_heads, dims
+        if dtype == np.int8:
+            return lambda _: draw.rng.integers(-128, 128, extents, np.int8)
+
+        def make(drawn):
+            x = attention.draw_tokens(draw, extents, dtype, size)
+            x[unused(drawn)] = draw.pick([np.nan, size])
+            return x
+
+        return make
+
+    for name, dims, size in zip(("key", "value"), shape[5:], magnitudes[1:], strict=True):
+        is_scaled = kind in cache_checks.SCALED
+        operands[f"{name}s"] = pool(dims, stored, 64 if is_scaled else size)
+        if is_scaled:
+            operands[f"{name}_scales"] = pool(1, np.float32, size / 64)
+    return operands
+
+
+def cache_options(draw):
+    """Any kind of cache, with any of the options that `cached_attention` above leaves out."""
+    shape = attention.draw_shape(draw, draw.pick([1, 4, 17, 300]))
+    shape = type(shape)(*(max(n, 1) for n in shape))
+    shape = shape._replace(heads=max(shape.heads // shape.key_heads, 1) * shape.key_heads)
+    if draw.chance(0.1):
+        shape = shape._replace(keys=min(shape.keys, 300), dims=576, value_dims=draw.pick([8, 512]))
+    page_size = draw.pick([None, None, draw.extent(100, 1), 16])
+    shape = shape._replace(keys=shape.keys + -shape.keys % (page_size or 1))
+    rows, heads, tokens, capacity = shape.pairs
+    dtype, kind = draw.dtype(attention.DTYPES), draw.pick([None, None, *cache_checks.BYTES])
+    use, is_packed = draw.pick(["appends", "rolls", "rolls", "reads"]), draw.chance(0.4)
+    # A cache of 8-bit floats without scales has no more range than float16.
+    is_narrow = kind is not None and kind not in cache_checks.SCALED
+    magnitudes = attention.draw_magnitudes(draw, np.float16 if is_narrow else dtype)
+    max_length = {"appends": capacity - tokens, "rolls": 3 * capacity, "reads": capacity}[use]
+    operands = _cache_operands(draw, shape, kind, dtype, magnitudes, page_size, max_length)
+
+    options = attention.draw_options(draw) | draw.some(0.6, return_residual=True)
+    options.pop("local_window_size", None)
+    if is_packed or draw.chance(0.4):
+        most = 2 * tokens // rows + 1 if is_packed else tokens
+        operands["new_lengths"] = lambda _: draw.integers((rows,), np.int32, 0, most)
+    operands |= draw.some(
+        0.4, sinks=lambda _: draw.sprinkled(draw.normal(heads, dtype, 3), [-np.inf, 0])
+    )
+    if use != "reads":
+        size = draw.extent(tokens + 2) if is_packed else tokens
+        of_mask = draw.pick([1, rows]), size, size
+        operands |= draw.some(0.4, mask=lambda _: draw.rng.random(of_mask) < draw.pick([0.1, 0.7]))
+        options["rolling"] = use == "rolls"
+        if draw.chance(0.4):
+            operands["local_window_size"] = lambda _: draw.integers((), np.int32, 0, capacity)
+        elif use == "rolls":
+            options["local_window_size"] = draw.pick([capacity, draw.extent(capacity)])
+
+    def new(heads, dims, size):
+        def make(drawn):
+            counts = drawn.get("new_lengths")
+            counts = np.int64(counts).clip(0).sum() if is_packed else counts
+            padding = attention.is_past(counts, 1 if is_packed else rows, tokens)
+            x = attention.draw_tokens(draw, (*padding.shape, heads, dims), dtype, size)
+            x[padding] = np.nan
+            return x[0] if is_packed else x
+
+        return make
+
+    operands["query"] = new(heads, shape.dims, magnitudes[0])
+    if use != "reads":
+        operands["key"] = new(shape.key_heads, shape.dims, magnitudes[1])
+        operands["value"] = new(shape.key_heads, shape.value_dims, magnitudes[2])
+
+    def make_check(**arrays):
+        check, _ = cache_checks.make_check(_arguments(**arrays, **options))
+        return lambda results, _: check(results)
+
+    return Problem(
+        lambda **x: jo.cached_attention(**_arguments(**x)),
+        operands,
+        options,
+        make_check,
+        kernels_or_default(dtype != np.float64 or not draw.on_gpu),
+    )

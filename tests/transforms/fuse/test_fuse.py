@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops as jo
 from jaxops._core import native
+from tests.support.attention_checks import Shape
+from tests.support.cache_checks import function_of, make_call
 from tests.support.compare import assert_close
 from tests.support.own_kernels import lowered_for_cuda
 
@@ -200,3 +202,25 @@ def test_explain_names_what_is_fused():
 )
 def test_explain_says_why_an_op_is_not_fused(function, reason):
     assert f"Not fused: {reason}" in jo.explain(function, X)
+
+
+@pytest.mark.parametrize(
+    ("kind", "features", "options", "reason"),
+    [
+        ("int8", "", {}, "a scaled cache"),
+        ("float8_e5m2", "", {}, "float8_e5m2"),
+        (None, "read", {}, "a cache that is only read"),
+        (None, "rolling", {}, "a rolling cache"),
+        (None, "packed", {"new_lengths": [1, 1]}, "packed tokens"),
+        (None, "mask", {}, "a mask among the new tokens"),
+        (None, "window", {}, "a traced window"),
+        (None, "sinks", {}, "sinks"),
+        (None, "", {"return_residual": True}, "return_residual"),
+    ],
+)
+def test_explain_names_the_option_that_keeps_a_cache_unfused(kind, features, options, reason):
+    options = {"return_residual": False} | options
+    arguments = make_call(Shape(2, 2, 16), "float32", kind, [3, 4], features, **options)
+    report = jo.explain(*function_of(arguments, None))
+    assert f"Not fused: fused kernels do not support {reason}\n" in report
+    assert "cached_attention" in report.split(f"support {reason}\n")[1].split("Not fused")[0]

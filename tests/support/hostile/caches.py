@@ -253,10 +253,12 @@ def cache_options(draw):
         check, _ = cache_checks.make_check(_arguments(**arrays, **options))
         return lambda results, _: check(results)
 
+    # Not every GPU has room for wide heads in float32.
+    max_itemsize = 2 if max(shape[5:]) > 256 else 4
     return Problem(
         lambda **x: jo.cached_attention(**_arguments(**x)),
         operands,
         options,
         make_check,
-        kernels_or_default(dtype != np.float64 or not draw.on_gpu),
+        kernels_or_default(dtype.itemsize <= max_itemsize or not draw.on_gpu),
     )

@@ -53,7 +53,7 @@ def named(name: str, results: Sequence[Array]) -> tuple[list[Array], list[Array]
 def _split_product(
     product: Product, policy: Policy, unknown: Sequence[bool], staged: Sequence[bool], eqn: JaxprEqn
 ) -> Split:
-    avals = [x.aval for x in eqn.invars]
+    avals: list[Any] = [x.aval for x in eqn.invars]
     mapped = zip(*(x.shape[: eqn.params["batch_rank"]] for x in avals[:2]), strict=True)
     batch = (0,) if product is Product.BATCHED or any(min(x) > 1 for x in mapped) else ()
     matrix = jax.core.ShapedArray((1,) * (2 + len(batch)), eqn.outvars[0].aval.dtype)

@@ -199,18 +199,17 @@ struct DecodeOperands {
     const auto integers = [](const int32_t* data, int width) {
       return attention::RowIntegers{data, data ? Spec::kRows : 0, width};
     };
-    attention::CacheStep step{{},
-                              new_tokens(new_key, kStored, Spec::kKeyHeads, Spec::kKeyDims),
-                              new_tokens(new_value, kStored, Spec::kKeyHeads, Spec::kValueDims)};
-    attention::Problem& problem = step.problem;
+    attention::Problem problem{};
+    problem.new_key = new_tokens(new_key, kStored, Spec::kKeyHeads, Spec::kKeyDims);
+    problem.new_value = new_tokens(new_value, kStored, Spec::kKeyHeads, Spec::kValueDims);
     problem.rows = problem.rows_per_element = Spec::kRows;
     problem.query = new_tokens(query, kTypeOf<typename Spec::T>, Spec::kHeads, Spec::kKeyDims);
     problem.key = stored(keys, Spec::kKeyDims), problem.value = stored(values, Spec::kValueDims);
-    problem.keys = Spec::kCapacity;
+    problem.keys = problem.capacity = Spec::kCapacity;
     problem.pages = {integers(page_table, Spec::kCapacity / Spec::kPoolTokens), Spec::kPoolTokens,
                      Spec::kPools};
     problem.query_lengths = integers(new_lengths, 1), problem.query_offset = integers(lengths, 1);
-    problem.is_cached = true, problem.left = Spec::kLeft;
+    problem.cache_use = attention::CacheUse::kAppends, problem.left = Spec::kLeft;
     problem.scale = Spec::kScale, problem.softcap = Spec::kSoftcap;
     // The Python planner sizes `partials` and counts the tasks with these.
     static_assert(sizeof(attention::SoftmaxStats) ==
@@ -219,10 +218,12 @@ struct DecodeOperands {
     static_assert(Spec::kSumDims % attention::Decoding::kMergeDims == 0);
     constexpr int64_t kPartials = int64_t{Spec::kSplits} * Spec::kTokens * Spec::kHeads;
     return {
-        .step = step,
+        .problem = problem,
         .scoring = attention::Scoring(problem),
-        .kv_is_aligned = step.is_aligned(),
-        .query_tiles = CeilDiv(Spec::kTokens * Spec::kHeads / Spec::kKeyHeads, kFragmentRows),
+        .kv_is_aligned = problem.has_aligned_keys(),
+        .tokens = Spec::kTokens,
+        .block = {},
+        .tile_groups = CeilDiv(Spec::kTokens * Spec::kHeads / Spec::kKeyHeads, kFragmentRows),
         .row_block_splits = Spec::kSplits,
         .sum_dims = Spec::kSumDims,
         .merge_lanes = Min(8, Spec::kSumDims / attention::Decoding::kMergeDims),
@@ -237,7 +238,7 @@ struct DecodeSplit : DecodeOperands<Spec> {
   __device__ void Run(const Tile& tile) const {
     using Attention =
         attention::SplitAttention<typename Spec::T, typename Spec::Stored, Spec::kDims>;
-    static_assert(Attention::kSharedBytes == Spec::kWarpBytes);
+    static_assert(Attention::SharedBytes() == Spec::kWarpBytes);
     const attention::Decoding job = this->Job();
     if (Warp() >= Spec::kWarps) return;
     for (int task = Warp() * tile.count + tile.index; task < job.split_tasks();

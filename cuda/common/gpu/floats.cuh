@@ -33,6 +33,15 @@ __device__ inline float Widen(Fp16 x) {
   return result;
 }
 
+// Calls f(a pointer to the elements at an address, of a type that the GPU has kernels for).
+template <class F>
+__device__ void WithElements(FloatType type, const char* address, F f) {
+  static_assert(kFloatTypeCount == 4, "a new type would be read as bfloat16");
+  type == FloatType::kFloat32   ? f(reinterpret_cast<const float*>(address))
+  : type == FloatType::kFloat16 ? f(reinterpret_cast<const Fp16*>(address))
+                                : f(reinterpret_cast<const Bf16*>(address));
+}
+
 // Element 0 or 1 of a word that holds two half-precision values.
 template <class T>
 __device__ float WidenFromPair(uint32_t pair, int i) {

@@ -46,6 +46,14 @@ __device__ void CopyAsyncOrZero(uint32_t to, const void* from, bool copies) {
   }
 }
 
+// The same for 4 bytes.
+__device__ inline void CopyWordAsyncOrZero(uint32_t to, const void* from, bool copies) {
+  asm volatile(
+      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;\n"
+      "cp.async.ca.shared.global [%0], [%1], 4, clears; }" ::"r"(to),
+      "l"(from), "r"(int{copies}));
+}
+
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;"); }
 
 // Waits until at most kPending of this thread's committed groups of copies are still in flight.

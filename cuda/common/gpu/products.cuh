@@ -59,60 +59,88 @@ __device__ inline LeftSplit SplitColumns(const float* at) {
   return split;
 }
 
-// sum (16 x 16) += a b^T, in half precision.
-template <class T>
-__device__ void MultiplyAddHalf(float* sum, const uint32_t* a, const uint32_t (&b)[4]) {
-  MultiplyAdd<T>(sum, a, b);
-  MultiplyAdd<T>(sum + 4, a, b + 2);
+// The same tile in half precision.
+struct LeftPairs {
+  uint32_t pairs[4];
+};
+
+// Makes the A operand of type A from 16 columns of a fragment.
+template <class A>
+__device__ auto LeftOperandOf(const float* at) {
+  if constexpr (kIsHalf<A>) {
+    LeftPairs left;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) left.pairs[i] = RoundToPair<A>(at[2 * i], at[2 * i + 1]);
+    return left;
+  } else {
+    return SplitColumns(at);
+  }
+}
+
+// Loads 16 columns of a tile, for a product with half-precision values.
+template <class A, int kDims>
+__device__ auto LoadLeftOperand(Rows<A, kDims> a, int dim) {
+  if constexpr (kIsHalf<A>) {
+    LeftPairs left;
+    LoadMatrices(left.pairs, a.At(Lane() % 16, Lane() / 16 * 16)(0, dim));
+    return left;
+  } else {
+    Fragment<16> columns;
+    columns.ForEach([&](float& value, int thread_row, int column) {
+      const auto lane_address =
+          a.At(FragmentRow(0), (FirstFragmentColumn() + column % 2) * sizeof(A));
+      value = LoadShared(lane_address(8 * thread_row, dim + column / 8 * 8));
+    });
+    return SplitColumns(columns.at);
+  }
+}
+
+// sum (16 x 16) += a b^T, where b holds pairs of the half-precision type B.
+template <class B>
+__device__ void MultiplyAddPairs(float* sum, const LeftPairs& a, const uint32_t (&b)[4]) {
+  MultiplyAdd<B>(sum, a.pairs, b);
+  MultiplyAdd<B>(sum + 4, a.pairs, b + 2);
 }
 
 template <class B>
-__device__ Split<8, B> SplitPairs(const uint32_t (&pairs)[4]) {
+__device__ void MultiplyAddPairs(float* sum, const LeftSplit& a, const uint32_t (&b)[4]) {
   Split<8, B> split;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) split.SetPair(i, pairs[i]);
-  return split;
+  for (int i = 0; i < 4; ++i) split.SetPair(i, b[i]);
+  MultiplyAddSplit(sum, a, split);
 }
 
 // sum += (16 rows of a) (kColumns rows of b)^T. B is A, or a half type if A is float.
 template <bool kSwapped = false, int kColumns, class A, class B, int kDims>
 __device__ void AddDotProducts(Fragment<kColumns>& sum, Rows<A, kDims> a, Rows<B, kDims> b) {
   const int lane = Lane();
-  const auto in_a = a.At(lane % 16, lane / 16 * 16);
   const auto in_b = b.At(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16);
 #pragma unroll 4
   for (int dim = 0; dim < kDims; dim += 16) {
-    uint32_t x[2][4], y[2][4];
-    LeftSplit split;
-    if constexpr (kIsHalf<A>) {
-      LoadMatrices(x[0], in_a(0, dim));
-    } else if constexpr (kIsHalf<B>) {
-      Fragment<16> columns;
-      columns.ForEach([&](float& value, int thread_row, int column) {
-        const auto lane_address =
-            a.At(FragmentRow(0), (FirstFragmentColumn() + column % 2) * sizeof(A));
-        value = LoadShared(lane_address(8 * thread_row, dim + column / 8 * 8));
-      });
-      split = SplitColumns(columns.at);
+    uint32_t y[2][4];
+    if constexpr (kIsHalf<B>) {
+      const auto left = LoadLeftOperand(a, dim);
+#pragma unroll
+      for (int row = 0; row < kColumns; row += 16) {
+        LoadMatrices(y[0], in_b(row, dim));
+        MultiplyAddPairs<B>(sum.at + row / 2, left, y[0]);
+      }
     } else {
+      const auto in_a = a.At(lane % 16, lane / 16 * 16);
+      uint32_t x[2][4];
       LoadMatrices(x[0], in_a(0, dim));
       LoadMatrices(x[1], in_a(0, dim + 8));
+      LeftSplit left;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) split.Set(i, __uint_as_float(x[i / 4][i % 4]));
-    }
+      for (int i = 0; i < 8; ++i) left.Set(i, __uint_as_float(x[i / 4][i % 4]));
 #pragma unroll
-    for (int row = 0; row < kColumns; row += 16) {
-      LoadMatrices(y[0], in_b(row, dim));
-      if constexpr (kIsHalf<A>) {
-        MultiplyAddHalf<A>(sum.at + row / 2, x[0], y[0]);
-      } else if constexpr (kIsHalf<B>) {
-        MultiplyAddSplit(sum.at + row / 2, split, SplitPairs<B>(y[0]));
-      } else {
+      for (int row = 0; row < kColumns; row += 16) {
+        LoadMatrices(y[0], in_b(row, dim));
         LoadMatrices(y[1], in_b(row, dim + 8));
         Split<8> right;
 #pragma unroll
         for (int i = 0; i < 8; ++i) right.Set(i, __uint_as_float(y[i / 2 % 2][i / 4 * 2 + i % 2]));
-        MultiplyAddSplit<kSwapped>(sum.at + row / 2, split, right);
+        MultiplyAddSplit<kSwapped>(sum.at + row / 2, left, right);
       }
     }
   }
@@ -126,17 +154,13 @@ __device__ void AddWeightedRows(Fragment<kColumns>& sum, const Fragment<kDepth>&
   b.memory += first_dim * sizeof(B);
 #pragma unroll
   for (int row = 0; row < kDepth; row += 16) {
-    const LeftSplit split = SplitColumns(weights.at + row / 2);
+    const auto left = LeftOperandOf<A>(weights.at + row / 2);
 #pragma unroll
     for (int dim = 0; dim < kColumns; dim += 16) {
       if constexpr (kIsHalf<B>) {
         uint32_t y[4];
         LoadMatricesTransposed(y, b.At(Lane() % 16, Lane() / 16 * 16)(row, dim));
-        if constexpr (kIsHalf<A>) {
-          MultiplyAddHalf<A>(sum.at + dim / 2, Rounded<A, kDepth>(weights).pairs + row / 4, y);
-        } else {
-          MultiplyAddSplit(sum.at + dim / 2, split, SplitPairs<B>(y));
-        }
+        MultiplyAddPairs<B>(sum.at + dim / 2, left, y);
       } else {
         Split<8> right;
 #pragma unroll
@@ -144,7 +168,7 @@ __device__ void AddWeightedRows(Fragment<kColumns>& sum, const Fragment<kDepth>&
           const auto lane_address = b.At(FirstFragmentColumn() + i % 2, FragmentRow(0) * sizeof(B));
           right.Set(i, LoadShared(lane_address(row + i / 2 % 2 * 8, dim + i / 4 * 8)));
         }
-        MultiplyAddSplit(sum.at + dim / 2, split, right);
+        MultiplyAddSplit(sum.at + dim / 2, left, right);
       }
     }
   }

@@ -20,14 +20,19 @@ __device__ __noinline__ void FetchElements(char* to, int row, int width, const c
   const auto read = [&]<class Stored>(const Stored* elements) {
 #pragma unroll 4
     for (int i = Lane() % kFetchLanes; i < width; i += kFetchLanes) {
-      *reinterpret_cast<T*>(to + Swizzle(row, i * sizeof(T))) =
-          RoundTo<T>(i < count ? Widen(elements[i]) : 0);
+      T& target = *reinterpret_cast<T*>(to + Swizzle(row, i * sizeof(T)));
+      if constexpr (kIsSame<T, Stored>) {
+        target = i < count ? elements[i] : T{};
+      } else {
+        target = i < count ? Widen(elements[i]) : 0;
+      }
     }
   };
-  static_assert(kFloatTypeCount == 4, "a new type would be read as bfloat16");
-  if (kIsHalf<T> || type == FloatType::kFloat32) return read(reinterpret_cast<const T*>(from));
-  if (type == FloatType::kFloat16) return read(reinterpret_cast<const Fp16*>(from));
-  read(reinterpret_cast<const Bf16*>(from));
+  if constexpr (kIsSame<T, float>) {
+    WithElements(type, from, read);
+  } else {
+    read(reinterpret_cast<const T*>(from));
+  }
 }
 
 // A swizzled tile with rows of kDims elements. Shorter rows are padded with zeros.

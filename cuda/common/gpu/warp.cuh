@@ -19,6 +19,11 @@ __device__ T Uniform(T value) {
 
 __device__ inline bool Uniform(bool value) { return __any_sync(kAllLanes, value); }
 
+__device__ inline const char* AddressInLane(const char* address, int lane) {
+  return reinterpret_cast<const char*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(address), lane));
+}
+
 // How many of the lanes in `ballot` come before this one.
 __device__ inline int RankInBallot(unsigned ballot) { return __popc(ballot & LowBits(Lane())); }
 

@@ -6,7 +6,7 @@ namespace jaxops::attention {
 // Tokens per row. The sum of two positions, or of a position and a tile size, then fits an int.
 inline constexpr int kMaxTokens = 1 << 29;
 
-inline constexpr int kMaxCpuHeadDims = 1 << 24, kMaxGpuHeadDims = 256;
+inline constexpr int kMaxCpuHeadDims = 1 << 24, kMaxGpuHeadDims = 576;
 inline constexpr int kMaxGpuBackwardHeadDims = 256;
 // The largest head of a float32 query on a GPU that has only 99 KB of shared memory per block.
 inline constexpr int kMaxSmallGpuFloat32Dims = 256;
@@ -22,6 +22,8 @@ inline constexpr double kMinFoldedScale = 1e-30, kMaxFoldedScale = 1e30;
 
 // A warp of a GPU's decode kernel takes this many keys in each step, for a tile of query rows.
 inline constexpr int kDecodeStepKeys = 16, kDecodeQueryTile = 16;
+// The steps that it keeps in flight, and those of an 8-bit cache.
+inline constexpr int kDecodeStages = 2, kDecodeByteStages = 3;
 // The size of SoftmaxStats.
 inline constexpr int kSoftmaxStatsFloats = 2;
 

@@ -179,6 +179,13 @@ struct Problem {
   JAXOPS_HD bool is_packed() const { return query_starts.present(); }
   JAXOPS_HD bool rolls() const { return cache_use == CacheUse::kRolls; }
   JAXOPS_HD bool appends() const { return cache_use == CacheUse::kAppends || rolls(); }
+  // Whether a row's keys are consecutive slots of floats.
+  JAXOPS_HD bool has_plain_keys() const {
+    return !pages.table.present() && !rolls() && !key.has_bytes();
+  }
+  JAXOPS_HD bool has_aligned_keys() const {
+    return key.is_aligned() && value.is_aligned() && new_key.is_aligned() && new_value.is_aligned();
+  }
   JAXOPS_HD int ElementOf(int row) const {
     return row < rows_per_element ? 0 : row / rows_per_element;
   }
@@ -245,6 +252,11 @@ struct Problem {
     return rolls() ? (*query_offset.Row(row) - Offset(row)) % capacity : 0;
   }
 
+  JAXOPS_HD int Rotated(int position, int rotation) const {
+    return rotation > 0 && position >= capacity - rotation ? position + rotation - capacity
+                                                           : position + rotation;
+  }
+
   // The slot of index [0, capacity) of a row in `key` or `value`, or -1 if its page is outside the
   // pool.
   JAXOPS_HD int64_t StoredSlot(const Heads& array, int row, int index) const {
@@ -258,8 +270,7 @@ struct Problem {
     const Heads &stored = is_value ? value : key, &fresh = is_value ? new_value : new_key;
     if (!rolls()) return {&stored, StoredSlot(stored, row, position)};
     if (position >= Offset(row)) return {&fresh, TokenSlot(fresh, row, position - Offset(row))};
-    const int index = Rotation(row) + position;
-    return {&stored, StoredSlot(stored, row, index < capacity ? index : index - capacity)};
+    return {&stored, StoredSlot(stored, row, Rotated(position, Rotation(row)))};
   }
 
   // Whether new_mask hides a new token from a query. Both count from the row's first new token.

@@ -7,10 +7,22 @@
 
 namespace jaxops::attention {
 
+// The addresses of a head and of its scale. Without elements, it reads as zeros.
+struct StoredHead {
+  const char* elements;
+  const float* scale;  // Valid only if the array has scales.
+
+  __device__ static StoredHead At(Location location, int head) {
+    const Heads& array = *location.array;
+    if (location.slot < 0) return {};
+    return {array.At(location.slot, head), array.scales + array.Index(location.slot, head)};
+  }
+};
+
 // Whether heads can be copied into the tile with aligned accesses and no conversion.
 template <class T, int kDims>
 __device__ bool CanCopy(Rows<T, kDims>, const Heads& source) {
-  return source.type == kTypeOf<T> && source.is_aligned();
+  return source.type == kTypeOf<T> && !source.has_bytes() && source.is_aligned();
 }
 
 // Writes one of the thread's two fragment rows to a head of `target`, unless `head` is null. The

@@ -19,6 +19,7 @@ struct Scoring {
   float scale, cap, scale_over_cap;
   float softmax_scale,
       softmax_scale_log2;  // The factor that scores still need before e^x, and before 2^x.
+  float keep_scale;        // Of dropout.
 
   JAXOPS_HD explicit Scoring(const Problem& problem)
       : has_score_mod(problem.bias.present() || problem.softcap > 0 ||
@@ -27,7 +28,8 @@ struct Scoring {
         cap(problem.softcap),
         scale_over_cap(problem.softcap > 0 ? problem.scale / problem.softcap : 0),
         softmax_scale(has_score_mod ? 1 : problem.scale),
-        softmax_scale_log2(has_score_mod ? kLog2E : problem.scale * 1.4426950408889634) {}
+        softmax_scale_log2(has_score_mod ? kLog2E : problem.scale * 1.4426950408889634),
+        keep_scale(problem.dropout.present() ? problem.dropout.keep_scale : 1) {}
 };
 
 // The batch row, query heads and outer positions of a thread's two fragment rows.
@@ -131,6 +133,20 @@ struct VisibilityMask {
         const int32_t id = inner_ids[Min<uint32_t>(origin + i / 2 * 32 + bit, inner.width - 1)];
         if (id != ids[0]) words[0][i / 2] &= ~(1u << bit);
         if (id != ids[1]) words[1][i / 2] &= ~(1u << bit);
+      }
+    }
+  }
+
+  // Column 0 is new token `first`, which is negative for an older one.
+  __device__ void MaskNewTokens(const Problem& problem, const RowCoords& coords, int first) {
+    if (!problem.new_mask.present() || first + kColumns <= 0) return;
+#pragma unroll 1
+    for (int i = 0; i < Min(kColumns, 32) / kQuad; ++i) {
+      const int bit = FirstFragmentColumn() + i / 2 * 8 + i % 2;
+#pragma unroll
+      for (int j = 0; j < 2 * kWords; ++j) {
+        if (problem.HidesNewToken(coords.row, coords.positions[j % 2], first + j / 2 * 32 + bit))
+          words[j % 2][j / 2] &= ~(1u << bit);
       }
     }
   }

@@ -14,20 +14,59 @@ struct alignas(8) SoftmaxStats {
   __device__ float finite_max() const { return row_max == -Infinity() ? 0 : row_max; }
 
   __device__ float inverse() const { return sum == 0 ? 0 : __fdividef(1, sum); }
+};
+
+// The logit of a head's sink, or -inf if there is none.
+__device__ inline float SinkOf(const Problem& problem, int row, int head) {
+  const Heads& sinks = problem.sinks;
+  float sink = -Infinity();
+  if (sinks.data) {
+    WithElements(sinks.type, sinks.At(sinks.Slot(problem.ElementOf(row), 0), head),
+                 [&](auto* element) { sink = Widen(*element); });
+  }
+  return sink;
+}
+
+// The binary logarithm of a sink's unnormalized weight.
+__device__ inline float SinkExponent(float sink, float row_max, const Scoring& scoring) {
+  return fmaf(-row_max, scoring.softmax_scale_log2, sink * kLog2E);
+}
+
+// A query's finished softmax, with the sink.
+class Normalizer {
+ public:
+  __device__ Normalizer(SoftmaxStats stats, float sink, const Scoring& scoring)
+      : stats_(stats),
+        sink_(sink),
+        sink_exponent_(SinkExponent(sink, stats.finite_max(), scoring)) {}
+
+  __device__ float inverse() const { return stats_.sum == 0 ? 0 : __fdividef(1, total()); }
 
   // `query` is a flat index into (rows, tokens, heads).
   __device__ void Store(const ForwardResults& results, int64_t query,
                         const Scoring& scoring) const {
+    // The keys' weights then round to nothing, and the sink's may overflow.
+    const bool sink_dominates = sink_exponent_ > 100 && stats_.sum == stats_.sum;
     if (results.log_sum_exp) {
       static_cast<float*>(results.log_sum_exp)[query] =
-          fmaf(finite_max(), scoring.softmax_scale, logf(sum));
+          stats_.sum == 0 || sink_dominates
+              ? sink_
+              : fmaf(stats_.finite_max(), scoring.softmax_scale, logf(total()));
     }
     if (results.normalizers) {
       float* normalizers = static_cast<float*>(results.normalizers) + 2 * query;
-      normalizers[0] = finite_max();
-      normalizers[1] = sum == 0 ? Infinity() : log2f(sum);
+      normalizers[0] = stats_.finite_max();
+      normalizers[1] = stats_.sum == 0  ? Infinity()
+                       : sink_dominates ? sink_exponent_
+                                        : log2f(total());
     }
   }
+
+ private:
+  __device__ float total() const { return stats_.sum + Exp2(sink_exponent_); }
+
+  SoftmaxStats stats_;
+  float sink_, sink_exponent_;
 };
 
 // A weight is 2^((score - large_max) * softmax_scale_log2 - offset). Usually the row maximum is
@@ -125,7 +164,8 @@ __device__ inline float ScaleOrClear(float x, float factor) { return factor == 0
 struct alignas(16) BackwardStats {
   Exponent exponent;  // Gives normalized weights.
   float delta;        // The sum of P * dP over the keys, minus d_log_sum_exp.
-  float d_log_sum_exp;
+  float d_score_sum;  // What the dS of the keys must add up to: d_log_sum_exp minus the dS of the
+                      // sink.
 };
 
 }  // namespace jaxops::attention

@@ -1,8 +1,8 @@
-// Launches split-KV decoding (see plan.cuh). The first kernel has a one-warp block for each task.
+// Launches split-KV decoding (see plan.cuh). The first kernel has a block for each task.
 // The merge kernel starts early, and appends the new tokens while it waits for the splits.
 #include <bit>
 
-#include "ops/attention/cached.h"
+#include "ops/attention/decode/decode.h"
 #include "ops/attention/decode/merge.cuh"
 #include "ops/attention/decode/split.cuh"
 #include "ops/attention/prefill/passes.cuh"
@@ -12,10 +12,11 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 
-template <class T, class Stored, int kDims>
-__global__ __launch_bounds__(kWarp) void DecodeSplitKernel(const __grid_constant__ Decoding job) {
+template <class Attention, int kWarps>
+__global__ __launch_bounds__(kWarps* kWarp) void DecodeSplitKernel(
+    const __grid_constant__ Decoding job) {
   ReleaseNextKernel();
-  SplitAttention<T, Stored, kDims>(job, blockIdx.x, AlignedShared()).Run();
+  Attention(job, blockIdx.x, AlignedShared()).Run();
 }
 
 template <class T>
@@ -28,17 +29,42 @@ __global__ __launch_bounds__(kMergeThreads) void DecodeMergeKernel(
   merge.Run(results);
 }
 
-int QueryTiles(const Problem& problem) {
-  return CeilDiv(int64_t{problem.query.tokens} * problem.group(), kFragmentRows);
+int Tokens(const Problem& problem) {
+  return problem.is_packed() ? Min(problem.query.tokens, kMaxDecodeTokens) : problem.query.tokens;
+}
+
+int QueryTiles(const Problem& problem, int tokens) {
+  return CeilDiv(int64_t{tokens} * problem.group(), kFragmentRows);
+}
+
+// Most packed rows that decode have one token.
+int UsualQueryTiles(const Problem& problem) {
+  return QueryTiles(problem, problem.is_packed() ? 1 : problem.query.tokens);
+}
+
+// The largest block that is of use. The GPU's shared memory may allow only a smaller one.
+WideBlock WantedBlock(const Problem& problem) {
+  const int slices = CeilDiv(MaxHeadDims(problem), WideBlock::kSliceDims);
+  const int tiles = UsualQueryTiles(problem);
+  const int groups = slices == 1 ? tiles : CeilDiv(tiles, WideBlock::kMaxWarps / slices);
+  return {slices, static_cast<int>(CeilDiv(tiles, groups)), WideBlock::kMaxStages};
+}
+
+// Ten warps per SM saturate the memory bandwidth. Those of an 8-bit cache have more to compute.
+int BlocksPerMultiprocessor(const Problem& problem) {
+  const WideBlock block = WantedBlock(problem);
+  if (getenv("XB")) return atoi(getenv("XB"));
+  return Max((problem.key.has_bytes() ? 12 : 10) / (block.slices * block.tiles), 1);
 }
 
 int SumDims(const Problem& problem) {
-  return std::bit_ceil<unsigned>(Max(problem.value.dims, Decoding::kMergeDims));
+  const int dims = Max(problem.value.dims, Decoding::kMergeDims);
+  return Min<int>(std::bit_ceil<unsigned>(dims), RoundUp(dims, WideBlock::kSliceDims));
 }
 
 // The scratch memory needed to give every row block one split.
 int64_t SplitBytes(const Problem& problem) {
-  const int64_t queries = CeilDiv(problem.rows, kWarp) * problem.query.tokens * problem.query.heads;
+  const int64_t queries = CeilDiv(problem.rows, kWarp) * Tokens(problem) * problem.query.heads;
   return queries * (sizeof(SoftmaxStats) + SumDims(problem) * sizeof(float));
 }
 
@@ -49,21 +75,22 @@ int64_t AffordableSplits(const Problem& problem, const Arena& scratch) {
 }
 
 int WantedSplits(const Problem& problem) {
-  // Scratch memory is sized before the GPU is known, so this targets the largest GPUs. Ten warps
-  // per SM saturate the memory bandwidth and still run in one wave.
-  constexpr int64_t kWave = 1280, kMaxRowSplits = 128, kLongRow = 512;
+  // Scratch memory is sized before the GPU is known, so this aims at one wave on the largest GPUs.
+  constexpr int64_t kMultiprocessors = 128, kLongRow = 512;
+  const int64_t kMaxRowSplits = getenv("XS") ? atoi(getenv("XS")) : 128;
   const int rows = Min(problem.rows, kWarp);
-  const int64_t keys = Min(problem.left + problem.right + problem.query.tokens, problem.keys);
-  const int64_t share =
-      kWave / (CeilDiv(problem.rows, kWarp) * problem.key.heads * QueryTiles(problem));
+  const int64_t keys = Min(problem.left + problem.right + Tokens(problem), problem.keys);
+  const int64_t tile_groups = CeilDiv(UsualQueryTiles(problem), WantedBlock(problem).tiles);
+  const int64_t share = kMultiprocessors * BlocksPerMultiprocessor(problem) /
+                        (CeilDiv(problem.rows, kWarp) * problem.key.heads * tile_groups);
   const int64_t useful =
       rows * Min(CeilDiv(keys, Decoding::kMinSplitSteps * Decoding::kStepKeys), kMaxRowSplits);
   // Even a batch that fills the GPU needs spare splits, for a long row among short ones.
   return Max(Min(share, useful), keys > kLongRow ? 2 * rows : rows);
 }
 
-Decoding Plan(const CacheStep& step, Arena scratch) {
-  const Problem& problem = step.problem;
+Decoding Plan(Problem problem, Arena scratch) {
+  if (problem.is_packed()) problem.query_counts = {0, kMaxDecodeTokens + 1};
   const int row_block_splits =
                 Min<int64_t>(WantedSplits(problem), AffordableSplits(problem, scratch)),
             sum_dims = SumDims(problem);
@@ -72,17 +99,18 @@ Decoding Plan(const CacheStep& step, Arena scratch) {
   const int lane_groups = std::bit_ceil<unsigned>(
       CeilDiv(row_block_splits / Min(problem.rows, kWarp), Decoding::kMergeDepth));
   const int merge_lanes = Min(Max(kWarp / lane_groups, 2), sum_dims / Decoding::kMergeDims);
-  Decoding job{step,
+  Decoding job{problem,
                Scoring(problem),
-               step.is_aligned(),
-               QueryTiles(problem),
+               problem.has_aligned_keys(),
+               Tokens(problem),
+               WantedBlock(problem),
+               QueryTiles(problem, Tokens(problem)),
                row_block_splits,
                sum_dims,
                merge_lanes,
                nullptr,
                nullptr};
-  if (job.splits() * problem.query.tokens * problem.query.heads * job.merge_slices() >
-      kLargest<int32_t>) {
+  if (job.splits() * job.row_queries() * job.merge_slices() > kLargest<int32_t>) {
     throw std::length_error("too many queries");
   }
   const int64_t entries = job.splits() * job.row_queries();
@@ -92,11 +120,34 @@ Decoding Plan(const CacheStep& step, Arena scratch) {
 }
 
 template <class T, class Stored>
+void LaunchWide(const Gpu& gpu, Decoding job) {
+  using Attention = SplitAttention<T, Stored, WideBlock::kSliceDims, true>;
+  WideBlock& block = job.block;
+  const auto exceeds = [&](int bytes) { return Attention::SharedBytes(block) > bytes; };
+  const int max_bytes = MaxSharedBytes(gpu);
+  while (block.stages > 2 && exceeds(max_bytes / BlocksPerMultiprocessor(job.problem)))
+    --block.stages;
+  while (block.tiles > 1 && exceeds(max_bytes)) --block.tiles;
+  if (exceeds(max_bytes)) block.stages = 1;
+  job.tile_groups = CeilDiv(job.tile_groups, block.tiles);
+  Launch(gpu,
+         {job.split_tasks(), block.slices * block.tiles * kWarp, Attention::SharedBytes(block)},
+         DecodeSplitKernel<Attention, WideBlock::kMaxWarps>, job);
+}
+
+template <class T, class Stored>
 void LaunchSplits(const Gpu& gpu, const Decoding& job) {
-  WithDims(job.step.problem, [&]<int kDims>() {
-    Launch(gpu, {job.split_tasks(), kWarp, SplitAttention<T, Stored, kDims>::kSharedBytes},
-           DecodeSplitKernel<T, Stored, kDims>, job);
-  });
+  const auto launch = [&]<int kDims>() {
+    using Attention = SplitAttention<T, Stored, kDims>;
+    Launch(gpu, {job.split_tasks(), kWarp, Attention::SharedBytes()},
+           DecodeSplitKernel<Attention, 1>, job);
+  };
+  if (job.block.slices > 1) return LaunchWide<T, Stored>(gpu, job);
+  // A swizzled row has at least 128 bytes.
+  if constexpr (sizeof(Stored) > 1) {
+    if (MaxHeadDims(job.problem) <= 64) return launch.template operator()<64>();
+  }
+  launch.template operator()<WideBlock::kSliceDims>();
 }
 
 }  // namespace
@@ -104,12 +155,13 @@ void LaunchSplits(const Gpu& gpu, const Decoding& job) {
 // Split-KV reads the keys once for every 16 queries of a KV head. The tiled kernels read them once
 // for up to 128 tokens, but cannot split a long row when there are too few heads to fill the GPU.
 bool UsesSplitKv(const Problem& problem, const Arena& scratch) {
-  if (AffordableSplits(problem, scratch) < Min(problem.rows, kWarp)) return false;
-  constexpr int kMaxTokensAnyRow = 8, kMaxTokensLongRow = 16, kEnoughHeads = 128, kLongRow = 32;
-  const int tokens = problem.query.tokens;
+  if (problem.dropout.present() || AffordableSplits(problem, scratch) < Min(problem.rows, kWarp))
+    return false;
+  constexpr int kMaxTokensLongRow = 16, kEnoughHeads = 128, kLongRow = 32;
+  const int tokens = Tokens(problem);
   const int64_t idle =
       Clamp<int64_t>(kEnoughHeads / (int64_t{problem.rows} * problem.query.heads), 1, 4);
-  return tokens <= kMaxTokensAnyRow ||
+  return tokens <= kMaxDecodeTokens ||
          (tokens <= idle * kMaxTokensLongRow && problem.keys >= kLongRow * tokens);
 }
 
@@ -117,12 +169,13 @@ int64_t SplitKvScratchBytes(const Problem& problem) {
   return WantedSplits(problem) * SplitBytes(problem);
 }
 
-void SplitKvDecode(const Gpu& gpu, const CacheStep& step, const ForwardResults& results,
+void SplitKvDecode(const Gpu& gpu, const Problem& problem, const ForwardResults& results,
                    Arena scratch) {
-  const Decoding job = Plan(step, scratch);
-  const Problem& problem = step.problem;
+  const Decoding job = Plan(problem, scratch);
   WithFloat(problem.query.type, [&]<class T>(T) {
-    if constexpr (kIsHalf<T>) {
+    if (problem.key.has_bytes()) {
+      LaunchSplits<std::conditional_t<kIsHalf<T>, Fp16, float>, Byte>(gpu, job);
+    } else if constexpr (kIsHalf<T>) {
       LaunchSplits<T, T>(gpu, job);
     } else {
       WithFloat(problem.key.type, [&]<class Stored>(Stored) { LaunchSplits<T, Stored>(gpu, job); });

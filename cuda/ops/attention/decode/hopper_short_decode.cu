@@ -6,7 +6,7 @@
 #include "common/divider.h"
 #include "common/gpu/architecture.cuh"
 #include "common/gpu/hopper.cuh"
-#include "ops/attention/cached.h"
+#include "ops/attention/decode/decode.h"
 #include "ops/attention/decode/short_decode.cuh"
 #include "ops/attention/prefill/passes.cuh"
 
@@ -82,7 +82,7 @@ int Splits(const Problem& problem) {
 }
 
 bool IsSupported(const Heads& heads, int rows) {
-  return BytesOf(heads.type) == 2 && heads.is_aligned() && heads.dims <= kMaxShortDecodeDims &&
+  return heads.element_bytes() == 2 && heads.is_aligned() && heads.dims <= kMaxShortDecodeDims &&
          heads.rows == rows &&
          int64_t{rows} * heads.tokens * heads.slot_bytes() <= kLargest<int32_t>;
 }
@@ -94,30 +94,31 @@ bool IsSupported(const RowIntegers& integers, int rows) {
 }  // namespace
 
 // Larger problems go to split-KV, which keeps more loads in flight and balances a ragged batch.
-bool UsesShortDecode(const Gpu& gpu, const CacheStep& step) {
+bool UsesShortDecode(const Gpu& gpu, const Problem& problem, const ForwardResults& results) {
   constexpr int64_t kMaxElements = 16 << 20;
-  const Problem& problem = step.problem;
   const auto are_supported = [&](const auto&... operands) {
     return (IsSupported(operands, problem.rows) && ...);
   };
-  return problem.query.tokens == 1 && problem.group() <= Limits::kMaxGroup &&
+  const bool is_plain = problem.cache_use == CacheUse::kAppends && !problem.is_packed() &&
+                        !problem.window.present() && !problem.new_mask.present() &&
+                        !problem.sinks.data && !results.log_sum_exp;
+  return is_plain && problem.query.tokens == 1 && problem.group() <= Limits::kMaxGroup &&
          !problem.pages.table.present() && !Scoring(problem).has_score_mod &&
-         are_supported(problem.query, problem.key, problem.value, step.new_key, step.new_value,
-                       problem.query_offset, problem.query_lengths) &&
+         are_supported(problem.query, problem.key, problem.value, problem.new_key,
+                       problem.new_value, problem.query_offset, problem.query_lengths) &&
          KeyHeads(problem) <= kMaxBlocks &&
          KeyHeads(problem) * SeenKeys(problem) * (problem.key.dims + problem.value.dims) <=
              kMaxElements &&
          UsesHopper(gpu);
 }
 
-void ShortDecode(const Gpu& gpu, const CacheStep& step, const Heads& out) {
-  const Problem& problem = step.problem;
+void ShortDecode(const Gpu& gpu, const Problem& problem, const Heads& out) {
   const int splits = Splits(problem), dims = MaxHeadDims(problem) <= 64 ? 64 : kMaxShortDecodeDims;
   WithHalf(problem.query.type, [&]<class T>(T) {
     const auto data = [](const Heads& heads) { return reinterpret_cast<T*>(heads.data); };
     const ShortDecoding<T> job{.query = data(problem.query),
-                               .new_key = data(step.new_key),
-                               .new_value = data(step.new_value),
+                               .new_key = data(problem.new_key),
+                               .new_value = data(problem.new_value),
                                .keys = data(problem.key),
                                .values = data(problem.value),
                                .lengths = problem.query_offset.data,

@@ -18,20 +18,28 @@ class SplitMerge {
         dim_((task % job.merge_slices() * job.merge_lanes + Lane() % job.merge_lanes) * kDims),
         lane_group_(Lane() / job.merge_lanes),
         lane_groups_(kWarp / job.merge_lanes) {
-    const Problem& problem = job.step.problem;
-    const int heads = problem.query.heads, row = query_ / job.row_queries();
-    const int in_row = query_ % job.row_queries(), token = in_row / heads;
-    const RowSplits splits = RowSplits::OfLane(job, row / kWarp).FromLane(row % kWarp);
+    const Problem& problem = job.problem;
+    const int in_row = query_ % job.row_queries();
+    row_ = query_ / job.row_queries();
+    token_ = in_row / problem.query.heads, head_ = in_row % problem.query.heads;
+    const RowSplits splits = RowSplits::OfLane(job, row_ / kWarp).FromLane(row_ % kWarp);
     first_index_ = splits.first * job.row_queries() + in_row;
-    splits_ = token < splits.band.outer_end ? splits.count : 0;
-    if (!problem.is_cached) return;
-    is_lost_ = __any_sync(kAllLanes, job.step.SeesLostToken(row, token, Lane(), kWarp));
-    if (task % job.merge_slices() == 0)
-      job.step.Append(row, token, in_row % heads * kWarp + Lane(), heads * kWarp);
+    exists_ = token_ < splits.band.outer_end;
+    splits_ = exists_ ? splits.count : 0;
+    if (!exists_) return;
+    sink_ = SinkOf(problem, row_, head_);
+    if (problem.cache_use == CacheUse::kNone) return;
+    is_lost_ = __any_sync(kAllLanes, SeesLostToken(problem, row_, token_, Lane(), kWarp));
+    appends_ = problem.appends() && task % job.merge_slices() == 0;
+    // In a rolling cache, the splits may still be reading the slot.
+    if (appends_ && !problem.rolls()) AppendShare();
   }
 
-  // All splits of the query must have finished.
+  // All splits must have finished.
   __device__ void Run(const ForwardResults& results) const {
+    const Problem& problem = job_.problem;
+    if (problem.is_packed() && !exists_) return;
+    if (appends_ && problem.rolls()) AppendShare();
     const int lanes = job_.merge_lanes;
     Partial sum;
     for (int first = lane_group_; first < splits_; first += kDepth * lane_groups_) {
@@ -54,19 +62,27 @@ class SplitMerge {
       sum.Add(sum.OfLane(Lane() ^ distance), job_.scoring.softmax_scale_log2);
     }
     if (Lane() >= lanes) return;
-    const float dims[] = {sum.dims.x, sum.dims.y, sum.dims.z, sum.dims.w},
-                inverse = sum.stats.inverse();
-    T* out = reinterpret_cast<T*>(results.out.data) + int64_t{query_} * results.out.dims;
+    if (is_lost_) sum.stats.sum = NotANumber();
+    const Normalizer normalizer(sum.stats, sink_, job_.scoring);
+    const float dims[] = {sum.dims.x, sum.dims.y, sum.dims.z, sum.dims.w};
+    const Heads& out = results.out;
+    const int64_t query =
+        problem.is_packed() ? out.Index(problem.TokenSlot(out, row_, token_), head_) : query_;
 #pragma unroll
     for (int i = 0; i < kDims; ++i) {
-      const float result = is_lost_ ? NotANumber() : ScaleOrClear(dims[i], inverse);
-      if (dim_ + i < results.out.dims) out[dim_ + i] = RoundTo<T>(result);
+      if (dim_ + i >= out.dims) break;
+      reinterpret_cast<T*>(out.data)[query * out.dims + dim_ + i] =
+          RoundTo<T>(ScaleOrClear(dims[i], normalizer.inverse()));
     }
-    if (dim_ == 0) sum.stats.Store(results, query_, job_.scoring);
+    if (dim_ == 0) normalizer.Store(results, query, job_.scoring);
   }
 
  private:
   static constexpr int kDepth = Decoding::kMergeDepth, kDims = Decoding::kMergeDims;
+
+  __device__ void AppendShare() const {
+    Append(job_.problem, row_, token_, head_ * kWarp + Lane(), job_.problem.query.heads * kWarp);
+  }
 
   struct Partial {
     SoftmaxStats stats = {-Infinity(), 0};
@@ -93,7 +109,9 @@ class SplitMerge {
 
   const Decoding& job_;
   int query_, dim_, lane_group_, lane_groups_, first_index_, splits_;
-  bool is_lost_ = false;
+  int row_, token_, head_;
+  float sink_ = -Infinity();
+  bool exists_, is_lost_ = false, appends_ = false;
 };
 
 }  // namespace jaxops::attention

@@ -7,8 +7,8 @@
 // SplitAttention attends one query tile to one split, and writes unnormalized sums to scratch
 // memory. SplitMerge then combines each query's splits in a fixed order.
 //
-// Each task runs in one warp and needs no launch or block barrier, so any kernel can run it. NVRTC
-// can compile this header, split.cuh and merge.cuh.
+// Unless the heads are wide, each task runs in one warp and needs no launch or block barrier, so
+// any kernel can run it. NVRTC can compile this header, split.cuh and merge.cuh.
 #pragma once
 
 #include "ops/attention/append.h"
@@ -17,29 +17,41 @@
 
 namespace jaxops::attention {
 
+// The warps that share a task on wide heads. Each has one slice of the dimensions of one query
+// tile. The slices of a tile add up their scores, and the tiles share the keys and values in shared
+// memory.
+struct WideBlock {
+  static constexpr int kSliceDims = 128, kMaxSlices = CeilDiv(kMaxGpuHeadDims, kSliceDims);
+  static constexpr int kMaxWarps = 12, kMaxStages = 4;
+
+  int slices, tiles, stages;
+};
+
 // The parameters of both phases.
 struct Decoding {
   static constexpr int kStepKeys = kDecodeStepKeys, kMinSplitSteps = 2;
   // A lane of SplitMerge loads kMergeDepth splits at once, and kMergeDims dimensions of each.
   static constexpr int kMergeDepth = 8, kMergeDims = 4;
 
-  CacheStep step;  // Without a cache, it has no new tokens.
+  Problem problem;
   Scoring scoring;
   bool kv_is_aligned;  // Whether all keys and values are aligned.
-  int query_tiles;     // Per KV head.
+  int tokens;          // The most queries that a row has.
+  WideBlock block;
+  int tile_groups;  // The tasks of one split of one KV head.
   // A row block is kWarp consecutive rows. It uses at most this many splits.
   int row_block_splits;
-  int sum_dims;         // The value head size, rounded up to a power of two.
+  int sum_dims;         // The value head size, rounded up to a power of two or to whole slices.
   int merge_lanes;      // How many lanes share one split's dimensions; a power of two.
   SoftmaxStats* stats;  // (splits, tokens, query heads)
   float* sums;          // (splits, tokens, query heads, sum_dims)
 
-  JAXOPS_HD int64_t splits() const { return CeilDiv(step.problem.rows, kWarp) * row_block_splits; }
-  JAXOPS_HD int row_queries() const { return step.problem.query.tokens * step.problem.query.heads; }
-  JAXOPS_HD int64_t split_tasks() const { return splits() * step.problem.key.heads * query_tiles; }
+  JAXOPS_HD int64_t splits() const { return CeilDiv(problem.rows, kWarp) * row_block_splits; }
+  JAXOPS_HD int row_queries() const { return tokens * problem.query.heads; }
+  JAXOPS_HD int64_t split_tasks() const { return splits() * problem.key.heads * tile_groups; }
   JAXOPS_HD int merge_slices() const { return sum_dims / (merge_lanes * kMergeDims); }
   JAXOPS_HD int64_t merge_tasks() const {
-    return int64_t{step.problem.rows} * row_queries() * merge_slices();
+    return int64_t{problem.rows} * row_queries() * merge_slices();
   }
 };
 
@@ -51,9 +63,9 @@ struct RowSplits {
   int first, count;
 
   __device__ static RowSplits OfLane(const Decoding& job, int row_block) {
-    const int rows = Min(job.step.problem.rows - row_block * kWarp, kWarp);
+    const int rows = Min(job.problem.rows - row_block * kWarp, kWarp);
     RowSplits splits{};
-    if (Lane() < rows) splits.band = job.step.problem.BandOf(row_block * kWarp + Lane());
+    if (Lane() < rows) splits.band = job.problem.BandOf(row_block * kWarp + Lane());
     splits.count = SplitCount(splits.steps(), rows, job.row_block_splits);
     const int end = WarpPrefixSum(splits.count, rows);
     splits.first = row_block * job.row_block_splits + end - splits.count;

@@ -133,10 +133,12 @@ __global__ void __launch_bounds__(kPortableThreads, 3)
       __syncthreads();
 #pragma unroll 1
       for (int i = 0; i < 2; ++i) {
-        FetchTile(slab(i), kTile, problem, i ? gradients.d_out : problem.query, false, work.row,
-                  work.head, queries.begin, queries, dim);
-        FetchTile(slab(2 + i), kTile, problem, i ? problem.value : problem.key, true, work.row,
-                  work.head / problem.group(), tile.begin, keys, dim);
+        const Heads &outer = i ? gradients.d_out : problem.query,
+                    &inner = i ? problem.value : problem.key;
+        FetchTile(slab(i), kTile, outer, outer.Slot(work.row, 0), work.head, queries.begin, queries,
+                  dim);
+        FetchTile(slab(2 + i), kTile, inner, inner.Slot(work.row, 0), work.head / problem.group(),
+                  tile.begin, keys, dim);
       }
       CommitCopies();
       AwaitCopies<0>();

@@ -1,25 +1,34 @@
 // One warp's share of the backward pass. With P the softmax weights and dP = d_out . value their
 // gradients, the gradients of the scores are
 //   dS = P * (dP - delta),   delta = sum(P * dP) - d_log_sum_exp.
+// Dropout multiplies dP, and the P that gives the values' gradient, by 0 or its keep_scale.
 #pragma once
 
 #include "ops/attention/prefill/warp_tile.cuh"
 
 namespace jaxops::attention {
 
-template <class T, bool kAllowsScoreMod = true>
-class KeyValueGradients : public WarpTile<T, true, kAllowsScoreMod> {
+template <class T, bool kIsGeneral = true>
+class KeyValueGradients : public WarpTile<T, true, kIsGeneral> {
  public:
-  using WarpTile<T, true, kAllowsScoreMod>::WarpTile;
+  using WarpTile<T, true, kIsGeneral>::WarpTile;
 
   // Turns `scores` from dot products into P, and `d_scores` from dP into the gradients of the
   // scaled dot products. `stats` gives the members of each column's BackwardStats.
   template <int kColumns, class Stats>
   __device__ void Differentiate(Fragment<kColumns>& scores, Fragment<kColumns>& d_scores,
                                 const Step& step, const Stats& stats) const {
+    static_assert(Fragment<kColumns>::kSize <= 32);
+    uint32_t kept = 0;
+    if (this->has_dropout()) {
+      this->template ForEachDropoutDraw<kColumns>(step, [&](int i, bool keeps) {
+        d_scores.at[i] *= keeps ? this->pass_.scoring.keep_scale : 0;
+        if (keeps) kept |= 1u << i;
+      });
+    }
     // There are no registers to keep the softcap's derivative, so it is applied at once, and delta
     // must be subtracted before that.
-    if (kAllowsScoreMod)
+    if (kIsGeneral)
       d_scores.ForEach([&](float& d_score, int, int column) { d_score -= stats.delta(column); });
     this->ApplyScoreModAndMask(
         scores, step, [&](int i, float cap_derivative) { d_scores.at[i] *= cap_derivative; });
@@ -31,22 +40,32 @@ class KeyValueGradients : public WarpTile<T, true, kAllowsScoreMod> {
       scores.at[i] =
           Exp2(fmaf(scores.at[i], this->pass_.scoring.softmax_scale_log2, -stats.offset(column)));
       d_scores.at[i] =
-          (kAllowsScoreMod ? d_scores.at[i] : d_scores.at[i] - stats.delta(column)) * scores.at[i];
+          (kIsGeneral ? d_scores.at[i] : d_scores.at[i] - stats.delta(column)) * scores.at[i];
     }
+    if (!this->has_dropout()) return;
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores.at[i] = kept & 1u << i ? scores.at[i] : 0;
+  }
+
+  template <int kDims>
+  __device__ void Finish(Fragment<kDims>& d_key, Fragment<kDims>& d_value,
+                         const Gradients& gradients, int first_dim) const {
+    this->StoreGradient(d_key, this->pass_.scoring.scale, gradients.d_key, first_dim);
+    this->StoreGradient(d_value, this->pass_.scoring.keep_scale, gradients.d_value, first_dim);
   }
 };
 
 // Delta is first computed from d_out . out, so it carries the rounding error of the output. That
 // dominates the error when one key has nearly all the weight. However, a query's dS must sum to
-// d_log_sum_exp, and the difference is exactly the error of delta. This pass therefore removes that
+// a known value, and the difference is exactly the error of delta. This pass therefore removes that
 // error from the dominant key's term at the end, and stores the corrected delta for the later
 // passes.
-template <class T, bool kAllowsScoreMod = true>
-class QueryGradients : public WarpTile<T, false, kAllowsScoreMod> {
+template <class T, bool kIsGeneral = true>
+class QueryGradients : public WarpTile<T, false, kIsGeneral> {
  public:
   __device__ QueryGradients(const AttentionPass& pass, const WorkTile& work, int warp,
                             const Gradients& gradients)
-      : WarpTile<T, false, kAllowsScoreMod>(pass, work, warp),
+      : WarpTile<T, false, kIsGeneral>(pass, work, warp),
         gradients_(gradients),
         stats_{StatsOf(0), StatsOf(1)},
         has_large_max_(__any_sync(
@@ -59,6 +78,11 @@ class QueryGradients : public WarpTile<T, false, kAllowsScoreMod> {
   template <bool kForBias = false, int kColumns>
   __device__ void Differentiate(Fragment<kColumns>& scores, Fragment<kColumns>& d_scores,
                                 const Step& step) {
+    if (this->has_dropout()) {
+      this->template ForEachDropoutDraw<kColumns>(step, [&](int i, bool keeps) {
+        d_scores.at[i] *= keeps ? this->pass_.scoring.keep_scale : 0;
+      });
+    }
     Fragment<kColumns> cap_derivative;
     cap_derivative.ForEach([](float& x, int, int) { x = 1; });
     this->ApplyScoreModAndMask(scores, step, [&](int i, float derivative) {
@@ -85,7 +109,7 @@ class QueryGradients : public WarpTile<T, false, kAllowsScoreMod> {
 #pragma unroll
     for (int thread_row = 0; thread_row < 2; ++thread_row) {
       const float error =
-          GroupSum(d_score_sums_[thread_row], kQuad) - StatsOf(thread_row).d_log_sum_exp;
+          GroupSum(d_score_sums_[thread_row], kQuad) - StatsOf(thread_row).d_score_sum;
       const DominantKey dominant{GroupSum(dominant_keys_[thread_row].key, kQuad),
                                  GroupSum(dominant_keys_[thread_row].weight, kQuad)};
       if (!this->exists(thread_row)) continue;

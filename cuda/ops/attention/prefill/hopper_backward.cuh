@@ -10,10 +10,10 @@ namespace jaxops::attention {
 
 // Steps are as long as the registers allow, and the ring buffers are as deep as shared memory
 // allows.
-constexpr PipelineConfig BackwardConfig(int dims, bool keys_outer, bool has_score_mod) {
-  const int step = keys_outer || has_score_mod || dims == 256 ? 64 : 128;
+constexpr PipelineConfig BackwardConfig(int dims, bool keys_outer, bool is_general) {
+  const int step = keys_outer || is_general || dims == 256 ? 64 : 128;
   PipelineConfig config{.keys_outer = keys_outer,
-                        .has_score_mod = has_score_mod,
+                        .is_general = is_general,
                         .dims = dims,
                         .warpgroups = 2,
                         .outer_tiles = 2,
@@ -22,7 +22,7 @@ constexpr PipelineConfig BackwardConfig(int dims, bool keys_outer, bool has_scor
                         .first_stages = 3,
                         .second_stages = 2};
   if (dims == 64) {
-    config.warpgroups = keys_outer && !has_score_mod ? 3 : 2;
+    config.warpgroups = keys_outer && !is_general ? 3 : 2;
     config.outer_stages = 2, config.first_stages = config.second_stages = 4;
   } else if (dims == 128 && step == 64) {
     config.outer_stages = 2, config.second_stages = 3;

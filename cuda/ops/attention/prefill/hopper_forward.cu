@@ -8,10 +8,10 @@
 namespace jaxops::attention {
 namespace {
 
-constexpr PipelineConfig ForwardConfig(int dims, bool has_score_mod) {
+constexpr PipelineConfig ForwardConfig(int dims, bool is_general, bool gathers = false) {
   const int stages = dims == 64 ? 4 : 2;
   return {.keys_outer = false,
-          .has_score_mod = has_score_mod,
+          .is_general = is_general,
           .dims = dims,
           .warpgroups = 2,
           .outer_tiles = 1,
@@ -19,15 +19,32 @@ constexpr PipelineConfig ForwardConfig(int dims, bool has_score_mod) {
           .outer_stages = dims <= 128 ? 2 : 1,
           .first_stages = stages,
           .second_stages = stages,
-          .reads_pages = true};
+          .reads_pages = !gathers,
+          .gathers = gathers};
+}
+
+// For wide heads, both warpgroups have the same queries and half of the values each. Shared memory
+// holds a single step.
+constexpr int kMaxWideValueDims = 512;
+constexpr PipelineConfig WideConfig() {
+  PipelineConfig config = ForwardConfig(kMaxGpuHeadDims, true);
+  config.first_stages = config.second_stages = 1;
+  config.slices = 2, config.max_second_dims = kMaxWideValueDims;
+  return config;
+}
+
+// TMA copies at least the 8 rows of its swizzle pattern at a time.
+bool NeedsGathering(const Problem& problem) {
+  return problem.key.has_bytes() || problem.rolls() || problem.pages.size % 8 != 0;
 }
 
 template <class T, class Pipeline>
 __device__ void Attend(const AttentionPass& pass, const ForwardResults& results, Pipeline& pipeline,
                        const WorkTile& work, int warp_index) {
-  const WarpTile<T, false, Pipeline::kHasScoreMod> warp(pass, work, warp_index);
+  const WarpTile<T, false, Pipeline::kIsGeneral> warp(pass, work, warp_index);
   OnlineSoftmax<T> softmax;
-  Fragment<Pipeline::kDims> sums = {};
+  Fragment<Pipeline::kSliceDims> sums = {};
+  const int first_dim = pipeline.first_slice_dim();
   if (!pipeline.is_empty()) {
     Fragment<Pipeline::kStep> scores;
     Step step;
@@ -40,9 +57,10 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
       state.ReleaseFirst();
       warp.ApplyScoreModAndMask(scores, step);
       softmax.Update(scores, pass.scoring.softmax_scale_log2);
+      warp.ApplyDropout(scores, step);
       // This wait also keeps ptxas from moving the next wgmma wait above the exponentials.
       Pin(scores);
-      state.AwaitSecond();
+      if (!Pipeline::kSecondHasOneStage) state.AwaitSecond();
     };
     auto state = pipeline.NextState();
     state.AwaitFirst();
@@ -57,7 +75,8 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
       pipeline.AwaitTurn();
       Pin(sums);
       pipeline.StartDotProducts(T{}, scores, 0, next.first());
-      StartAccumulating(sums, weights, state.second());
+      if (Pipeline::kSecondHasOneStage) state.AwaitSecond();
+      StartAccumulating(sums, weights, state.second(), first_dim);
       pipeline.EndTurn();
       read_info(next);
       AwaitMatmuls<1>(scores);
@@ -69,13 +88,15 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
       state = next;
     }
     pipeline.ReleaseOuter();
-    if (const int keys = work.band.inner_end - step.origin; Uniform(keys < Pipeline::kStep))
+    if (Pipeline::kSecondHasOneStage) state.AwaitSecond();
+    if (const int keys = work.band.inner_end - step.origin;
+        !Pipeline::kGathers && Uniform(keys < Pipeline::kStep))
       pipeline.ClearSecondFrom(keys, state);
-    StartAccumulating(sums, weights, state.second());
+    StartAccumulating(sums, weights, state.second(), first_dim);
     AwaitMatmuls<0>(sums);
     state.ReleaseSecond();
   }
-  warp.StoreResults(sums, softmax, results);
+  warp.StoreResults(sums, softmax, results, first_dim);
 }
 
 template <class T, class Pipeline>
@@ -88,16 +109,29 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperForwardKernel(
                 });
 }
 
+template <class T, class Pipeline>
+void Start(const Gpu& gpu, const AttentionPass& pass, const ForwardResults& results) {
+  const Problem& problem = pass.problem;
+  Pipeline::Start(gpu, HopperForwardKernel<T, Pipeline>, pass, {problem.query},
+                  {problem.key, problem.value}, results);
+}
+
 }  // namespace
+
+bool HasHopperForward(const Problem& problem) {
+  return !HasWideHeads(problem) ||
+         (problem.value.dims <= kMaxWideValueDims && !NeedsGathering(problem));
+}
 
 void HopperForward(const Gpu& gpu, const AttentionPass& pass, const ForwardResults& results) {
   const Problem& problem = pass.problem;
   WithHalf(problem.query.type, [&]<class T>(T) {
+    if (HasWideHeads(problem)) return Start<T, HopperPipeline<WideConfig()>>(gpu, pass, results);
     WithDims(problem, [&]<int kDims>() {
-      WithScoreMod(pass.scoring, [&]<bool kHasScoreMod>() {
-        using Pipeline = HopperPipeline<ForwardConfig(kDims, kHasScoreMod)>;
-        Pipeline::Start(gpu, HopperForwardKernel<T, Pipeline>, pass, {problem.query},
-                        {problem.key, problem.value}, results);
+      if (NeedsGathering(problem))
+        return Start<T, HopperPipeline<ForwardConfig(kDims, true, true)>>(gpu, pass, results);
+      WithGenerality(pass, [&]<bool kIsGeneral>() {
+        Start<T, HopperPipeline<ForwardConfig(kDims, kIsGeneral)>>(gpu, pass, results);
       });
     });
   });

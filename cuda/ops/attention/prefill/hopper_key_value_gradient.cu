@@ -50,7 +50,7 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperKeyValueGradientK
   Pipeline::Run(
       pass, scheduler, sources, &gradients,
       [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
-        const KeyValueGradients<T, Pipeline::kHasScoreMod> warp(pass, work, warp_index);
+        const KeyValueGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index);
         Fragment<Pipeline::kSliceDims> d_key = {}, d_value = {};
         const int first_dim = pipeline.first_slice_dim();
         ColumnStats<typename Pipeline::Memory::Info> stats;
@@ -64,8 +64,7 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperKeyValueGradientK
         };
         ForEachStep<T>(
             pipeline, [&](const auto& info) { stats.Load(info); }, differentiate, d_key, d_value);
-        warp.StoreGradient(d_key, pass.scoring.scale, gradients.d_key, first_dim);
-        warp.StoreGradient(d_value, 1, gradients.d_value, first_dim);
+        warp.Finish(d_key, d_value, gradients, first_dim);
       });
 }
 
@@ -75,8 +74,8 @@ void HopperKeyValueGradient(const Gpu& gpu, const AttentionPass& pass, const Gra
   const Problem& problem = pass.problem;
   WithHalf(problem.query.type, [&]<class T>(T) {
     WithDims(problem, [&]<int kDims>() {
-      WithScoreMod(pass.scoring, [&]<bool kHasScoreMod>() {
-        using Pipeline = HopperPipeline<BackwardConfig(kDims, true, kHasScoreMod)>;
+      WithGenerality(pass, [&]<bool kIsGeneral>() {
+        using Pipeline = HopperPipeline<BackwardConfig(kDims, true, kIsGeneral)>;
         Pipeline::Start(gpu, HopperKeyValueGradientKernel<T, Pipeline>, pass,
                         {problem.key, problem.value}, {problem.query, gradients.d_out}, gradients);
       });

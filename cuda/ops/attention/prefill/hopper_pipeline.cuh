@@ -15,12 +15,19 @@ class HopperPipeline {
  public:
   static constexpr int kDims = kConfig.dims, kStep = kConfig.step,
                        kThreads = (kConfig.warpgroups + 1) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConfig.warpgroups == 2 ? 40 : 32;
-  static constexpr int kRegisters = (512 - kProducerRegisters) / kConfig.warpgroups / 8 * 8;
+  static constexpr int kProducerRegisters = kConfig.gathers           ? 88
+                                            : kConfig.warpgroups == 2 ? 40
+                                                                      : 32;
+  // What one thread of each warpgroup has at the launch, taken together.
+  static constexpr int kAllRegisters =
+      512 / (kConfig.warpgroups + 1) / 8 * 8 * (kConfig.warpgroups + 1);
+  static constexpr int kRegisters =
+      (kAllRegisters - kProducerRegisters) / kConfig.warpgroups / 8 * 8;
   static constexpr int kOuterRows = kConfig.outer_rows();
   // Accumulator dimensions per warpgroup.
-  static constexpr int kSliceDims = kDims / kConfig.slices;
-  static constexpr bool kKeysOuter = kConfig.keys_outer, kHasScoreMod = kConfig.has_score_mod;
+  static constexpr int kSliceDims = kConfig.second_dims() / kConfig.slices;
+  static constexpr bool kKeysOuter = kConfig.keys_outer, kIsGeneral = kConfig.is_general,
+                        kGathers = kConfig.gathers;
   static constexpr bool kSecondHasOneStage = kConfig.second_stages == 1;
 
   using Memory = SharedStorage<kConfig>;
@@ -38,13 +45,14 @@ class HopperPipeline {
     describe(outer, kConfig.outer_rows(), sources.outer);
     sources.box_rows =
         pass.problem.pages.table.present() ? std::gcd(pass.problem.pages.size, kStep) : kStep;
-    describe(inner, sources.box_rows, sources.inner);
+    if (!kGathers) describe(inner, sources.box_rows, sources.inner);
     const int max_blocks = Multiprocessors();
-    const TileScheduler scheduler(pass.problem, kKeysOuter, kConfig.outer_rows(), max_blocks);
-    const bool uses_counter = scheduler.work_tiles() > max_blocks;
+    const TileScheduler scheduler(gpu, pass.problem, pass.packed_tiles, kKeysOuter,
+                                  kConfig.outer_rows(), max_blocks);
+    const bool uses_counter = scheduler.max_work_tiles() > max_blocks;
     if (uses_counter) ClearAhead(gpu, pass.counter, 1);
     static_assert(sizeof(Memory) <= 227 << 10);
-    const Grid grid{Min(scheduler.work_tiles(), max_blocks), kThreads, sizeof(Memory),
+    const Grid grid{Min(scheduler.max_work_tiles(), max_blocks), kThreads, sizeof(Memory),
                     uses_counter};
     Launch(gpu, grid, kernel, pass, scheduler, sources, extra);
   }
@@ -56,17 +64,19 @@ class HopperPipeline {
                              const TmaSources& sources, const Gradients* gradients,
                              Consume consume) {
     constexpr int kConsumerWarps = kConfig.warpgroups * kWarpgroupWarps;
+    constexpr int kOtherGatherers = kGathers ? kWarpgroupThreads - 1 : 0;
     Memory& memory = Memory::Get();
     if (threadIdx.x == 0) {
       memory.outer_ring.Init(kConsumerWarps * kWarp);
-      memory.first_ring.Init(kConsumerWarps * kWarp, kKeysOuter ? kWarp : 0);
-      memory.second_ring.Init(kConsumerWarps * kWarp);
+      memory.first_ring.Init(kConsumerWarps * kWarp, kKeysOuter ? kWarp : kOtherGatherers);
+      memory.second_ring.Init(kConsumerWarps * kWarp, kOtherGatherers);
     }
     __syncthreads();
     const int warp = Uniform<int>(threadIdx.x / kWarp);
     if (warp >= kConsumerWarps) {
       GiveUpRegisters<kProducerRegisters>();
-      if (warp == kConsumerWarps) Producer<kConfig>(pass, sources, gradients).Run(scheduler);
+      if (kGathers || warp == kConsumerWarps)
+        Producer<kConfig>(pass, sources, gradients).Run(scheduler);
     } else {
       TakeRegisters<kRegisters>();
       HopperPipeline pipeline(warp / kWarpgroupWarps);
@@ -85,7 +95,7 @@ class HopperPipeline {
   __device__ void ReleaseOuter() const { Memory::Get().outer_ring.Release(outer_cursor_); }
 
   __device__ int first_slice_dim() const {
-    return kSliceDims == kDims ? 0 : warpgroup_ * kWarpgroupRows / kOuterRows * kSliceDims;
+    return kConfig.slices == 1 ? 0 : warpgroup_ * kWarpgroupRows / kOuterRows * kSliceDims;
   }
 
   __device__ void ClearSecondFrom(int row, const State& state) const {
@@ -112,7 +122,7 @@ class HopperPipeline {
   // Starts multiplying this warpgroup's rows of outer tile i by the transpose of `tile`.
   template <class T>
   __device__ void StartDotProducts(T, Fragment<kStep>& products, int i,
-                                   const typename Memory::StepTile& tile) const {
+                                   const typename Memory::FirstTile& tile) const {
     StartMatmul<T>(products, Memory::Get().outer[outer_cursor_.index][i],
                    warpgroup_ * kWarpgroupRows % kOuterRows, tile);
   }

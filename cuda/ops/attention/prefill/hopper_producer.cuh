@@ -9,16 +9,20 @@
 // would not cancel. The last step is therefore shifted back to end at the length, and the positions
 // that it repeats are masked. A paged tile cannot be shifted. It takes several TMA boxes, and the
 // consumers zero the end of the last tile.
+//
+// If the tiles are gathered, all four warps of the producer's warpgroup iterate over the steps. The
+// first, the leader, does everything else too.
 #pragma once
 
 #include "common/gpu/hopper.cuh"
+#include "ops/attention/prefill/hopper_gather.cuh"
 #include "ops/attention/prefill/step_iterator.cuh"
 
 namespace jaxops::attention {
 
 struct PipelineConfig {
   bool keys_outer;
-  bool has_score_mod;
+  bool is_general;  // See AttentionPass.
   int dims;
   int warpgroups;   // Consumer warpgroups.
   int outer_tiles;  // Operand tiles per work tile.
@@ -27,8 +31,11 @@ struct PipelineConfig {
   // This many warpgroups share the same positions and split the accumulators' dimensions.
   int slices = 1;
   bool reads_pages = false;
+  bool gathers = false;  // Whether the inner tiles are filled by TileGather instead of TMA.
+  int max_second_dims = kMaxGpuHeadDims;
 
   JAXOPS_HD constexpr int outer_rows() const { return warpgroups / slices * kWarpgroupRows; }
+  JAXOPS_HD constexpr int second_dims() const { return Min(dims, max_second_dims); }
 };
 
 struct TmaSource {
@@ -53,7 +60,8 @@ struct StepInfo {
 template <PipelineConfig kConfig>
 struct SharedStorage {
   using OuterTile = Panels<kConfig.outer_rows(), kConfig.dims>;
-  using StepTile = Panels<kConfig.step, kConfig.dims>;
+  using FirstTile = Panels<kConfig.step, kConfig.dims>;
+  using SecondTile = Panels<kConfig.step, kConfig.second_dims()>;
   using Info = StepInfo<kConfig.keys_outer ? kConfig.step : 2>;
 
   // The description of a work tile that the producer publishes with its outer tiles.
@@ -67,12 +75,14 @@ struct SharedStorage {
   static constexpr int kWorkInfos = kConfig.outer_stages + 1;
 
   OuterTile outer[kConfig.outer_stages][kConfig.outer_tiles];
-  StepTile first[kConfig.first_stages], second[kConfig.second_stages];
+  FirstTile first[kConfig.first_stages];
+  SecondTile second[kConfig.second_stages];
   Info step_infos[kConfig.first_stages];
   WorkInfo work_infos[kWorkInfos];
   Ring<kConfig.outer_stages> outer_ring;
   Ring<kConfig.first_stages> first_ring;
   Ring<kConfig.second_stages> second_ring;
+  int next_index;  // Of a work tile, from the leader to the other producer warps.
 
   __device__ static SharedStorage& Get() { return *AlignedShared<SharedStorage>(); }
 };
@@ -109,19 +119,23 @@ class Producer {
     Memory& memory = Memory::Get();
     Cursor<kConfig.outer_stages> outer;
     Cursor<Memory::kWorkInfos> work_cursor;
+    const int work_tiles = scheduler.work_tiles();
     for (int index = blockIdx.x;; outer = outer.Next(), work_cursor = work_cursor.Next()) {
-      const bool is_end = index >= scheduler.work_tiles();
-      const WorkTile work = scheduler.Locate(pass_.problem, is_end ? 0 : index);
+      const bool is_end = index >= work_tiles;
+      const WorkTile work = is_end ? WorkTile{} : scheduler.Locate(pass_.problem, index);
       StepIterator<kConfig.keys_outer, kStep> steps(pass_, work);
       Step next;
       bool more = !is_end && steps.Next(next);
-      memory.outer_ring.AwaitEmpty(outer);
-      if (ElectOne()) {
+      if (is_leader()) memory.outer_ring.AwaitEmpty(outer);
+      if (is_leader() && ElectOne()) {
+        const Problem& problem = pass_.problem;
+        const bool is_packed = !kConfig.keys_outer && more && problem.is_packed();
+        const int row = is_packed ? problem.ElementOf(work.row) : work.row;
+        const int first = work.outer.begin + (is_packed ? *problem.query_starts.Row(work.row) : 0);
         memory.work_infos[work_cursor.index] = {work, is_end, !more};
         Barrier& full = memory.outer_ring.Fill(outer, more ? sizeof memory.outer[0] : 0);
         for (int i = 0; more && i < kConfig.outer_tiles; ++i) {
-          Fetch(memory.outer[outer.index][i], sources_.outer[i], work.row, work.head,
-                work.outer.begin, full);
+          Fetch(memory.outer[outer.index][i], sources_.outer[i], row, work.head, first, full);
         }
       }
       if (is_end) return;
@@ -129,12 +143,17 @@ class Producer {
       if (!more) index = NextWorkIndex(scheduler);
       while (more) {
         Step step = next;
-        if (!is_paged()) step.origin = Min(step.begin, work.band.inner_end - kStep);
+        if (!is_paged() && !kConfig.gathers)
+          step.origin = Min(step.begin, work.band.inner_end - kStep);
         more = steps.Next(next);
         if (!more) index = NextWorkIndex(scheduler);
-        LoadStep(work, kConfig.keys_outer ? step.head : key_head, step, !more);
+        if constexpr (kConfig.gathers) {
+          GatherStep(work, key_head, step, !more, steps.seen());
+        } else {
+          LoadStep(work, kConfig.keys_outer ? step.head : key_head, step, !more);
+        }
       }
-      index = Uniform(index);
+      index = Broadcast(index);
     }
   }
 
@@ -148,6 +167,21 @@ class Producer {
     tile.Fetch(source.map, head, first, Wrap(row, source.rows), full);
   }
 
+  __device__ static bool is_leader() {
+    return !kConfig.gathers || Uniform(threadIdx.x % kWarpgroupThreads < kWarp);
+  }
+
+  // Gives the value of the leader's first lane to all producer threads.
+  __device__ static int Broadcast(int index) {
+    if (!kConfig.gathers) return Uniform(index);
+    constexpr int kBarrier = 15;
+    if (threadIdx.x % kWarpgroupThreads == 0) Memory::Get().next_index = index;
+    SyncThreads<kBarrier, kWarpgroupThreads>();
+    index = Memory::Get().next_index;
+    SyncThreads<kBarrier, kWarpgroupThreads>();
+    return Uniform(index);
+  }
+
   __device__ bool is_paged() const {
     return kConfig.reads_pages && pass_.problem.pages.table.present();
   }
@@ -158,19 +192,21 @@ class Producer {
     const int position = step.origin + Lane() * sources_.box_rows;
     if (position >= Min(step.origin + kStep, work.band.inner_end)) return -1;
     const int page = pages.table.Row(work.row)[position / pages.size];
-    return pages.InPool(page) ? pass_.problem.FirstPage(work.row) + page : -1;
+    return pages.InPool(page) ? page : -1;
   }
 
   // Starts copying one tile of a step. The whole warp must call this.
-  template <int kStages>
-  __device__ void FetchStep(typename Memory::StepTile& tile, const TmaSource& source, int row,
-                            int head, int origin, int page, Ring<kStages>& ring,
-                            Cursor<kStages> cursor) const {
+  template <class Tile, int kStages>
+  __device__ void FetchStep(Tile& tile, const TmaSource& source, int row, int head, int origin,
+                            int page, Ring<kStages>& ring, Cursor<kStages> cursor) const {
     if (!is_paged()) {
       if (ElectOne()) Fetch(tile, source, row, head, origin, ring.Fill(cursor, sizeof tile));
       return;
     }
     if (ElectOne()) ring.Fill(cursor, sizeof tile);
+    // A pool that vmap does not map serves all elements.
+    const int pool = pass_.problem.pages.pool;
+    if (page >= 0 && source.rows > pool) page += pass_.problem.ElementOf(row) * pool;
     const int in_page = (origin + Lane() * sources_.box_rows) % pass_.problem.pages.size;
     for (int lane = 0, to = 0; to < kStep; ++lane, to += sources_.box_rows) {
       const int first = __shfl_sync(kAllLanes, in_page, lane),
@@ -201,7 +237,8 @@ class Producer {
 
   // Takes the next work tile from the counter. Only lane 0 gets a valid result.
   __device__ int NextWorkIndex(const TileScheduler& scheduler) const {
-    if (scheduler.work_tiles() == gridDim.x || Lane() > 0) return gridDim.x;
+    if (scheduler.max_work_tiles() == gridDim.x || threadIdx.x % kWarpgroupThreads > 0)
+      return gridDim.x;
     AwaitPreviousKernel();
     return gridDim.x + atomicAdd(pass_.counter, 1);
   }
@@ -209,7 +246,7 @@ class Producer {
   __device__ void LoadStep(const WorkTile& work, int head, const Step& step, bool is_last) {
     Memory& memory = Memory::Get();
     auto& info = state_.info();
-    if (kConfig.has_score_mod) PrefetchBias(work, step);
+    if (kConfig.is_general) PrefetchBias(work, step);
     const int row = work.row, page = is_paged() ? PageOfBox(work, step) : 0;
     constexpr int kStatsPerLane = kConfig.keys_outer ? kStep / kWarp : 0;
     BackwardStats stats[Max(kStatsPerLane, 1)];
@@ -233,6 +270,42 @@ class Producer {
     memory.second_ring.AwaitEmpty(state_.in_second);
     FetchStep(state_.second(), sources_.inner[1], row, head, step.origin, page, memory.second_ring,
               state_.in_second);
+    state_ = state_.Next();
+  }
+
+  __device__ void GatherStep(const WorkTile& work, int head, const Step& step, bool is_last,
+                             Range seen) {
+    Memory& memory = Memory::Get();
+    const Problem& problem = pass_.problem;
+    const auto gather = [&](bool is_value) {
+      return TileGather<kStep, kConfig.dims>(problem, is_value, work.row, head, step.origin, seen);
+    };
+    const auto await_empty = [&](bool is_value) {
+      if (is_value) return memory.second_ring.AwaitEmpty(state_.in_second);
+      memory.first_ring.AwaitEmpty(state_.in_first);
+      if (threadIdx.x % kWarpgroupThreads == 0)
+        state_.info().step = step, state_.info().is_last = is_last;
+    };
+    const auto tile = [&](bool is_value) -> auto& {
+      return is_value ? state_.second() : state_.first();
+    };
+    const auto publish = [&](bool is_value) {
+      FenceProxyAsync();
+      (is_value ? memory.second_ring.full(state_.in_second)
+                : memory.first_ring.full(state_.in_first))
+          .Arrive();
+    };
+#pragma unroll 1
+    for (int is_value = 0; is_value < 2; ++is_value) {
+      const auto heads = gather(is_value);
+      if (problem.key.has_bytes()) {
+        heads.Dequantize(tile(is_value), problem, [&] { await_empty(is_value); });
+        publish(is_value);
+      } else {
+        await_empty(is_value), heads.StartCopy(tile(is_value));
+      }
+    }
+    if (!problem.key.has_bytes()) AwaitCopies<1>(), publish(false), AwaitCopies<0>(), publish(true);
     state_ = state_.Next();
   }
 

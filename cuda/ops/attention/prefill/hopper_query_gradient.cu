@@ -11,7 +11,7 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperQueryGradientKern
     const __grid_constant__ TmaSources sources, const __grid_constant__ Gradients gradients) {
   Pipeline::Run(pass, scheduler, sources, nullptr,
                 [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
-                  QueryGradients<T, Pipeline::kHasScoreMod> warp(pass, work, warp_index, gradients);
+                  QueryGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index, gradients);
                   Fragment<Pipeline::kDims> d_query = {};
                   const auto differentiate = [&](auto state, const Step& step, auto& scores,
                                                  auto& d_scores) {
@@ -31,8 +31,8 @@ void HopperQueryGradient(const Gpu& gpu, const AttentionPass& pass, const Gradie
   const Problem& problem = pass.problem;
   WithHalf(problem.query.type, [&]<class T>(T) {
     WithDims(problem, [&]<int kDims>() {
-      WithScoreMod(pass.scoring, [&]<bool kHasScoreMod>() {
-        using Pipeline = HopperPipeline<BackwardConfig(kDims, false, kHasScoreMod)>;
+      WithGenerality(pass, [&]<bool kIsGeneral>() {
+        using Pipeline = HopperPipeline<BackwardConfig(kDims, false, kIsGeneral)>;
         Pipeline::Start(gpu, HopperQueryGradientKernel<T, Pipeline>, pass,
                         {problem.query, gradients.d_out}, {problem.key, problem.value}, gradients);
       });

@@ -3,6 +3,7 @@
 #include "common/gpu/architecture.cuh"
 #include "ops/attention/attention.h"
 #include "ops/attention/cached.h"
+#include "ops/attention/decode/decode.h"
 #include "ops/attention/prefill/passes.cuh"
 
 namespace jaxops::attention {
@@ -17,11 +18,22 @@ bool IsManyAndShort(const Problem& problem) {
          heads * CeilDiv(problem.query.tokens, kShortSequence) >= kManyTiles;
 }
 
-// TMA needs aligned heads, and it copies at least the 8 rows of its swizzle pattern at a time.
 bool UsesHopperKernels(const Gpu& gpu, const Problem& problem) {
   return UsesHopper(gpu) && !IsManyAndShort(problem) && BytesOf(problem.query.type) == 2 &&
-         problem.pages.size % 8 == 0 && problem.query.is_aligned() && problem.key.is_aligned() &&
-         problem.value.is_aligned();
+         problem.query.is_aligned() && problem.has_aligned_keys();
+}
+
+// One warp lists the tiles of all rows in order.
+__global__ void ListPackedTilesKernel(const __grid_constant__ Problem problem, PackedTiles list,
+                                      int tile) {
+  int total = 0;
+  for (int row = Lane(); row - Lane() < problem.rows; row += kWarp) {
+    const int tiles = row < problem.rows ? (problem.QueryCount(row) + tile - 1) / tile : 0;
+    const int end = total + WarpPrefixSum(tiles);
+    for (int i = 0; i < tiles; ++i) list.firsts[end - tiles + i] = {row, i * tile};
+    total = __shfl_sync(kAllLanes, end, kWarp - 1);
+  }
+  if (Lane() == 0) *list.count = total;
 }
 
 template <class T>
@@ -46,30 +58,80 @@ __device__ float PartialDot(const Heads& a, const char* x, const Heads& b, const
   return sum;
 }
 
+// What the steps before and after the backward kernels read of one query.
+struct BackwardQueries {
+  Problem problem;
+  Scoring scoring;
+  Gradients gradients;
+  Heads d_log_sum_exp;
+  Divider heads, tokens;
+
+  struct Query {
+    int row, token, head;
+
+    template <class T = char>
+    __device__ T* In(const Heads& array) const {
+      return reinterpret_cast<T*>(array.At(array.Slot(row, token), head));
+    }
+  };
+
+  __device__ Query At(int64_t index) const {
+    const auto [slot, head] = heads.Divide(index);
+    const auto [row, token] = tokens.Divide(slot);
+    return {static_cast<int>(row), static_cast<int>(token), static_cast<int>(head)};
+  }
+
+  __device__ bool SeesAKey(Query query) const {
+    return query.In<float>(gradients.normalizers)[1] != Infinity();
+  }
+
+  __device__ float ResidualCotangent(Query query) const {
+    return d_log_sum_exp.data ? *query.In<float>(d_log_sum_exp) : 0;
+  }
+
+  // The query must see a key.
+  __device__ float SinkWeight(Query query) const {
+    if (!problem.sinks.data) return 0;
+    const float* normalizers = query.In<float>(gradients.normalizers);
+    const float sink = SinkOf(problem, query.row, query.head);
+    return Exp2(SinkExponent(sink, normalizers[0], scoring) - normalizers[1]);
+  }
+};
+
+// A sink has no value, so its dP is 0. This runs once the deltas are corrected.
+struct ComputeSinkGradients : BackwardQueries {
+  float* d_sinks;
+
+  __device__ void operator()(int64_t index) const {
+    const Query query = At(index);
+    const bool has_sink = query.token < problem.QueryCount(query.row) &&
+                          SinkOf(problem, query.row, query.head) != -Infinity();
+    d_sinks[index] =
+        !has_sink ? 0
+        : SeesAKey(query)
+            ? -SinkWeight(query) * gradients.Stats(query.row, query.head, query.token).delta
+            : ResidualCotangent(query);
+  }
+};
+
 // The preprocessing of the backward pass, which computes each query's BackwardStats.
 template <class T>
-struct ComputeBackwardStats {
-  Gradients gradients;
-  Heads out, d_out, d_log_sum_exp;
-  Divider heads, tokens;
-  float softmax_scale_log2;
+struct ComputeBackwardStats : BackwardQueries {
+  Heads out, d_out;
 
-  __device__ void operator()(int64_t query, GpuThreadGroup group) const {
-    const auto [slot, head] = heads.Divide(query);
-    const auto [row, token] = tokens.Divide(slot);
-    const auto in = [&](const Heads& array) { return array.At(array.Slot(row, token), head); };
-    const auto floats = [&](const Heads& array) {
-      return reinterpret_cast<const float*>(in(array));
-    };
-    const float* normalizers = floats(gradients.normalizers);
+  __device__ void operator()(int64_t index, GpuThreadGroup group) const {
+    const Query query = At(index);
+    const auto in = [&](const Heads& array) { return query.In(array); };
+    const float* normalizers = query.In<float>(gradients.normalizers);
     const float out_dot_d_out = group.Sum(PartialDot<T>(out, in(out), d_out, in(d_out), group));
     // A query that sees no key may have any cotangent. For example, the gradient of the norm of its
     // zero output is NaN.
-    const bool sees_a_key = normalizers[1] != Infinity();
-    BackwardStats stats{.exponent = {0, Infinity()}, .delta = 0, .d_log_sum_exp = 0};
+    const bool sees_a_key = SeesAKey(query);
+    BackwardStats stats{.exponent = {0, Infinity()}, .delta = 0, .d_score_sum = 0};
     if (sees_a_key) {
-      const float d_lse = d_log_sum_exp.data ? *floats(d_log_sum_exp) : 0;
-      stats = {Exponent::From<T>(normalizers[0], softmax_scale_log2), out_dot_d_out - d_lse, d_lse};
+      const float d_lse = ResidualCotangent(query), delta = out_dot_d_out - d_lse;
+      stats = {Exponent::From<T>(normalizers[0], scoring.softmax_scale_log2), delta,
+               d_lse + ScaleOrClear(delta, SinkWeight(query))};
       stats.exponent.offset += normalizers[1];
     }
     if (gradients.d_out.data != d_out.data) {
@@ -81,7 +143,7 @@ struct ComputeBackwardStats {
       };
       d_out.is_aligned() ? copy(uint4{}) : copy(T{});
     }
-    if (group.rank() == 0) gradients.Stats(row, head, token) = stats;
+    if (group.rank() == 0) gradients.Stats(query.row, query.head, query.token) = stats;
   }
 };
 
@@ -89,7 +151,7 @@ struct ComputeBackwardStats {
 bool QueryMaySeeNothing(const Problem& problem) {
   return problem.bias.present() || problem.mask.present() || problem.query_segments.present() ||
          problem.key_lengths.present() || problem.query_offset.present() ||
-         problem.left < problem.query.tokens - problem.keys;
+         problem.window.present() || problem.left < problem.query.tokens - problem.keys;
 }
 
 // Lays out the scratch memory. Given an empty arena, it only measures the size.
@@ -119,19 +181,40 @@ int MaxSharedBytes(const Gpu& gpu) {
   return gpu.acts_as_oldest ? 99 << 10 : DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
 }
 
+void PackedTiles::List(const Gpu& gpu, const Problem& problem, int tile) const {
+  Launch(gpu, {1, kWarp}, ListPackedTilesKernel, problem, *this, tile);
+}
+
 int64_t ForwardScratchBytes(const Gpu&, const Problem& problem) {
   Arena scratch;
-  if (UsesSplitKv(problem, scratch)) return SplitKvScratchBytes(problem);
+  const int64_t for_splits = UsesSplitKv(problem, scratch) ? SplitKvScratchBytes(problem) : 0;
+  if (for_splits > 0 && !problem.is_packed()) return for_splits;
   AttentionPass(problem, false, scratch);
-  return scratch.used();
+  return Max(scratch.used(), for_splits);
 }
 
 void Forward(const Gpu& gpu, const Problem& problem, const ForwardResults& results, Arena scratch) {
-  if (UsesSplitKv(problem, scratch)) return SplitKvDecode(gpu, {problem, {}, {}}, results, scratch);
+  if (problem.cache_use == CacheUse::kNone && UsesSplitKv(problem, scratch))
+    return SplitKvDecode(gpu, problem, results, scratch);
+  if (problem.query_counts.begin > problem.query.tokens) return;
   const AttentionPass pass(problem, false, scratch);
   pass.block_mask.Fill(gpu, problem);
-  UsesHopperKernels(gpu, problem) ? HopperForward(gpu, pass, results)
-                                  : PortableForward(gpu, pass, results);
+  UsesHopperKernels(gpu, problem) && HasHopperForward(problem)
+      ? HopperForward(gpu, pass, results)
+      : PortableForward(gpu, pass, results);
+}
+
+void AttendToCache(const Gpu& gpu, const Problem& problem, const ForwardResults& results,
+                   Arena scratch) {
+  if (UsesShortDecode(gpu, problem, results)) return ShortDecode(gpu, problem, results.out);
+  if (!UsesSplitKv(problem, scratch)) return Prefill(gpu, problem, results, scratch);
+  if (problem.is_packed()) {
+    // This must come first, since it clears the results of the rows that it leaves out.
+    Problem long_rows = problem;
+    long_rows.query_counts.begin = kMaxDecodeTokens + 1;
+    Prefill(gpu, long_rows, results, scratch);
+  }
+  SplitKvDecode(gpu, problem, results, scratch);
 }
 
 int64_t AttentionBackward::ScratchBytes(const Gpu&) const {
@@ -146,12 +229,15 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
   const BackwardPlan plan(*this, scratch);
   const Problem& problem = plan.pass.problem;
   plan.pass.block_mask.Fill(gpu, problem);
+  const BackwardQueries queries{problem,
+                                plan.pass.scoring,
+                                plan.gradients,
+                                HeadsOf(d_log_sum_exp),
+                                Divider(problem.query.heads),
+                                Divider(problem.query.tokens)};
+  const int64_t count = d_query.total() / problem.query.dims;
   WithFloat(problem.query.type, [&]<class T>(T) {
-    ForEachWithGroup(gpu, d_query.total() / problem.query.dims,
-                     ComputeBackwardStats<T>{plan.gradients, HeadsOf(out), HeadsOf(d_out),
-                                             HeadsOf(d_log_sum_exp), Divider(problem.query.heads),
-                                             Divider(problem.query.tokens),
-                                             plan.pass.scoring.softmax_scale_log2});
+    ForEachWithGroup(gpu, count, ComputeBackwardStats<T>{queries, HeadsOf(out), HeadsOf(d_out)});
   });
   // The query gradient runs first, because it corrects the deltas that the other kernels read.
   if (UsesHopperKernels(gpu, problem) && plan.gradients.d_out.is_aligned()) {
@@ -161,6 +247,7 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
     PortableQueryGradient(gpu, plan.pass, plan.gradients);
     PortableKeyValueGradient(gpu, plan.pass, plan.gradients);
   }
+  if (d_sinks.present) ForEach(gpu, count, ComputeSinkGradients{queries, d_sinks.as<float>()});
   if (d_bias.present)
     BiasGradient(gpu, plan.pass, plan.gradients, PairwiseArrayOf(d_bias), scratch);
 }

@@ -23,12 +23,19 @@ struct AttentionPass {
   Scoring scoring;
   BlockMask block_mask;
   int* counter;  // The atomic counter from which persistent kernels take their work tiles.
+  PackedTiles packed_tiles;
 
   AttentionPass(const Problem& problem, bool is_backward, Arena& scratch)
       : problem(problem),
         scoring(problem),
         block_mask(problem, is_backward, scratch),
-        counter(scratch.take<int>(1)) {}
+        counter(scratch.take<int>(1)),
+        packed_tiles(problem, scratch) {}
+
+  // Whether the kernels need the code that the plainest calls are better off without.
+  bool is_general() const {
+    return scoring.has_score_mod || problem.dropout.present() || problem.new_mask.present();
+  }
 };
 
 struct Gradients {
@@ -47,7 +54,8 @@ void PortableForward(const Gpu&, const AttentionPass&, const ForwardResults&);
 void PortableQueryGradient(const Gpu&, const AttentionPass&, const Gradients&);
 void PortableKeyValueGradient(const Gpu&, const AttentionPass&, const Gradients&);
 
-// These need heads that TMA can copy.
+// These need aligned half-precision queries.
+bool HasHopperForward(const Problem&);
 void HopperForward(const Gpu&, const AttentionPass&, const ForwardResults&);
 void HopperQueryGradient(const Gpu&, const AttentionPass&, const Gradients&);
 void HopperKeyValueGradient(const Gpu&, const AttentionPass&, const Gradients&);
@@ -60,10 +68,15 @@ JAXOPS_HD inline int MaxHeadDims(const Problem& problem) {
   return Max(problem.key.dims, problem.value.dims);
 }
 
-// Calls f<has_score_mod>().
+// Calls f<pass.is_general()>().
 template <class F>
-void WithScoreMod(const Scoring& scoring, F f) {
-  scoring.has_score_mod ? f.template operator()<true>() : f.template operator()<false>();
+void WithGenerality(const AttentionPass& pass, F f) {
+  pass.is_general() ? f.template operator()<true>() : f.template operator()<false>();
+}
+
+// Only the forward kernels take wide heads.
+inline bool HasWideHeads(const Problem& problem) {
+  return MaxHeadDims(problem) > kMaxGpuBackwardHeadDims;
 }
 
 // Calls f<dims>() with the smallest of the head sizes 64, 128 and 256 that fits the problem.
@@ -71,7 +84,7 @@ template <int kDims = 64, class F>
 void WithDims(const Problem& problem, F f) {
   if (MaxHeadDims(problem) <= kDims) {
     f.template operator()<kDims>();
-  } else if constexpr (kDims < kMaxGpuHeadDims) {
+  } else if constexpr (kDims < kMaxGpuBackwardHeadDims) {
     WithDims<2 * kDims>(problem, f);
   } else {
     throw std::invalid_argument("no GPU attention kernel supports a head size of " +

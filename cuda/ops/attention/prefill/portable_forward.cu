@@ -6,8 +6,12 @@
 namespace jaxops::attention {
 namespace {
 
+// The registers fit an accumulator of this many dimensions. Wider values take several blocks, which
+// each compute the scores.
+constexpr int kMaxSliceDims = 256;
+
 template <class T, int kDims>
-using Pipeline = PortablePipeline<T, kDims, 1, false>;
+using Pipeline = PortablePipeline<T, kDims, 1, false, Min(kDims, kMaxSliceDims)>;
 
 template <class T, int kDims>
 constexpr int kResidentBlocks = kDims * sizeof(T) <= 128 ? 3 : 2;
@@ -18,31 +22,41 @@ __global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
                           const __grid_constant__ TileScheduler scheduler,
                           const __grid_constant__ ForwardResults results) {
   const Problem& problem = pass.problem;
-  const WorkTile work = scheduler.Locate(problem, blockIdx.x);
+  const int slices = kDims > kMaxSliceDims ? CeilDiv(problem.value.dims, kMaxSliceDims) : 1;
+  const int index = blockIdx.x / slices, first_dim = blockIdx.x % slices * kMaxSliceDims;
+  if (index >= scheduler.work_tiles()) return;
+  const WorkTile work = scheduler.Locate(problem, index);
   const WarpTile<T, false> warp(pass, work, threadIdx.x / kWarp);
   const Pipeline<T, kDims> pipeline(pass, work);
   OnlineSoftmax<T> softmax;
-  Fragment<kDims> sums = {};
+  Fragment<Min(kDims, kMaxSliceDims)> sums = {};
   pipeline.FetchOuter(0, problem.query);
-  pipeline.Run(problem.key, problem.value, [&](const Step& step, auto keys, auto values) {
-    Fragment<Pipeline<T, kDims>::kStep> scores = {};
-    AddDotProducts(scores, pipeline.outer(0), keys);
-    warp.ApplyScoreModAndMask(scores, step);
-    softmax.Update(scores, pass.scoring.softmax_scale_log2);
-    softmax.Rescale(sums);
-    AddWeightedRows<T>(sums, scores, values);
-  });
-  warp.StoreResults(sums, softmax, results);
+  pipeline.Run(
+      problem.key, problem.value,
+      [&](const Step& step, auto keys, auto values) {
+        Fragment<Pipeline<T, kDims>::kStep> scores = {};
+        AddDotProducts(scores, pipeline.outer(0), keys);
+        warp.ApplyScoreModAndMask(scores, step);
+        softmax.Update(scores, pass.scoring.softmax_scale_log2);
+        softmax.Rescale(sums);
+        warp.ApplyDropout(scores, step);
+        AddWeightedRows<T>(sums, scores, values);
+      },
+      first_dim);
+  warp.StoreResults(sums, softmax, results, first_dim);
 }
 
 }  // namespace
 
 void PortableForward(const Gpu& gpu, const AttentionPass& pass, const ForwardResults& results) {
   WithFloat(pass.problem.query.type, [&]<class T>(T) {
-    WithDims(pass.problem, [&]<int kDims>() {
-      const auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass.problem);
+    const auto launch = [&]<int kDims>() {
+      auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass);
+      grid.blocks *= CeilDiv(pass.problem.value.dims, kMaxSliceDims);
       Launch(gpu, grid, PortableForwardKernel<T, kDims>, pass, scheduler, results);
-    });
+    };
+    HasWideHeads(pass.problem) ? launch.template operator()<kMaxGpuHeadDims>()
+                               : WithDims(pass.problem, launch);
   });
 }
 

@@ -51,8 +51,7 @@ __global__ __launch_bounds__(kPortableThreads) void PortableKeyValueGradientKern
     AddWeightedRows<T>(d_value, scores, d_outs, first_dim);
     AddWeightedRows<T>(d_key, d_scores, queries, first_dim);
   });
-  warp.StoreGradient(d_key, pass.scoring.scale, gradients.d_key, first_dim);
-  warp.StoreGradient(d_value, 1, gradients.d_value, first_dim);
+  warp.Finish(d_key, d_value, gradients, first_dim);
 }
 
 }  // namespace
@@ -61,7 +60,7 @@ void PortableKeyValueGradient(const Gpu& gpu, const AttentionPass& pass,
                               const Gradients& gradients) {
   WithFloat(pass.problem.query.type, [&]<class T>(T) {
     WithDims(pass.problem, [&]<int kDims>() {
-      auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass.problem);
+      auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass);
       grid.blocks *= CeilDiv(kDims, kMaxSliceDims);
       Launch(gpu, grid, PortableKeyValueGradientKernel<T, kDims>, pass, scheduler, gradients);
     });

@@ -35,7 +35,7 @@ __global__ __launch_bounds__(kPortableThreads) void PortableQueryGradientKernel(
 void PortableQueryGradient(const Gpu& gpu, const AttentionPass& pass, const Gradients& gradients) {
   WithFloat(pass.problem.query.type, [&]<class T>(T) {
     WithDims(pass.problem, [&]<int kDims>() {
-      const auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass.problem);
+      const auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass);
       Launch(gpu, grid, PortableQueryGradientKernel<T, kDims>, pass, scheduler, gradients);
     });
   });

@@ -55,9 +55,13 @@ class StepIterator {
     if (begin >= seen_.end) return 0;
     const Range outer{work_.outer.begin, Min(work_.outer.end, work_.band.outer_end)};
     const Range inner{begin, Min(begin + kStep, seen_.end)};
+    // With a cache, band.high is the position of the first new token.
+    const bool meets_new_mask =
+        !kKeysOuter && outer.begin < pass_.problem.new_mask.queries && inner.end > work_.band.high;
     return pass_.block_mask.FlagsOf(pass_.problem, work_.row, head_, kKeysOuter ? inner : outer,
                                     kKeysOuter ? outer : inner) |
-           (work_.band.AllSeeAll(outer, {begin, begin + kStep}) ? 0 : kSomeHidden);
+           (work_.band.AllSeeAll(outer, {begin, begin + kStep}) && !meets_new_mask ? 0
+                                                                                   : kSomeHidden);
   }
 
   const AttentionPass& pass_;

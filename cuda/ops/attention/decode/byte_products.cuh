@@ -1,0 +1,140 @@
+// The two matmuls of split-KV decoding on 8-bit keys and values. NVRTC can compile this header.
+//
+// The bytes stay as they are in shared memory, and are widened to float16 in registers. A lane gets
+// four adjacent bytes from ldmatrix, so within each 16 dimensions, dimension 4 t + j is column
+// 2 t + j / 2 + 8 (j % 2) of the fragments. The scales multiply the scores and the weights, which
+// are far fewer than the elements.
+#pragma once
+
+#include "common/gpu/bytes.cuh"
+#include "common/gpu/products.cuh"
+#include "ops/attention/rows.cuh"
+
+namespace jaxops::attention {
+
+// T is float for float32 queries, and otherwise Fp16. Queries and weights are multiplied by powers
+// of two, so that float16 has the range for them.
+template <class T, int kDims>
+class ByteProducts {
+ public:
+  static constexpr int kKeys = 16;
+  using Tile = Rows<Byte, kDims>;
+
+  // Lane i holds the address of query i, or null. Each has `dims` elements left.
+  __device__ void FetchQueries(Rows<T, kDims> to, const char* lane_head, FloatType type, int dims) {
+    constexpr int kLaneGroups = kWarp / kFetchLanes, kCount = kDims / kFetchLanes;
+#pragma unroll 1
+    for (int base = 0; base < kFragmentRows; base += kLaneGroups) {
+      const int row = base + Lane() / kFetchLanes, first = Lane() % kFetchLanes * kCount;
+      const char* head = AddressInLane(lane_head, row);
+      float values[kCount], largest = 0;
+      WithElements(type, head, [&](auto* elements) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+          values[i] = head && first + i < dims ? Widen(elements[first + i]) : 0;
+      });
+      for (const float value : values) largest = fmaxf(largest, fabsf(value));
+      const float unit = UnitBelow(GroupMax(largest, kFetchLanes), 14);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int column = first + i / 16 * 16 + i % 16 / 4 * 2 + i % 4 / 2 + i % 2 * 8;
+        *reinterpret_cast<T*>(to.memory + row * to.kBytes + Swizzle(row, column * sizeof(T))) =
+            RoundTo<T>(values[i] * Inverse(unit));
+      }
+      const float own = __shfl_sync(kAllLanes, unit, FragmentRow(0) % kLaneGroups * kFetchLanes);
+      if (FragmentRow(0) / kLaneGroups * kLaneGroups == base) query_units_[0] = own;
+      if (FragmentRow(1) / kLaneGroups * kLaneGroups == base) query_units_[1] = own;
+    }
+  }
+
+  // `scales` has one for each key, or is null.
+  __device__ void Score(Fragment<kKeys>& scores, Rows<T, kDims> queries, Tile keys, ByteType type,
+                        int dims, const float* scales) const {
+    const auto in_keys = keys.At(Lane() / 8 % 2 * 8 + Lane() % 8, Lane() / 16 * 16);
+    WithByteType(type, [&](auto as) {
+#pragma unroll
+      for (int dim = 0; dim < kDims; dim += 32) {
+        if (dim % 64 == 0 && dim >= dims) break;
+        uint32_t bytes[4];
+        LoadMatrices(bytes, in_keys(0, dim));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto upper = as.EvenAndOdd(bytes[2 * half]),
+                     lower = as.EvenAndOdd(bytes[2 * half + 1]);
+          MultiplyAddPairs<Fp16>(scores.at, LoadLeftOperand(queries, dim + 16 * half),
+                                 {upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
+        }
+      }
+    });
+    scores.ForEach([&](float& score, int thread_row, int column) {
+      score *= query_units_[thread_row];
+      if (scales) score *= scales[FirstFragmentColumn() + column];
+    });
+  }
+
+  __device__ void AddValues(Fragment<kDims>& sums, Fragment<kKeys>& weights, Tile values,
+                            ByteType type, int dims, const float* scales) {
+    if (scales) ScaleWeights(sums, weights, scales);
+    const auto left = LeftOperandOf<T>(weights.at);
+    const auto in_values = values.At(Lane() % 16, Lane() / 16 * 16);
+    WithByteType(type, [&](auto as) {
+#pragma unroll
+      for (int dim = 0; dim < kDims; dim += 32) {
+        if (dim % 64 == 0 && dim >= dims) break;
+        uint32_t bytes[4];
+        LoadMatricesTransposed(bytes, in_values(0, dim));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto upper = as.EvenAndOdd(bytes[2 * half]),
+                     lower = as.EvenAndOdd(bytes[2 * half + 1]);
+          MultiplyAddPairs<Fp16>(sums.at + dim / 2 + 8 * half, left,
+                                 {upper.at[0], lower.at[0], upper.at[1], lower.at[1]});
+        }
+      }
+    });
+  }
+
+  // Writes the first `count` dimensions of a row of sums, a multiple of 4.
+  __device__ void Store(const Fragment<kDims>& sums, int thread_row, float* to, int count) const {
+    const float unit = has_value_unit() ? value_unit_ : 1;
+#pragma unroll
+    for (int dim = 0; dim < kDims; dim += 16) {
+      const float* at = sums.at + dim / 2 + 2 * thread_row;
+      if (const int first = dim + 2 * FirstFragmentColumn(); first < count) {
+        *reinterpret_cast<float4*>(to + first) = {at[0] * unit, at[4] * unit, at[1] * unit,
+                                                  at[5] * unit};
+      }
+    }
+  }
+
+ private:
+  // The power of two that leaves `magnitude` below 2^(bits + 1) when divided by it.
+  __device__ static float UnitBelow(float magnitude, int bits) {
+    return __int_as_float(Max((__float_as_int(magnitude) >> 23) - bits, 1) << 23);
+  }
+  __device__ static float Inverse(float power) {
+    return __int_as_float((254 << 23) - __float_as_int(power));
+  }
+
+  __device__ bool has_value_unit() const { return value_unit_ != 0; }
+
+  // The sums are kept in a unit that follows the largest scale so far. No weight exceeds 8.
+  __device__ void ScaleWeights(Fragment<kDims>& sums, Fragment<kKeys>& weights,
+                               const float* scales) {
+    constexpr int kBits = 11;
+    const float magnitude = fabsf(scales[Lane() % kKeys]);
+    if (__any_sync(kAllLanes, !(magnitude < value_unit_ * (2 << kBits)))) {
+      const float unit = fmaxf(UnitBelow(GroupMax(fmaxf(magnitude, 0), kKeys), kBits), value_unit_);
+      const float factor = value_unit_ * Inverse(unit);
+      sums.ForEach([&](float& sum, int, int) { sum *= factor; });
+      value_unit_ = unit;
+    }
+    weights.ForEach([&](float& weight, int, int column) {
+      weight *= scales[FirstFragmentColumn() + column] * Inverse(value_unit_);
+    });
+  }
+
+  float query_units_[2] = {}, value_unit_ = 0;
+};
+
+}  // namespace jaxops::attention

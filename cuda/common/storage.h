@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "common/byte_type.h"
 #include "common/cpu/halves.h"
 #include "common/portable.h"
 
@@ -34,19 +35,12 @@ struct StoredAs {
     if constexpr (kStorage == Storage::kBFloat16) return BitCast<float>(uint32_t{bits} << 16);
     if constexpr (kStorage == Storage::kInt8) return static_cast<int8_t>(bits);
     if constexpr (kStorage == Storage::kUint8) return bits;
-    if constexpr (kStorage == Storage::kFloat8E4M3) return FromFloat16(E4M3AsFloat16(bits)) * 256;
+    if constexpr (kStorage == Storage::kFloat8E4M3) return FromFloat16(ShrunkE4M3(bits)) * 256;
     if constexpr (kStorage == Storage::kFloat8E5M2) return FromFloat16(bits << 8);
   }
 
   JAXOPS_HD static float Read(const char* row, int64_t j) {
     return Decode(LoadAligned<Bits>(row + j * sizeof(Bits)));
-  }
-
-  // A 256th of the float8 in the low byte of each half of the word. The carry out of a NaN's bits
-  // completes the wider exponent.
-  JAXOPS_HD static uint32_t E4M3AsFloat16(uint32_t pair) {
-    const uint32_t magnitudes = pair & 0x007f007f;
-    return (pair & 0x00800080) << 8 | (magnitudes | ((magnitudes + 0x00010001) & 0x00800080)) << 7;
   }
 
  private:

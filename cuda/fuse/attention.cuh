@@ -184,32 +184,41 @@ struct ShortDecodeMerge {
 template <class Spec>
 struct DecodeOperands {
   char *query, *new_key, *new_value, *keys, *values;
-  const int32_t *lengths, *page_table, *new_lengths;
+  float *new_key_scales, *new_value_scales, *key_scales, *value_scales;
+  const int32_t *lengths, *page_table, *new_lengths, *window;
+  char* sinks;
   float* partials;
 
+  static constexpr auto kByteType = static_cast<ByteType>(Spec::kByteType);
+  static constexpr bool kHasBytes = kByteType != ByteType::kNone;
+
   __device__ attention::Decoding Job() const {
-    constexpr FloatType kStored = kTypeOf<typename Spec::Stored>;
-    const auto new_tokens = [](char* data, FloatType type, int heads, int dims) {
-      return attention::Heads{data, type, Spec::kRows, Spec::kTokens, heads, dims};
-    };
-    const auto stored = [](char* data, int dims) {
-      return attention::Heads{data, kStored, Spec::kPools, Spec::kPoolTokens, Spec::kKeyHeads,
-                              dims};
+    const auto stored = [](char* data, float* scales, int rows, int tokens, int dims) {
+      return attention::Heads{
+          data,  kTypeOf<typename Spec::Stored>, rows, tokens, Spec::kKeyHeads, dims, kByteType,
+          scales};
     };
     const auto integers = [](const int32_t* data, int width) {
       return attention::RowIntegers{data, data ? Spec::kRows : 0, width};
     };
     attention::Problem problem{};
-    problem.new_key = new_tokens(new_key, kStored, Spec::kKeyHeads, Spec::kKeyDims);
-    problem.new_value = new_tokens(new_value, kStored, Spec::kKeyHeads, Spec::kValueDims);
     problem.rows = problem.rows_per_element = Spec::kRows;
-    problem.query = new_tokens(query, kTypeOf<typename Spec::T>, Spec::kHeads, Spec::kKeyDims);
-    problem.key = stored(keys, Spec::kKeyDims), problem.value = stored(values, Spec::kValueDims);
-    problem.keys = problem.capacity = Spec::kCapacity;
+    problem.query = {
+        query, kTypeOf<typename Spec::T>, Spec::kRows, Spec::kTokens, Spec::kHeads, Spec::kKeyDims};
+    problem.new_key = stored(new_key, new_key_scales, Spec::kRows, Spec::kTokens, Spec::kKeyDims);
+    problem.new_value =
+        stored(new_value, new_value_scales, Spec::kRows, Spec::kTokens, Spec::kValueDims);
+    problem.key = stored(keys, key_scales, Spec::kPools, Spec::kPoolTokens, Spec::kKeyDims);
+    problem.value = stored(values, value_scales, Spec::kPools, Spec::kPoolTokens, Spec::kValueDims);
+    problem.sinks = {sinks, kTypeOf<typename Spec::Sink>, 1, 1, Spec::kHeads, 1};
+    problem.window = {window, window != nullptr, 2};
+    problem.capacity = Spec::kCapacity;
+    problem.keys = Spec::kCapacity + Spec::kRolls * Spec::kTokens;
     problem.pages = {integers(page_table, Spec::kCapacity / Spec::kPoolTokens), Spec::kPoolTokens,
                      Spec::kPools};
     problem.query_lengths = integers(new_lengths, 1), problem.query_offset = integers(lengths, 1);
-    problem.cache_use = attention::CacheUse::kAppends, problem.left = Spec::kLeft;
+    problem.cache_use = Spec::kRolls ? attention::CacheUse::kRolls : attention::CacheUse::kAppends;
+    problem.left = Spec::kLeft;
     problem.scale = Spec::kScale, problem.softcap = Spec::kSoftcap;
     // The Python planner sizes `partials` and counts the tasks with these.
     static_assert(sizeof(attention::SoftmaxStats) ==
@@ -236,8 +245,11 @@ struct DecodeOperands {
 template <class Spec>
 struct DecodeSplit : DecodeOperands<Spec> {
   __device__ void Run(const Tile& tile) const {
-    using Attention =
-        attention::SplitAttention<typename Spec::T, typename Spec::Stored, Spec::kDims>;
+    using T = typename Spec::T;
+    using Attention = typename Conditional<
+        DecodeOperands<Spec>::kHasBytes,
+        attention::SplitAttention<attention::ByteOperand<T>, Byte, Spec::kDims>,
+        attention::SplitAttention<T, typename Spec::Stored, Spec::kDims>>::Type;
     static_assert(Attention::SharedBytes() == Spec::kWarpBytes);
     const attention::Decoding job = this->Job();
     if (Warp() >= Spec::kWarps) return;

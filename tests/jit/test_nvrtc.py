@@ -16,7 +16,7 @@ using namespace jaxops::attention;
 
 extern "C" __global__ void step(const __grid_constant__ Decoding job, ForwardResults results) {
   using Attention = SplitAttention<Bf16, Bf16, 128>;
-  __shared__ alignas(128) char shared[Attention::kSharedBytes];
+  __shared__ alignas(128) char shared[Attention::SharedBytes()];
   for (int task = 0; task < job.split_tasks(); ++task) Attention(job, task, shared).Run();
   __syncthreads();
   for (int task = 0; task < job.merge_tasks(); ++task) SplitMerge<Bf16>(job, task).Run(results);

@@ -28,7 +28,7 @@ template <Storage kStorage>
     const __m256i bytes = _mm256_cvtepu8_epi16(LoadAligned<__m128i>(from + j));
     Simd<uint32_t, 32> pairs = reinterpret_cast<Simd<uint32_t, 32>>(bytes);
     if constexpr (kIsE4M3) {
-      for (int i = 0; i < 8; ++i) pairs[i] = StoredAs<kStorage>::E4M3AsFloat16(pairs[i]);
+      for (int i = 0; i < 8; ++i) pairs[i] = ShrunkE4M3(pairs[i]);
     } else {
       pairs <<= 8;
     }

@@ -75,6 +75,8 @@ inline nanobind::dict Constants() {
   constants["gpu_tile_limit"] = kGpuTileLimit;
   constants["mask_block"] = kMaskBlock;
   constants["decode_step_keys"] = kDecodeStepKeys;
+  constants["decode_stages"] = kDecodeStages;
+  constants["decode_byte_stages"] = kDecodeByteStages;
   constants["decode_query_tile"] = kDecodeQueryTile;
   constants["softmax_stats_floats"] = kSoftmaxStatsFloats;
   constants["head_alignment"] = kHeadAlignment;

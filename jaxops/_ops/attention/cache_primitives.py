@@ -52,9 +52,14 @@ def run_step(step: Step, implementation: Implementation, **static: Any) -> Seque
     static["byte_type"] = byte_type(step.keys.dtype)
     if not all(x.size for x in step if x is not None):
         return append_and_attend(step, **static)
-    op = _read_only if step.key is None else unscaled if step.key_scales is None else _scaled
+    op = _read_only if step.key is None else _unscaled if step.key_scales is None else _scaled
     operands = (getattr(step, name) for name in op.operand_names)
     return op(*operands, implementation=implementation, **static)
+
+
+def step_of(primitive: str, operands: Sequence[Any]) -> Step:
+    """Names the operands of a primitive that appends, which include the absent ones."""
+    return (_scaled if primitive.endswith("_scaled") else _unscaled).step_of(operands)
 
 
 class _CacheOp(AttentionOp):
@@ -156,7 +161,7 @@ def _on_some_packed_rows(
 
 
 _APPENDING = "query", "key", "value", "keys", "values"
-unscaled = _CacheOp("cached_attention", *_APPENDING)
+_unscaled = _CacheOp("cached_attention", *_APPENDING)
 _scaled = _CacheOp(
     "cached_attention_scaled", *_APPENDING, "key_scale", "value_scale", "key_scales", "value_scales"
 )

@@ -8,14 +8,25 @@ import numpy as np
 from jaxops._core import native
 from jaxops._core.integers import ceil_div, round_up
 from jaxops._jit.gpus import GpuSpec
+from jaxops._ops.attention import cache_primitives
 from jaxops._ops.attention.kernels import is_short
 from jaxops._ops.attention.reference import NO_LIMIT
-from jaxops._transforms.fuse.op import WARPS, Builder, FusedOp, cpp_axes, cpp_type, tile_count
+from jaxops._transforms.fuse.op import (
+    WARPS,
+    Builder,
+    CppType,
+    FusedOp,
+    cpp_axes,
+    cpp_type,
+    tile_count,
+)
 from jaxops._transforms.fuse.views import View
 
 _SPLIT, _MERGE = "cached_attention", "cached_attention_merge"
 _KEYS_PER_STEP: int = native.CONSTANTS["attention"]["decode_step_keys"]
 _QUERY_TILE: int = native.CONSTANTS["attention"]["decode_query_tile"]
+_STAGES: int = native.CONSTANTS["attention"]["decode_stages"]
+_BYTE_STAGES: int = native.CONSTANTS["attention"]["decode_byte_stages"]
 _STATS_FLOATS: int = native.CONSTANTS["attention"]["softmax_stats_floats"]
 _MAX_SHORT_PARTS = 16
 _MAX_PROLOGUE_BYTES = 16 << 10
@@ -24,26 +35,36 @@ _MERGE_PACK = 2
 
 
 class _Operands(NamedTuple):
+    """In the order of the primitives and, but for the last, of ``DecodeOperands``."""
+
     query: View
     key: View
     value: View
     keys: View
     values: View
+    key_scale: View | None
+    value_scale: View | None
+    key_scales: View | None
+    value_scales: View | None
     lengths: View
     page_table: View | None = None
     new_lengths: View | None = None
+    window: View | None = None
+    sinks: View | None = None
     score_overrides: View | None = None
 
 
 def masked_decode(builder: Builder, eqn: Any, *arrays: Any) -> None:
     score_overrides = builder.contiguous_unless(arrays[6], arrays[6].is_contiguous(1))
-    _attention(
-        builder, eqn, _Operands(*arrays[:6])._replace(score_overrides=score_overrides), arrays[7]
-    )
+    operands = _Operands(*arrays[:5], None, None, None, None, arrays[5])
+    _attention(builder, eqn, operands._replace(score_overrides=score_overrides), arrays[7])
 
 
 def cached_attention(builder: Builder, eqn: Any, *arrays: Any) -> None:
-    _attention(builder, eqn, _Operands(*arrays[:8]), arrays[12])
+    count = len(eqn.params["present"])
+    step = cache_primitives.step_of(eqn.primitive.name, arrays[:count])
+    operands = _Operands(*(getattr(step, name) for name in _Operands._fields[:-1]))
+    _attention(builder, eqn, operands, arrays[count])
 
 
 def leaves_enough_blocks(tiles: int, gpu: GpuSpec) -> bool:
@@ -52,7 +73,9 @@ def leaves_enough_blocks(tiles: int, gpu: GpuSpec) -> bool:
 
 
 def _attention(builder: Builder, eqn: Any, operands: _Operands, out: View) -> None:
-    static = {"left": NO_LIMIT, "softcap": 0} | dict(eqn.params["static"])
+    static = {"left": NO_LIMIT, "softcap": 0, "rolls": False, "byte_type": 0} | dict(
+        eqn.params["static"]
+    )
     (rows, tokens, _, key_dims), (*_, key_heads, value_dims) = (
         operands.query.shape,
         operands.value.shape,
@@ -67,12 +90,16 @@ def _attention(builder: Builder, eqn: Any, operands: _Operands, out: View) -> No
         "kKeyHeads": key_heads,
         "kKeyDims": key_dims,
         "kValueDims": value_dims,
-        "kDims": max(64, _next_power_of_two(max(key_dims, value_dims))),
+        # A swizzled row has at least 128 bytes.
+        "kDims": max(
+            128 if static["byte_type"] else 64, _next_power_of_two(max(key_dims, value_dims))
+        ),
         "kLeft": left,
     }
-    short = not (operands.page_table or static["softcap"])
+    options = operands.page_table, operands.window, operands.sinks
+    short = not any([*options, static["softcap"], static["rolls"], static["byte_type"]])
     short &= is_short(operands.query, operands.keys, operands.values, static["scale"])
-    max_keys = min(left + tokens, capacity)
+    max_keys = min(left + tokens, capacity + static["rolls"] * tokens)
     moved_bytes = (
         rows * max_keys * key_heads * (key_dims + value_dims) * operands.keys.dtype.itemsize
     )
@@ -172,11 +199,13 @@ def _general_decode(
     moved_bytes: int,
 ) -> None:
     (rows, tokens, heads, value_dims), static = out.shape, dict(eqn.params["static"])
-    reads = [x and builder.contiguous_unless(x, x.is_contiguous()) for x in operands[:8]]
-    tile_bytes = (
-        _QUERY_TILE * out.dtype.itemsize + 4 * _KEYS_PER_STEP * operands.keys.dtype.itemsize
+    reads = [x and builder.contiguous_unless(x, x.is_contiguous()) for x in operands[:-1]]
+    has_bytes, dims = bool(static["byte_type"]), constants["kDims"]
+    # An 8-bit head has a float32 scale.
+    ring_bytes = (
+        _BYTE_STAGES * (dims + 4) if has_bytes else _STAGES * dims * operands.keys.dtype.itemsize
     )
-    warp_bytes = tile_bytes * constants["kDims"]
+    warp_bytes = _QUERY_TILE * dims * out.dtype.itemsize + 2 * _KEYS_PER_STEP * ring_bytes
     warps = min(max(builder.gpu.shared_bytes * 2 // 5 // warp_bytes, 1), WARPS)
     query_tiles = constants["kKeyHeads"] * ceil_div(
         tokens * heads // constants["kKeyHeads"], _QUERY_TILE
@@ -185,7 +214,10 @@ def _general_decode(
     parts = max(min(builder.gpu.multiprocessors * warps // query_tiles, useful_parts), rows)
     sum_dims = max(_next_power_of_two(value_dims), 4)
     constants |= {
-        "Stored": cpp_type(operands.keys),
+        "Stored": CppType("Fp16") if has_bytes else cpp_type(operands.keys),
+        "Sink": cpp_type(operands.sinks),
+        "kByteType": static["byte_type"],
+        "kRolls": static["rolls"],
         "kTokens": tokens,
         "kHeads": heads,
         "kPools": operands.keys.shape[0],

@@ -26,11 +26,9 @@ _MAIN_NAMES = (
     "swiglu",
     "take",
 )
-_DECODE = "jaxops_cached_attention", "jaxops_masked_decode"
-_OTHER_CACHES = {
-    "cached_attention_scaled": "a scaled cache",
-    "cached_attention_read_only": "a cache that is only read",
-}
+_SCALED = "jaxops_cached_attention_scaled"
+_CACHED = "jaxops_cached_attention", _SCALED
+_DECODE = *_CACHED, "jaxops_masked_decode"
 MAIN = frozenset({*(f"jaxops_{name}" for name in _MAIN_NAMES), *_DECODE})
 """The jaxops primitives that can be fused. Every region has at least one."""
 ELEMENTWISE = frozenset({"add", "convert_element_type", "iota", "mul"})
@@ -40,7 +38,7 @@ FLOATS = frozenset(native.CONSTANTS["float_dtypes"]["cuda"])
 DTYPES = FLOATS | {"int32"}
 BYTES = frozenset({"float8_e4m3fn", "float8_e5m2", "int8"})
 """Only the primitives of ``_TAKE_BYTES`` accept these dtypes."""
-_TAKE_BYTES = views.PRIMITIVES | {"jaxops_quantize"}
+_TAKE_BYTES = views.PRIMITIVES | {"jaxops_quantize", *_CACHED}
 NOT_FUSIBLE = "not a fusible op"
 
 
@@ -62,6 +60,8 @@ def kernel_inputs(eqn: Any) -> tuple[int, ...]:
 
 def aliased_operands(eqn: Any) -> dict[int, int]:
     """For each operand that is updated in place, the result that reuses its buffer."""
+    if eqn.primitive.name == _SCALED:
+        return {3: 1, 4: 2, 7: 3, 8: 4}
     return {3: 1, 4: 2} if eqn.primitive.name in _DECODE else {}
 
 
@@ -94,16 +94,13 @@ def why_not_fusible(eqn: Any) -> str | None:
 
 
 def _unfusible_cache_option(eqn: Any) -> str | None:
-    if (name := op_name(eqn)) != "cached_attention":
-        return _OTHER_CACHES.get(name)
+    if (name := eqn.primitive.name) not in _CACHED:
+        return "a cache that is only read" if name == "jaxops_cached_attention_read_only" else None
     operands = with_absent_operands([x.aval for x in eqn.invars], eqn.params)
-    step, static = cache_primitives.unscaled.step_of(operands), dict(eqn.params["static"])
+    step, static = cache_primitives.step_of(name, operands), dict(eqn.params["static"])
     options = {
-        "a rolling cache": static["rolls"],
         "packed tokens": step.starts is not None,
         "a mask among the new tokens": step.mask is not None,
-        "a traced window": step.window is not None,
-        "sinks": step.sinks is not None,
         "return_residual": static["with_residual"],
     }
     return next((option for option, is_used in options.items() if is_used), None)

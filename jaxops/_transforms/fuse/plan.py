@@ -18,6 +18,7 @@ _DESCRIBE: dict[str, Callable[..., None]] = {
     "add": small_ops.arithmetic,
     "add_rms_norm": small_ops.norm,
     "cached_attention": attention.cached_attention,
+    "cached_attention_scaled": attention.cached_attention,
     "convert_element_type": small_ops.convert,
     "iota": small_ops.iota,
     "linear": linear.linear,

@@ -12,7 +12,10 @@
 
 namespace jaxops::attention {
 
-// T is float for float32 queries, and otherwise Fp16. Queries and weights are multiplied by powers
+template <class Query>
+using ByteOperand = typename Conditional<kIsHalf<Query>, Fp16, float>::Type;
+
+// T is a ByteOperand. Queries and weights are multiplied by powers
 // of two, so that float16 has the range for them.
 template <class T, int kDims>
 class ByteProducts {

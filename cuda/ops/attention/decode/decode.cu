@@ -174,7 +174,7 @@ void SplitKvDecode(const Gpu& gpu, const Problem& problem, const ForwardResults&
   const Decoding job = Plan(problem, scratch);
   WithFloat(problem.query.type, [&]<class T>(T) {
     if (problem.key.has_bytes()) {
-      LaunchSplits<std::conditional_t<kIsHalf<T>, Fp16, float>, Byte>(gpu, job);
+      LaunchSplits<ByteOperand<T>, Byte>(gpu, job);
     } else if constexpr (kIsHalf<T>) {
       LaunchSplits<T, T>(gpu, job);
     } else {

@@ -354,7 +354,7 @@ ERRORS = [
     (create(1, 8, 1, 1, jnp.float4_e2m1fn), TypeError, "KVCache.create: dtype.*8 bits"),
     (create(1, 8, 1, 1, page_size=0), ValueError, "KVCache.create: page_size.*got 0"),
     (create(1, 8, 1, 1, num_pages=4), ValueError, "KVCache.create: num_pages=4.*page_size"),
-    (for_flax(dropout_rate=0.1), ValueError, "attention_fn: dropout.*0.1.*deterministic=True"),
+    (for_flax(dropout_rate=0.1), ValueError, "attention_fn: dropout_rate=0.1 needs a dropout_rng"),
     (for_flax(module=object()), ValueError, "attention_fn.*module, got object.*sow_weights"),
     (for_flax(einsum_dot_general=max), ValueError, "attention_fn: einsum_dot_general.*max"),
     (for_flax(Q[None]), ValueError, r"attention_fn.*\(1, 2, 5, 4, 3\).*same batch dimensions"),

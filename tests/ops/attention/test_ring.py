@@ -24,15 +24,10 @@ from tests.support.attention_checks import (
     with_bias,
 )
 from tests.support.compare import assert_close
+from tests.support.meshes import strictly_on_the_cpu as strictly_on_the_cpu
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 DROPOUT = {"dropout_rate": 0.3, "dropout_key": np.uint32([1, 2])}
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def make_mesh(kind, **shape):

@@ -202,7 +202,7 @@ def _over_batch(
             if x.ndim == query.ndim:
                 pairs[i], axes[i] = (x[0], None) if len(x) == 1 else (x, 0)
     inner = functools.partial(_over_batch, check, attend)
-    rngs = None if rng is None else jax.random.split(rng, len(query))
+    rngs: Any = None if rng is None else jax.random.split(rng, len(query))
     axes = [None if rng is None else 0, 0, 0, 0, *axes]
     mapped = (
         x if axis is None else _split_first_like(query, x)

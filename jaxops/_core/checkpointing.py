@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 Policy = Callable[..., Any]
-Split = tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]
+Split = tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Any]]
 """The known and the staged equation, whether each result is unknown, whether the staged part
 computes it, and the variables to save."""
 

@@ -286,9 +286,9 @@ ERRORS = [
     (attend(segment_ids=(IDS, IDS.astype("u4"))), TypeError, r"segment_ids\[1\].*got uint32"),
     (attend(implementation="cudnn"), ValueError, "attention: implementation.*got 'cudnn'"),
     (
-        traced(jo.dot_product_attention, query=Q, key=KV, value=KV, local_window_size=2),
+        traced(jo.dot_product_attention, query=Q, key=KV, value=KV, dropout_rate=0.5),
         TypeError,
-        "attention: local_window_size.*static",
+        "attention: dropout_rate.*static",
     ),
     (
         shaped(lambda x: jo.dot_product_attention(x, x, x), 1, 2**29 + 1, 1, 1),

@@ -80,8 +80,8 @@ class _Blocks:
         self._query = self.queries.deal(inputs.query)
         self._segments = self.queries.deal(inputs.query_segments)
         self.bias, self._mask = map(self.deal_pairs, (inputs.bias, inputs.mask))
-        dealt = map(self.keys.deal, (inputs.key, inputs.value, inputs.key_segments))
-        self.own_keys = _Keys(*dealt, *self.keys.bounds())
+        key, value, segments = map(self.keys.deal, (inputs.key, inputs.value, inputs.key_segments))
+        self.own_keys = _Keys(key, value, segments, *self.keys.bounds())
 
     def deal_pairs(self, x: Any) -> Any:
         """Deals the queries of a bias or mask. One that has none gets a single chunk."""
@@ -111,14 +111,17 @@ class _Blocks:
         """Runs the blocks of one chunk of keys, in a single call."""
         inputs = self._inputs
 
-        def block(bounds: tuple[Array, Array], segments: Any, query: Any, *pairs: Any) -> Any:
+        def block(
+            bounds: tuple[Array, Array], segments: Any, query: Any, bias: Any, mask: Any
+        ) -> Any:
             start, end = bounds
             seeds = inputs.dropout_seeds
             operands = Inputs(
                 query,
                 floats["key"],
                 floats["value"],
-                *pairs,
+                bias,
+                mask,
                 _lengths_within(inputs.query_lengths, len(query), start, end),
                 _lengths_within(inputs.key_lengths, len(query), keys.starts, keys.ends),
                 _moved(inputs.query_offset, len(query), start - keys.starts),
@@ -130,7 +133,7 @@ class _Blocks:
             )
             return (_by_row_and_head if self._plan.has_auto_axes else _block)(self._plan, operands)
 
-        pairs = floats.get("bias"), self.columns(self._mask, keys.starts)
+        pairs = [floats.get("bias"), self.columns(self._mask, keys.starts)]
         axes = [0 if x is not None and len(x) > 1 else None for x in pairs]
         pairs = [x[0] if x is not None and len(x) == 1 else x for x in pairs]
         out, log_sum_exp = jax.vmap(block, (0, 0, 0, *axes))(
@@ -167,13 +170,12 @@ def _by_row_and_head(plan: Plan, inputs: Inputs) -> Sequence[Array]:
         return jnp.moveaxis(x.reshape(*before, key_heads, -1, *after), heads_axis + 1, 1)
 
     heads_axes = 2, 2, 2, 1, 1, None, None, None, None, None
-    batched = Inputs(
-        *map(as_batch, inputs, heads_axes),
+    batched = Inputs(*map(as_batch, inputs, heads_axes))._replace(
         window=None if inputs.window is None else inputs.window[None, None],
         sinks=None if inputs.sinks is None else inputs.sinks.reshape(1, key_heads, -1),
         dropout_seeds=as_batch(inputs.dropout_seeds, 1),
     )
-    options = dict(plan.options, implementation=plan.implementation, batch_rank=2)
+    options: dict[str, Any] = dict(plan.options, implementation=plan.implementation, batch_rank=2)
     results = (jnp.moveaxis(x[:, :, 0], 1, 2) for x in forward(*batched, **options)[:2])
     return [x.reshape(rows, *inputs.query.shape[1:3], *x.shape[4:]) for x in results]
 

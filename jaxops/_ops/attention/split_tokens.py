@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._core.batches import spec_of, unless_used
+from jaxops._core.batches import call_sharded_many, spec_of, unless_used
 from jaxops._core.primitive import Implementation
 from jaxops._ops.attention.chunks import Ring
 from jaxops._ops.attention.primitives import INPUT_AXES
@@ -19,8 +19,8 @@ from jaxops._ops.attention.ring import Plan, attend_in_ring
 from jaxops._ops.attention.sharding import used_kv_heads
 from jaxops._ops.distances.row_sharding import RowSharding, free_axes
 
-_AXES = Inputs(*INPUT_AXES.split(","))  # type: ignore[arg-type]
-_PAIRS = _AXES.bias
+_AXES = INPUT_AXES.split(",")
+_PAIRS = _AXES[Inputs._fields.index("bias")]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -34,38 +34,36 @@ def attend_split(
     mesh = sharding.mesh
     # XLA shards along the remaining Auto axes. The sharding along all others is known here.
     auto = {axis for axis in mesh.auto_axes if mesh.shape[axis] > 1} - {*sharding.axes}
-    manual = free_axes(mesh) - auto
     is_even = dict(options)["right"] == NO_LIMIT and inputs.window is None and inputs.mask is None
     ring = Ring(sharding.axes, mesh.shape_tuple, chunks=1 if is_even else 2)
     run: Callable[[Inputs], Sequence[Array]] = functools.partial(
         attend_in_ring, Plan(ring, options, implementation, bool(auto))
     )
-    if not manual:
-        return run(inputs)
+    if sharding.is_manual:
+        spec = spec_of(inputs.query)
+        return call_sharded_many([(*spec[:3], None), spec[:3]], run, inputs)
 
     rows, _, heads, _ = (unless_used(x, sharding.axes) for x in spec_of(inputs.query))
-    tokens = None if sharding.is_manual else sharding.axes
-    along = {"b": rows, "n": heads, "k": heads, "t": tokens, "s": tokens}
+    along = {"b": rows, "n": heads, "k": heads, "t": sharding.axes, "s": sharding.axes}
     queries = inputs.query.shape[1]
     sharing, key_heads = tuple(jax.tree.leaves(heads)), inputs.key.shape[2]
     if key_heads % math.prod(mesh.shape[axis] for axis in sharing):
         along["k"], group = None, inputs.query.shape[2] // key_heads
         run = functools.partial(_with_used_kv_heads, run, sharing, group)
-    if not sharding.is_manual:
-        inputs = _with_divisible_tokens(sharding, inputs)
+    inputs = _with_divisible_tokens(sharding, inputs)
     specs = jax.tree.map(functools.partial(_spec, along), inputs, _present_axes(inputs))
     inputs = jax.tree.map(functools.partial(_resharded, sharding), inputs, specs)
-    spec = PartitionSpec(rows, tokens, heads)
-    results = jax.shard_map(run, mesh=mesh, in_specs=(specs,), out_specs=spec, axis_names=manual)(
-        inputs
-    )
+    out_spec, manual = PartitionSpec(rows, sharding.axes, heads), free_axes(mesh) - auto
+    results = jax.shard_map(
+        run, mesh=mesh, in_specs=(specs,), out_specs=out_spec, axis_names=manual
+    )(inputs)
     if inputs.query.shape[1] == queries:
         return results
     return [_gathered(sharding, x, 1)[:, :queries] for x in results]
 
 
 def _present_axes(inputs: Inputs) -> Any:
-    return Inputs(*(None if x is None else axes for x, axes in zip(inputs, _AXES, strict=True)))
+    return Inputs._make(None if x is None else axes for x, axes in zip(inputs, _AXES, strict=True))
 
 
 def _spec(along: dict[str, Any], x: Array, letters: str) -> PartitionSpec:

@@ -48,7 +48,10 @@ def check(operands, mesh, axis_name=None, implementation="native", **options):
                 jnp.sum(out * operands["d_out"]),
                 jnp.sum(residual * operands.get("d_residual", 0)),
             )
-            return terms[0] + (terms[1] if "d_residual" in operands else 0), (out, residual)
+            return terms[0].astype("f4") + (terms[1] if "d_residual" in operands else 0), (
+                out,
+                residual,
+            )
 
         gradients, (out, residual) = jax.grad(loss, has_aux=True)(floats)
         return {"out": out, "residual": residual} | {f"d_{k}": x for k, x in gradients.items()}
@@ -219,3 +222,15 @@ def test_a_policy_can_save_the_whole_ring():
         return str(traced.jaxpr).count("jaxops_ring_attention[")
 
     assert (rings("jaxops_attention"), rings("other")) == (1, 2)
+
+
+def test_empty_operands():
+    mesh, x = make_mesh(AUTO, t=2), np.ones((1, 4, 1, 2), np.float32)
+    assert not jo.dot_product_attention(x, x[:, :0], x[:, :0], mesh=mesh).any()
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=P(None, "t"), out_specs=P(None, "t"))
+    def without_dims(x):
+        return jo.dot_product_attention(x[..., :0], x[..., :0], x, axis_name="t")
+
+    with pytest.raises(ValueError, match="axis_name needs operands that are not empty"):
+        jax.eval_shape(without_dims, x)

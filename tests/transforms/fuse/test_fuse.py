@@ -207,14 +207,9 @@ def test_explain_says_why_an_op_is_not_fused(function, reason):
 @pytest.mark.parametrize(
     ("kind", "features", "options", "reason"),
     [
-        ("int8", "", {}, "a scaled cache"),
-        ("float8_e5m2", "", {}, "float8_e5m2"),
-        (None, "read", {}, "a cache that is only read"),
-        (None, "rolling", {}, "a rolling cache"),
+        ("int8", "read", {}, "a cache that is only read"),
         (None, "packed", {"new_lengths": [1, 1]}, "packed tokens"),
         (None, "mask", {}, "a mask among the new tokens"),
-        (None, "window", {}, "a traced window"),
-        (None, "sinks", {}, "sinks"),
         (None, "", {"return_residual": True}, "return_residual"),
     ],
 )

@@ -56,7 +56,7 @@ def _split_product(
     avals: list[Any] = [x.aval for x in eqn.invars]
     mapped = zip(*(x.shape[: eqn.params["batch_rank"]] for x in avals[:2]), strict=True)
     batch = (0,) if product is Product.BATCHED or any(min(x) > 1 for x in mapped) else ()
-    matrix = jax.core.ShapedArray((1,) * (2 + len(batch)), eqn.outvars[0].aval.dtype)
+    matrix = jax.core.ShapedArray((1,) * (2 + len(batch)), avals[0].dtype)
     is_saved = not any(unknown) and (
         _saves(policy(eqn.primitive, *avals, **eqn.params))
         or _saves(policy(primitives.dot_general_p, matrix, matrix, **_dot_params(batch)))

@@ -9,7 +9,7 @@ namespace {
 template <class T, int kQueries>
 struct WgmmaProducts {
   using Element = T;
-  static constexpr int kWidth = kQueries, kOwned = 2;
+  static constexpr int kWidth = kQueries, kOwned = 2, kLines = 1;
   static constexpr int kWarps = 4 * kWarpgroupWarps, kTeam = kWarpgroupWarps;
 
   Fragment<kWidth> sums[1];

@@ -52,6 +52,9 @@ class WarpRanking {
         is_done = __all_sync(kAllLanes, row == kDone);
       }
       __syncwarp();
+      // Rows that a whole warp shares take many steps, which would each wait for DRAM.
+      for (int i = kRowsPerStep; Lanes::kLanes == kWarp && i < count; ++i)
+        Lanes::Prefetch(job_.data, job_.data[queue_[i]].bytes);
       for (int first = 0; first < count; first += kRowsPerStep) {
         best_.Offer(ExactEntries(queue_ + first, Min(kRowsPerStep, count - first)));
       }

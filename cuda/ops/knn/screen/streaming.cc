@@ -51,7 +51,7 @@ struct GroupRows {
 
 Streaming Take(Arena& scratch, const SearchShape& shape, const ScreenedSearch& job) {
   constexpr bool kIsGpu = kPlatform == Platform::kGpu;
-  constexpr int64_t kWarpsWanted = 16384, kMinSpan = 128;
+  constexpr int64_t kWarpsWanted = 12288, kMinSpan = 128;
   const StreamingPlan plan = StreamingPlan::Of(shape);
   const int64_t queries = plan.queries, padded = RoundUp(queries, StreamingPlan::kMaxWidth);
   const int64_t most_spans = Max<int64_t>(plan.groups / Max(kMinSpan, shape.k), 1);

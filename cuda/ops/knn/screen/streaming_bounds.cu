@@ -28,10 +28,12 @@ struct QueryLayout {
 
 // A warp rounds a query. The padding queries are zeros.
 __global__ void QueriesKernel(const __grid_constant__ Streaming pass, QueryLayout layout) {
+  ReleaseNextKernel();
   const int64_t query = GlobalThread() / kWarp;
   const bool is_real = query < pass.job.queries.count;
   const StoredRows& queries = pass.job.queries;
   const char* const row[] = {queries[is_real ? query : 0].bytes};
+  distances::RowLanes<false, kWarp>::Prefetch(queries, row[0]);
   const distances::QuartetReader<false> reader(queries);
   distances::Quartet values[1][1];
   double squares = 0, residual = 0;
@@ -67,13 +69,13 @@ __global__ void QueriesKernel(const __grid_constant__ Streaming pass, QueryLayou
   pass.job.search.candidates[pass.job.search.first_output + query] = 0;
 }
 
-template <class T, int kQueries>
-struct MmaProducts {
+template <class T, int kQueries, int kRowsPerQuad, int kLinesPerRead>
+struct MmaProductsOf {
   using Element = T;
-  static constexpr int kWidth = kQueries, kOwned = 4;
+  static constexpr int kWidth = kQueries, kOwned = kRowsPerQuad, kLines = kLinesPerRead;
   static constexpr int kWarps = 8, kTeam = 1;
 
-  Fragment<kWidth> sums[2];
+  Fragment<kWidth> sums[kOwned / 2];
 
   __device__ static void PublishQueries() { __syncthreads(); }
 
@@ -85,13 +87,21 @@ struct MmaProducts {
     for (int i = 0; i < 2 * kOctets; ++i) {
       const Words columns = queries[i * kWarp + Lane()];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        MultiplyAdd<T>(sums[j % 2].at + 4 * (i % kOctets),
-                       FragmentOf(chunks[i / kOctets], j % 2, j / 2).at, columns.at + j / 2 * 2);
+      for (int j = 0; j < kOwned; ++j) {
+        const int f = j % (kOwned / 2), half = j / (kOwned / 2);
+        MultiplyAdd<T>(sums[f].at + 4 * (i % kOctets), FragmentOf(chunks[i / kOctets], f, half).at,
+                       columns.at + 2 * half);
       }
     }
   }
 };
+
+template <class T, int kQueries>
+using MmaProducts = MmaProductsOf<T, kQueries, 4, 1>;
+
+// DRAM is faster if a warp reads more of fewer rows at a time.
+template <class T, int kQueries>
+using LongRowProducts = MmaProductsOf<T, kQueries, 2, 4>;
 
 }  // namespace
 
@@ -110,17 +120,19 @@ void BoundGroups(const Gpu& gpu, const Streaming& pass) {
   const int tiles = CeilDiv(count, width);
   Launch(gpu, {tiles * width / 4, 4 * kWarp}, QueriesKernel, pass,
          QueryLayout{width, depth, BytesOf(storage), uses_wgmma});
-  const BoundLaunch launch = uses_wgmma    ? HopperLaunchFor(storage, width)
-                             : !is_aligned ? LaunchFor<MmaProducts, 32, false>(storage)
-                             : width == 32 ? LaunchFor<MmaProducts, 32>(storage)
-                                           : LaunchFor<MmaProducts, 64>(storage);
+  const bool has_long_rows = pass.job.data.row_bytes() >= 8 * kLineBytes;
+  const BoundLaunch launch = uses_wgmma      ? HopperLaunchFor(storage, width)
+                             : !is_aligned   ? LaunchFor<MmaProducts, 32, false>(storage)
+                             : width == 64   ? LaunchFor<MmaProducts, 64>(storage)
+                             : has_long_rows ? LaunchFor<LongRowProducts, 32>(storage)
+                                             : LaunchFor<MmaProducts, 32>(storage);
   // The blocks of a wave last equally long, so the last wave should be nearly full.
   const int processors = Multiprocessors();
   int waves = 1;
-  while (waves < 8 && waves * processors % tiles * 16 > waves * processors) ++waves;
+  while (waves < 8 && waves * processors % tiles * 64 > waves * processors) ++waves;
   const int64_t splits =
       Clamp<int64_t>(waves * processors / tiles, 1, CeilDiv(pass.plan.groups, launch.warps));
-  Launch(gpu, {tiles * splits, launch.warps * kWarp, fits(width) ? width * depth * 2 : 0},
+  Launch(gpu, {tiles * splits, launch.warps * kWarp, fits(width) ? width * depth * 2 : 0, true},
          launch.kernel, pass, tiles, fits(width));
 }
 

@@ -84,7 +84,7 @@ class RowStream {
 
 // Bytes 2 i and 2 i + 1 of a word as float16, which holds them exactly.
 template <Storage kStorage>
-__device__ uint32_t AsFloat16(StoredAs<kStorage> as, uint32_t word, int i) {
+__device__ uint32_t AsFloat16(StoredAs<kStorage>, uint32_t word, int i) {
   const uint32_t to_low_bytes = i == 0 ? 0x4140 : 0x4342;
   const auto fma = [](uint32_t pair, float factor, float term) {
     return BitCast<uint32_t>(
@@ -93,7 +93,7 @@ __device__ uint32_t AsFloat16(StoredAs<kStorage> as, uint32_t word, int i) {
   if constexpr (kStorage == Storage::kFloat8E5M2) {
     return __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
   } else if constexpr (kStorage == Storage::kFloat8E4M3) {
-    return fma(as.E4M3AsFloat16(__byte_perm(word, 0, to_low_bytes)), 256, 0);
+    return fma(ShrunkE4M3(__byte_perm(word, 0, to_low_bytes)), 256, 0);
   } else {
     // Below the byte 0x64, a byte b makes the number 1024 + b.
     constexpr bool kIsSigned = kStorage == Storage::kInt8;
@@ -124,7 +124,7 @@ __device__ Words FragmentOf(const Words (&chunk)[kOwned], int f, int half) {
 template <class Products, int kStoredBytes>
 class WarpTile {
  public:
-  static constexpr int kOwned = Products::kOwned, kRows = 8 * kOwned;
+  static constexpr int kOwned = Products::kOwned, kRows = 8 * kOwned, kLines = Products::kLines;
   static constexpr int kKept = Products::kWidth / kWarp;
 
   __device__ WarpTile(const Streaming& pass, int group, int first_member)
@@ -142,16 +142,19 @@ class WarpTile {
   // the rows. It calls refill() once it no longer needs them, and returns the queries of the next
   // dimensions.
   template <bool kIsLast, class Refill>
-  __device__ const Words* Add(const Words (&lines)[2][kOwned], int bytes, const Words* queries,
-                              Refill refill) {
-    Words held[2][kOwned], chunks[2][kOwned];
+  __device__ const Words* Add(const Words (&lines)[kLines][2][kOwned], int bytes,
+                              const Words* queries, Refill refill) {
+    Words held[2 * kLines][kOwned], chunks[2][kOwned];
 #pragma unroll
-    for (int i = 0; i < 2 * kOwned; ++i) {
-      const bool is_beyond = kIsLast && LaneOffset() + i % 2 * int{sizeof(Words)} >= bytes;
-      held[i % 2][i / 2] = is_beyond ? Words{} : lines[i % 2][i / 2];
+    for (int i = 0; i < 2 * kLines * kOwned; ++i) {
+      const int line = i / kOwned / 2, half = i / kOwned % 2;
+      const bool is_beyond =
+          kIsLast && line * kLineBytes + LaneOffset() + half * int{sizeof(Words)} >= bytes;
+      held[i / kOwned][i % kOwned] = is_beyond ? Words{} : lines[line][half][i % kOwned];
     }
 #pragma unroll
-    for (int first = 0; first < 2; first += kStoredBytes) {
+    for (int first = 0; first < 2 * kLines; first += kStoredBytes) {
+      if (kIsLast && first >= 2 && first / 2 * kLineBytes >= bytes) break;
       Unpack(held + first, chunks);
       products_.Add(chunks, queries, [&] {
         if (first == 0) refill();
@@ -265,6 +268,7 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
   __shared__ Bounds::QueryTerms query_terms[kWidth];
   const int first_query = blockIdx.x % tiles * kWidth, count = pass.job.queries.count;
   const int words = kWidth * pass.plan.depth / 8;
+  AwaitPreviousKernel();
   const Words* queries =
       static_cast<const Words*>(pass.query_elements) + int64_t{words} * (blockIdx.x % tiles);
   if (kWidth > 32 || fits_shared) {
@@ -283,8 +287,12 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
   const int start = blockIdx.x / tiles * kWarps + warp - rank, bytes = pass.job.data.row_bytes();
   // The stream is one read ahead, also from one tile to the next.
   RowStream<Tile::kOwned, kAligned> stream(pass);
-  Words ahead[2][Tile::kOwned];
-  stream.Open(group_at(start), 0), stream.Read(ahead);
+  Words ahead[Tile::kLines][2][Tile::kOwned];
+  const auto read = [&] {
+#pragma unroll
+    for (auto& line : ahead) stream.Read(line);
+  };
+  stream.Open(group_at(start), 0), read();
   for (int first = start; first < groups; first += stride) {
     const int group = group_at(first);
     TwoLowest kept[Tile::kKept];
@@ -302,11 +310,11 @@ __global__ void __launch_bounds__(Products::kWarps* kWarp, 1)
       const Words* columns = queries;
       int left = bytes;
 #pragma unroll 1
-      for (; left > kLineBytes; left -= kLineBytes) {
-        columns = tile.template Add<false>(ahead, left, columns, [&] { stream.Read(ahead); });
+      for (; left > Tile::kLines * kLineBytes; left -= Tile::kLines * kLineBytes) {
+        columns = tile.template Add<false>(ahead, left, columns, read);
       }
       stream.Open(next_group, next_member);
-      tile.template Add<true>(ahead, left, columns, [&] { stream.Read(ahead); });
+      tile.template Add<true>(ahead, left, columns, read);
       tile.Bound(query_terms, kept, norms);
     }
 #pragma unroll

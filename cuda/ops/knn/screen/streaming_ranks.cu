@@ -11,9 +11,11 @@ namespace {
 template <int kLanesPerRow>
 __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ Streaming pass) {
   using Ranking = WarpRanking<distances::RowLanes<false, kLanesPerRow>>;
+  ReleaseNextKernel(), AwaitPreviousKernel();
   const int64_t query = GlobalThread() / kWarp / pass.spans,
                 span = GlobalThread() / kWarp % pass.spans;
-  if (query >= pass.job.queries.count || __ldg(pass.counts + query) == Streaming::kAnswered) return;
+  if (query >= pass.job.queries.count || __ldcg(pass.counts + query) == Streaming::kAnswered)
+    return;
   const double squares = pass.query_squares[query];
   const float limit = pass.Threshold(query);
   const float* lowest = pass.lowest + query * pass.plan.groups;
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ St
         window += kWindow;
         float lows[32];
 #pragma unroll
-        for (int i = 0; i < 32; ++i) lows[i] = __ldg(lowest + Min(window + i * kWarp, end - 1));
+        for (int i = 0; i < 32; ++i) lows[i] = __ldcg(lowest + Min(window + i * kWarp, end - 1));
 #pragma unroll
         for (int i = 0; i < 32; ++i) passing |= uint32_t{lows[i] <= limit} << i;
         passing &= LowBits(CeilDiv(end - window, kWarp));
@@ -61,6 +63,7 @@ __global__ void __launch_bounds__(128, 4) SpansKernel(const __grid_constant__ St
 }
 
 __global__ void MergeKernel(const __grid_constant__ Streaming pass) {
+  AwaitPreviousKernel();
   const int64_t query = GlobalThread() / kWarp;
   if (query >= pass.job.queries.count || pass.counts[query] == Streaming::kAnswered) return;
   WarpTopK<uint64_t> best = RankingMemory::TopK(pass.job.search.k);
@@ -77,10 +80,15 @@ __global__ void MergeKernel(const __grid_constant__ Streaming pass) {
 void RankGroups(const Gpu& gpu, const Streaming& pass) {
   const int64_t queries = pass.job.queries.count, k = pass.job.search.k;
   const int64_t warp_bytes = RankingMemory::Bytes(k);
+  const auto grid = [&](int64_t warps) {
+    Grid grid = WarpGrid(warps, warp_bytes);
+    grid.starts_early = true;
+    return grid;
+  };
   // A span has few rows to rank, so the whole warp shares a long one.
-  Launch(gpu, WarpGrid(queries * pass.spans, warp_bytes),
+  Launch(gpu, grid(queries * pass.spans),
          pass.job.data.dims >= 256 ? SpansKernel<kWarp> : SpansKernel<8>, pass);
-  Launch(gpu, WarpGrid(queries, warp_bytes), MergeKernel, pass);
+  Launch(gpu, grid(queries), MergeKernel, pass);
 }
 
 }  // namespace jaxops::knn

@@ -65,8 +65,14 @@ struct FinishToken {
     if (!is_lost && !(problem.is_packed() && token >= problem.QueryCount(row))) return;
     // In every floating-point type, a value with all bits set is a NaN.
     const Heads& out = results.out;
-    char* bytes = out.At(slot, 0);
-    for (int64_t i = group.rank(); i < out.slot_bytes(); i += Group::kSize) bytes[i] = -is_lost;
+    const auto fill = [&]<class Unit>(Unit unit) {
+      Unit* units = reinterpret_cast<Unit*>(out.At(slot, 0));
+      for (int64_t i = group.rank(); i < out.slot_bytes() / int{sizeof unit}; i += Group::kSize)
+        units[i] = unit;
+    };
+    const uint32_t word = is_lost ? ~0u : 0;
+    out.is_aligned() ? fill(Vector<uint32_t, 4>{word, word, word, word})
+                     : fill(static_cast<uint8_t>(word));
     const float residual = is_lost ? kNaN<float> : -kInfinity<float>;
     for (int head = group.rank(); results.log_sum_exp && head < out.heads; head += Group::kSize) {
       if (out.type == FloatType::kFloat64) {

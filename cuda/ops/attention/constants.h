@@ -11,6 +11,9 @@ inline constexpr int kMaxGpuBackwardHeadDims = 256;
 // The largest head of a float32 query on a GPU that has only 99 KB of shared memory per block.
 inline constexpr int kMaxSmallGpuFloat32Dims = 256;
 
+// Wider values do not fit the accumulators of two warpgroups.
+inline constexpr int kMaxHopperValueDims = 512;
+
 // A GPU kernel must have fewer work tiles than this. Python counts them in tiles of kMaskBlock.
 inline constexpr int kGpuTileLimit = 1 << 30;
 

@@ -1,6 +1,5 @@
-// Fills the tiles of keys and values that TMA cannot copy: those of an 8-bit cache, of a rolling
-// one, and of small pages. A warpgroup gathers them head by head, and each warp takes a quarter of
-// the rows.
+// Fills a wgmma tile from heads at any addresses, which TMA cannot do. A warpgroup gathers them,
+// and each of its warps takes a quarter of the rows.
 #pragma once
 
 #include "common/gpu/bytes.cuh"
@@ -14,14 +13,10 @@ class TileGather {
  public:
   using Tile = Panels<kRows, kColumns>;
 
-  // Looks up the heads of the positions from `origin` on. Those outside `seen` read as zeros.
-  __device__ TileGather(const Problem& problem, bool is_value, int row, int head, int origin,
-                        Range seen)
-      : dims_((is_value ? problem.value : problem.key).dims) {
-    const int position = origin + FirstRow() + Lane() % kWarpRows;
-    if (seen.begin <= position && position < seen.end)
-      head_ = StoredHead::At(problem.Locate(is_value, row, position), head);
-  }
+  // Each lane passes the head of its row(). Several lanes may have the same row.
+  __device__ TileGather(StoredHead head, int dims) : head_(head), dims_(dims) {}
+
+  __device__ static int row() { return FirstRow() + Lane() % kWarpRows; }
 
   // Starts copying half-precision heads, as one group of asynchronous copies.
   __device__ void StartCopy(Tile& tile) const {
@@ -37,10 +32,10 @@ class TileGather {
     CommitCopies();
   }
 
-  // Dequantizes 8-bit heads. It calls await_empty() before it writes, when the loads are under way.
-  template <class AwaitEmpty>
-  __device__ void Dequantize(Tile& tile, const Problem& problem, AwaitEmpty await_empty) const {
-    const float lane_scale = head_.elements && problem.key.scales ? *head_.scale : 1;
+  // Widens 8-bit heads, each times the `lane_scale` of its row. It calls await_empty() before it
+  // writes, when the loads are under way.
+  template <class T, class AwaitEmpty>
+  __device__ void Widen(Tile& tile, ByteType type, float lane_scale, AwaitEmpty await_empty) const {
     uint2 bytes[kRounds][Tile::kPanels];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -52,18 +47,15 @@ class TileGather {
       }
     }
     await_empty();
-    const auto store = [&]<class T>(T) {
-      WithByteType(problem.key.byte_type, [&](auto as) {
+    WithByteType(type, [&](auto as) {
 #pragma unroll
-        for (int round = 0; round < kRounds; ++round) {
-          const float scale = __shfl_sync(kAllLanes, lane_scale, RowInWarp(round));
+      for (int round = 0; round < kRounds; ++round) {
+        const float scale = __shfl_sync(kAllLanes, lane_scale, RowInWarp(round));
 #pragma unroll
-          for (int panel = 0; panel < Tile::kPanels; ++panel)
-            *Target(tile, round, panel) = jaxops::Dequantize<T>(as, bytes[round][panel], scale);
-        }
-      });
-    };
-    problem.query.type == FloatType::kFloat16 ? store(Fp16{}) : store(Bf16{});
+        for (int panel = 0; panel < Tile::kPanels; ++panel)
+          *Target(tile, round, panel) = Dequantize<T>(as, bytes[round][panel], scale);
+      }
+    });
   }
 
  private:

@@ -72,7 +72,8 @@ def test_vmap_maps_sinks_and_windows(variant):
         assert_within({name: x[i] for name, x in results.items()}, expected)
 
 
-def test_forward_mode_and_second_derivatives_reach_the_sinks(x64):
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_forward_mode_and_second_derivatives_reach_the_sinks(device, x64):
     operands = random_operands(Shape(1, 4, 5, 2, 1, 3), "float64")
     sinks, step = np.array([0.3, 1.0]), np.array([1e-6, -2e-6])
 

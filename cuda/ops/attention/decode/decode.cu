@@ -2,6 +2,7 @@
 // The merge kernel starts early, and appends the new tokens while it waits for the splits.
 #include <bit>
 
+#include "common/gpu/architecture.cuh"
 #include "ops/attention/decode/decode.h"
 #include "ops/attention/decode/merge.cuh"
 #include "ops/attention/decode/split.cuh"
@@ -42,6 +43,13 @@ int UsualQueryTiles(const Problem& problem) {
   return QueryTiles(problem, problem.is_packed() ? 1 : problem.query.tokens);
 }
 
+// Whether HopperWideSplits is the faster kernel, on a GPU that has it.
+bool SuitsWgmma(const Problem& problem) {
+  return HasWideHeads(problem) && problem.value.dims <= kMaxHopperValueDims &&
+         BytesOf(problem.query.type) == 2 && !problem.key.has_bytes() &&
+         UsualQueryTiles(problem) > (getenv("XM") ? 0 : 1);
+}
+
 // The largest block that is of use. The GPU's shared memory may allow only a smaller one.
 WideBlock WantedBlock(const Problem& problem) {
   const int slices = CeilDiv(MaxHeadDims(problem), WideBlock::kSliceDims);
@@ -53,7 +61,7 @@ WideBlock WantedBlock(const Problem& problem) {
 // Ten warps per SM saturate the memory bandwidth. Those of an 8-bit cache have more to compute.
 int BlocksPerMultiprocessor(const Problem& problem) {
   const WideBlock block = WantedBlock(problem);
-  if (getenv("XB")) return atoi(getenv("XB"));
+  if (SuitsWgmma(problem)) return 1;
   return Max((problem.key.has_bytes() ? 12 : 10) / (block.slices * block.tiles), 1);
 }
 
@@ -76,13 +84,22 @@ int64_t AffordableSplits(const Problem& problem, const Arena& scratch) {
 
 int WantedSplits(const Problem& problem) {
   // Scratch memory is sized before the GPU is known, so this aims at one wave on the largest GPUs.
-  constexpr int64_t kMultiprocessors = 128, kLongRow = 512;
-  const int64_t kMaxRowSplits = getenv("XS") ? atoi(getenv("XS")) : 128;
+  constexpr int64_t kMultiprocessors = 128, kMaxRowSplits = 128, kLongRow = 512;
   const int rows = Min(problem.rows, kWarp);
   const int64_t keys = Min(problem.left + problem.right + Tokens(problem), problem.keys);
-  const int64_t tile_groups = CeilDiv(UsualQueryTiles(problem), WantedBlock(problem).tiles);
-  const int64_t share = kMultiprocessors * BlocksPerMultiprocessor(problem) /
-                        (CeilDiv(problem.rows, kWarp) * problem.key.heads * tile_groups);
+  const int64_t tile_groups =
+      CeilDiv(UsualQueryTiles(problem), SuitsWgmma(problem) ? 4 : WantedBlock(problem).tiles);
+  const int64_t tasks = CeilDiv(problem.rows, kWarp) * problem.key.heads * tile_groups;
+  const int64_t full = kMultiprocessors * BlocksPerMultiprocessor(problem) / tasks;
+  // Short splits cost more to start and to merge than they gain, once 64 KB per SM are in flight.
+  constexpr int64_t kLongSplit = 512, kBytesInFlight = 64 << 10;
+  const int64_t task_bytes = kDecodeStages * kDecodeStepKeys *
+                             int64_t{problem.key.head_bytes() + problem.value.head_bytes()};
+  const int64_t enough = kMultiprocessors * CeilDiv(kBytesInFlight, task_bytes) / tasks;
+  const bool is_compute_bound =
+      problem.key.has_bytes() || BytesOf(problem.query.type) > 2 || UsualQueryTiles(problem) > 1;
+  const int64_t share =
+      is_compute_bound || getenv("XO") ? full : Min(Max(rows * keys / kLongSplit, enough), full);
   const int64_t useful =
       rows * Min(CeilDiv(keys, Decoding::kMinSplitSteps * Decoding::kStepKeys), kMaxRowSplits);
   // Even a batch that fills the GPU needs spare splits, for a long row among short ones.
@@ -147,6 +164,17 @@ void LaunchSplits(const Gpu& gpu, const Decoding& job) {
   if constexpr (sizeof(Stored) > 1) {
     if (MaxHeadDims(job.problem) <= 64) return launch.template operator()<64>();
   }
+  if constexpr (sizeof(Stored) == 1 && kIsHalf<T>)
+    if (getenv("XH")) {
+      const auto x = [&]<int kX>() {
+        using A = SplitAttention<T, Stored, 128, false, kX>;
+        Launch(gpu, {job.split_tasks(), kWarp, A::SharedBytes()}, DecodeSplitKernel<A, 1>, job);
+      };
+      const int h = atoi(getenv("XH"));
+      return h == 1   ? x.template operator()<1>()
+             : h == 2 ? x.template operator()<2>()
+                      : x.template operator()<3>();
+    }
   launch.template operator()<WideBlock::kSliceDims>();
 }
 
@@ -173,7 +201,9 @@ void SplitKvDecode(const Gpu& gpu, const Problem& problem, const ForwardResults&
                    Arena scratch) {
   const Decoding job = Plan(problem, scratch);
   WithFloat(problem.query.type, [&]<class T>(T) {
-    if (problem.key.has_bytes()) {
+    if (UsesHopper(gpu) && SuitsWgmma(problem) && job.kv_is_aligned && problem.query.is_aligned()) {
+      HopperWideSplits(gpu, job);
+    } else if (problem.key.has_bytes()) {
       LaunchSplits<ByteOperand<T>, Byte>(gpu, job);
     } else if constexpr (kIsHalf<T>) {
       LaunchSplits<T, T>(gpu, job);

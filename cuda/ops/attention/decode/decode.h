@@ -13,6 +13,10 @@ bool UsesSplitKv(const Problem&, const Arena& scratch);
 int64_t SplitKvScratchBytes(const Problem&);
 void SplitKvDecode(const Gpu&, const Problem&, const ForwardResults&, Arena);
 
+// Its first phase for many queries on wide heads, on Hopper.
+struct Decoding;
+void HopperWideSplits(const Gpu&, Decoding);
+
 // Split-KV is the faster kernel for this many queries of any row.
 inline constexpr int kMaxDecodeTokens = 8;
 

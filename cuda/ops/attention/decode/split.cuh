@@ -1,19 +1,16 @@
 // The first phase of split-KV decoding: a warp attends one query tile to one split of a row's keys
 // and values. plan.cuh defines the terms.
-//
-// New tokens are read from the operands and never from the cache, so they can be appended
-// concurrently.
 #pragma once
 
 #include "ops/attention/decode/byte_products.cuh"
-#include "ops/attention/decode/plan.cuh"
+#include "ops/attention/decode/split_task.cuh"
 
 namespace jaxops::attention {
 
 // T is the dtype of the query, and Stored is that of the keys and values. If they are bytes, T is
 // as in ByteProducts. With kIsWide, the whole block runs one task: see WideBlock.
-template <class T, class Stored, int kDims, bool kIsWide = false>
-class SplitAttention {
+template <class T, class Stored, int kDims, bool kIsWide = false, int kX = 0>
+class SplitAttention : SplitTask {
  public:
   static constexpr bool kHasBytes = kIsSame<Stored, Byte>;
   static constexpr int kStep = Decoding::kStepKeys;
@@ -22,34 +19,20 @@ class SplitAttention {
     return block.slices * (block.tiles * kWarpBytes + block.stages * kStageBytes);
   }
 
-  // Adjacent tasks read adjacent heads of the same tokens.
   __device__ SplitAttention(const Decoding& job, unsigned task, char* shared)
-      : job_(job),
-        problem_(job.problem),
+      : SplitTask(job, task, kIsWide ? job.block.tiles : 1,
+                  kIsWide ? Uniform<int>(threadIdx.x / kWarp / job.block.slices) : 0),
         block_(kIsWide ? job.block : OneWarp()),
         slice_(kIsWide ? Uniform<int>(threadIdx.x / kWarp % block_.slices) : 0),
-        member_(kIsWide ? Uniform<int>(threadIdx.x / kWarp / block_.slices) : 0),
-        query_tile_(task % job.tile_groups * block_.tiles + member_),
-        key_head_(task / job.tile_groups % problem_.key.heads),
-        split_(task / job.tile_groups / problem_.key.heads),
+        member_(kIsWide ? query_tile_ % block_.tiles : 0),
         queries_{shared + (member_ * block_.slices + slice_) * kWarpBytes},
         ring_(shared + block_.slices * block_.tiles * kWarpBytes +
               slice_ * block_.stages * kStageBytes) {}
 
   __device__ void Run() {
-    // Most batches are a single row block. Their lengths load without waiting for a division.
-    const int row_block = problem_.rows <= kWarp ? 0 : split_ / job_.row_block_splits;
-    const RowSplits all = RowSplits::OfLane(job_, row_block);
-    const unsigned owner_lanes =
-        __ballot_sync(kAllLanes, all.first <= split_ && split_ < all.first + all.count);
-    if (owner_lanes == 0) return;
-    const RowSplits splits = all.FromLane(LowestBit(owner_lanes));
-    row_ = row_block * kWarp + LowestBit(owner_lanes), band_ = splits.band;
-    if ((query_tile_ - member_) * kFragmentRows >= band_.outer_end * problem_.group()) return;
-    const auto [begin, end] = splits.KeysOf(split_);
-    const RowCoords coords{row_,
-                           {Head(FragmentRow(0)), Head(FragmentRow(1))},
-                           {Token(FragmentRow(0)), Token(FragmentRow(1))}};
+    if (!Locate(query_tile_ - member_)) return;
+    const auto [begin, end] = keys_;
+    const RowCoords coords = Coords();
     OnlineSoftmax<T> softmax;
     Fragment<kDims> sums = {};
     const Source source = SourceOfLane();
@@ -62,7 +45,7 @@ class SplitAttention {
         AwaitOldestStage();
         Sync();
         Fragment<kStep> scores = Score(keys);
-        ApplyScoreModAndMask(scores, coords, origin);
+        ApplyScoreModAndMask<T>(scores, coords, origin);
         softmax.Update(scores, job_.scoring.softmax_scale_log2);
         softmax.Rescale(sums);
         if (!kIsWide || DimsLeft(problem_.value) > 0) AddValues(sums, scores, keys);
@@ -101,12 +84,6 @@ class SplitAttention {
     : block_.stages == 2 ? AwaitCopies<1>()
     : block_.stages == 3 ? AwaitCopies<2>()
                          : AwaitCopies<3>();
-  }
-
-  __device__ int Token(int i) const { return (query_tile_ * kFragmentRows + i) / problem_.group(); }
-
-  __device__ int Head(int i) const {
-    return key_head_ * problem_.group() + (query_tile_ * kFragmentRows + i) % problem_.group();
   }
 
   // The dimensions from this warp's slice on, and the address of that slice in a head.
@@ -168,7 +145,24 @@ class SplitAttention {
       move(i, head, head ? Max(DimsLeft(base < kStep ? first : second), 0) : 0);
     };
     const auto copy = [&](int i, const char* head, int count) {
-      to.template Copy<true>(i, head, count);
+      if constexpr (kHasBytes && sizeof(To::kBytes) && To::kBytes == kDims) {
+        const int first = Lane() % kFetchLanes * 16;
+        const uint32_t at = to.At(i, first).address;
+        const int c = first < count;
+#define CP(h, ...)                                                                           \
+  asm volatile("{ .reg .pred clears; setp.eq.u32 clears, %2, 0; cp.async.cg.shared.global" h \
+               " [%0], [%1], 16, clears" __VA_ARGS__ "; }" ::"r"(at),                        \
+               "l"(head + first), "r"(c), "l"(EvictFirst()))
+        if (kX == 1)
+          CP(".L2::256B", "");
+        else if (kX == 2)
+          CP(".L2::cache_hint.L2::256B", ", %3");
+        else if (kX == 3)
+          CP("", "");
+        else
+          to.template Copy<true>(i, head, count);
+      } else
+        to.template Copy<true>(i, head, count);
     };
     if (is_aligned && sharers == 1) {
 #pragma unroll
@@ -241,52 +235,22 @@ class SplitAttention {
     return slot < 0 ? StoredHead{} : advance(source.stored, slot);
   }
 
-  __device__ void ApplyScoreModAndMask(Fragment<kStep>& scores, const RowCoords& coords,
-                                       int origin) const {
-    if (job_.scoring.has_score_mod)
-      ApplyScoreMod<T>(scores, problem_, job_.scoring, coords, origin);
-    if (problem_.query_segments.present() ||
-        !band_.AllSeeAll({0, band_.outer_end}, {origin, origin + kStep}) ||
-        (problem_.new_mask.present() && origin + kStep > band_.high)) {
-      VisibilityMask<kStep> visible(band_, coords, origin, origin);
-      visible.MaskOtherSegments<false>(problem_, coords, origin);
-      visible.MaskNewTokens(problem_, coords, origin - band_.high);
-      visible.Apply(scores);
-    }
-    if (!problem_.mask.present()) return;
-    ForEachPair<uint8_t, false>(scores, problem_, problem_.mask, coords, origin,
-                                [](float& score, uint8_t set) {
-                                  if (!set) score = -Infinity();
-                                });
-  }
-
   __device__ void Store(const Fragment<kDims>& sums, const OnlineSoftmax<T>& softmax,
                         const RowCoords& coords) const {
-    const Heads layout{nullptr, FloatType::kFloat32, 1, 1, 1, job_.sum_dims};
     const int first_dim = slice_ * kDims;
 #pragma unroll
     for (int thread_row = 0; thread_row < 2; ++thread_row) {
-      const SoftmaxStats stats = softmax.stats(thread_row);
-      const bool exists = coords.positions[thread_row] < band_.outer_end;
-      const int64_t index =
-          int64_t{split_} * job_.row_queries() +
-          problem_.query.Index(coords.positions[thread_row], coords.heads[thread_row]);
-      if (exists && slice_ == 0 && FirstFragmentColumn() == 0) job_.stats[index] = stats;
-      float* const to = job_.sums + index * job_.sum_dims;
+      float* const to = StoreStats(softmax.stats(thread_row), coords, thread_row, slice_ == 0);
       if constexpr (kHasBytes) {
-        bytes_.Store(sums, thread_row, to + first_dim, exists ? job_.sum_dims - first_dim : 0);
+        bytes_.Store(sums, thread_row, to + first_dim, to ? job_.sum_dims - first_dim : 0);
       } else {
-        StoreRow<float>(sums, thread_row, layout, exists ? reinterpret_cast<char*>(to) : nullptr,
-                        first_dim);
+        StoreSums(sums, thread_row, to, first_dim);
       }
     }
   }
 
-  const Decoding& job_;
-  const Problem& problem_;
   const WideBlock block_;
-  int slice_, member_, query_tile_, key_head_, split_, row_;
-  Band band_;
+  int slice_, member_;
   Rows<T, kDims> queries_;
   char* ring_;
   ByteProducts<T, kDims> bytes_;

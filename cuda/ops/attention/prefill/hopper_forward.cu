@@ -25,11 +25,10 @@ constexpr PipelineConfig ForwardConfig(int dims, bool is_general, bool gathers =
 
 // For wide heads, both warpgroups have the same queries and half of the values each. Shared memory
 // holds a single step.
-constexpr int kMaxWideValueDims = 512;
 constexpr PipelineConfig WideConfig() {
   PipelineConfig config = ForwardConfig(kMaxGpuHeadDims, true);
   config.first_stages = config.second_stages = 1;
-  config.slices = 2, config.max_second_dims = kMaxWideValueDims;
+  config.slices = 2, config.max_second_dims = kMaxHopperValueDims;
   return config;
 }
 
@@ -54,6 +53,13 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
       step.needs_mask = Uniform(step.needs_mask), is_last = Uniform(state.info().is_last);
     };
     const auto run_softmax = [&](const auto& state) {
+      if (Pipeline::kGathers && pass.problem.key.scales) {
+        const auto* pairs =
+            reinterpret_cast<const float2*>(state.info().key_scales) + Lane() % kQuad;
+        scores.ForEach([&](float& score, int, int column) {
+          score *= column % 2 ? pairs[column / 2].y : pairs[column / 2].x;
+        });
+      }
       state.ReleaseFirst();
       warp.ApplyScoreModAndMask(scores, step);
       softmax.Update(scores, pass.scoring.softmax_scale_log2);
@@ -103,10 +109,10 @@ template <class T, class Pipeline>
 __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperForwardKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ TileScheduler scheduler,
     const __grid_constant__ TmaSources sources, const __grid_constant__ ForwardResults results) {
-  Pipeline::Run(pass, scheduler, sources, nullptr,
-                [&](Pipeline& pipeline, const WorkTile& work, int warp) {
-                  Attend<T>(pass, results, pipeline, work, warp);
-                });
+  Pipeline::template Run<T>(pass, scheduler, sources, nullptr,
+                            [&](Pipeline& pipeline, const WorkTile& work, int warp) {
+                              Attend<T>(pass, results, pipeline, work, warp);
+                            });
 }
 
 template <class T, class Pipeline>
@@ -120,7 +126,7 @@ void Start(const Gpu& gpu, const AttentionPass& pass, const ForwardResults& resu
 
 bool HasHopperForward(const Problem& problem) {
   return !HasWideHeads(problem) ||
-         (problem.value.dims <= kMaxWideValueDims && !NeedsGathering(problem));
+         (problem.value.dims <= kMaxHopperValueDims && !NeedsGathering(problem));
 }
 
 void HopperForward(const Gpu& gpu, const AttentionPass& pass, const ForwardResults& results) {

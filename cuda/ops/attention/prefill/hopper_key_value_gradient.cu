@@ -47,7 +47,7 @@ template <class T, class Pipeline>
 __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperKeyValueGradientKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ TileScheduler scheduler,
     const __grid_constant__ TmaSources sources, const __grid_constant__ Gradients gradients) {
-  Pipeline::Run(
+  Pipeline::template Run<T>(
       pass, scheduler, sources, &gradients,
       [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
         const KeyValueGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index);

@@ -15,7 +15,7 @@ class HopperPipeline {
  public:
   static constexpr int kDims = kConfig.dims, kStep = kConfig.step,
                        kThreads = (kConfig.warpgroups + 1) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kConfig.gathers           ? 88
+  static constexpr int kProducerRegisters = kConfig.gathers           ? 72
                                             : kConfig.warpgroups == 2 ? 40
                                                                       : 32;
   // What one thread of each warpgroup has at the launch, taken together.
@@ -59,7 +59,7 @@ class HopperPipeline {
 
   // For every work tile, each consumer warp calls consume(pipeline, work, its warp index within the
   // tile).
-  template <class Consume>
+  template <class T, class Consume>
   __device__ static void Run(const AttentionPass& pass, const TileScheduler& scheduler,
                              const TmaSources& sources, const Gradients* gradients,
                              Consume consume) {
@@ -76,7 +76,7 @@ class HopperPipeline {
     if (warp >= kConsumerWarps) {
       GiveUpRegisters<kProducerRegisters>();
       if (kGathers || warp == kConsumerWarps)
-        Producer<kConfig>(pass, sources, gradients).Run(scheduler);
+        Producer<T, kConfig>(pass, sources, gradients).Run(scheduler);
     } else {
       TakeRegisters<kRegisters>();
       HopperPipeline pipeline(warp / kWarpgroupWarps);

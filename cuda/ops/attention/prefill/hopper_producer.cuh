@@ -10,12 +10,13 @@
 // that it repeats are masked. A paged tile cannot be shifted. It takes several TMA boxes, and the
 // consumers zero the end of the last tile.
 //
-// If the tiles are gathered, all four warps of the producer's warpgroup iterate over the steps. The
-// first, the leader, does everything else too.
+// The tiles of an 8-bit cache, of a rolling one, and of small pages are gathered instead. Then all
+// four warps of the producer's warpgroup iterate over the steps. The first, the leader, does
+// everything else too.
 #pragma once
 
 #include "common/gpu/hopper.cuh"
-#include "ops/attention/prefill/hopper_gather.cuh"
+#include "ops/attention/hopper_gather.cuh"
 #include "ops/attention/prefill/step_iterator.cuh"
 
 namespace jaxops::attention {
@@ -49,12 +50,13 @@ struct TmaSources {
 };
 
 // The description of a step that the producer publishes with its first tile.
-template <int kQueries>
+template <int kQueries, int kKeys>
 struct StepInfo {
   Step step;
   bool is_last, has_large_max;
   // The statistics of the step's queries, if keys are the outer axis. One load reads two columns.
   alignas(8) float large_maxes[kQueries], offsets[kQueries], deltas[kQueries];
+  alignas(8) float key_scales[kKeys];  // If the tiles are gathered.
 };
 
 template <PipelineConfig kConfig>
@@ -62,7 +64,7 @@ struct SharedStorage {
   using OuterTile = Panels<kConfig.outer_rows(), kConfig.dims>;
   using FirstTile = Panels<kConfig.step, kConfig.dims>;
   using SecondTile = Panels<kConfig.step, kConfig.second_dims()>;
-  using Info = StepInfo<kConfig.keys_outer ? kConfig.step : 2>;
+  using Info = StepInfo<kConfig.keys_outer ? kConfig.step : 2, kConfig.gathers ? kConfig.step : 2>;
 
   // The description of a work tile that the producer publishes with its outer tiles.
   struct WorkInfo {
@@ -107,7 +109,7 @@ struct PipelineState {
   __device__ void ReleaseSecond() const { Memory::Get().second_ring.Release(in_second); }
 };
 
-template <PipelineConfig kConfig>
+template <class T, PipelineConfig kConfig>
 class Producer {
  public:
   // `gradients` supplies the queries' statistics if keys are the outer axis.
@@ -277,9 +279,8 @@ class Producer {
                              Range seen) {
     Memory& memory = Memory::Get();
     const Problem& problem = pass_.problem;
-    const auto gather = [&](bool is_value) {
-      return TileGather<kStep, kConfig.dims>(problem, is_value, work.row, head, step.origin, seen);
-    };
+    using Gather = TileGather<kStep, kConfig.dims>;
+    const int position = step.origin + Gather::row();
     const auto await_empty = [&](bool is_value) {
       if (is_value) return memory.second_ring.AwaitEmpty(state_.in_second);
       memory.first_ring.AwaitEmpty(state_.in_first);
@@ -297,9 +298,17 @@ class Producer {
     };
 #pragma unroll 1
     for (int is_value = 0; is_value < 2; ++is_value) {
-      const auto heads = gather(is_value);
+      const StoredHead stored =
+          seen.begin <= position && position < seen.end
+              ? StoredHead::At(problem.Locate(is_value, work.row, position), head)
+              : StoredHead{};
+      const Gather heads(stored, (is_value ? problem.value : problem.key).dims);
       if (problem.key.has_bytes()) {
-        heads.Dequantize(tile(is_value), problem, [&] { await_empty(is_value); });
+        const float scale = stored.elements && problem.key.scales ? *stored.scale : 1;
+        heads.template Widen<T>(tile(is_value), problem.key.byte_type, is_value ? scale : 1,
+                                [&] { await_empty(is_value); });
+        if (!is_value && Lane() < kStep / kWarpgroupWarps)
+          state_.info().key_scales[Gather::row()] = scale;
         publish(is_value);
       } else {
         await_empty(is_value), heads.StartCopy(tile(is_value));

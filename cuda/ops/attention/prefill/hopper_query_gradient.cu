@@ -9,20 +9,20 @@ template <class T, class Pipeline>
 __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperQueryGradientKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ TileScheduler scheduler,
     const __grid_constant__ TmaSources sources, const __grid_constant__ Gradients gradients) {
-  Pipeline::Run(pass, scheduler, sources, nullptr,
-                [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
-                  QueryGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index, gradients);
-                  Fragment<Pipeline::kDims> d_query = {};
-                  const auto differentiate = [&](auto state, const Step& step, auto& scores,
-                                                 auto& d_scores) {
-                    warp.Differentiate(scores, d_scores, step);
-                    return [&d_query, state, rounded_d_scores = PinRounded<T>(d_scores)] {
-                      StartAccumulating(d_query, rounded_d_scores, state.first());
-                    };
-                  };
-                  ForEachStep<T>(pipeline, [](const auto&) {}, differentiate, d_query);
-                  warp.Finish(d_query);
-                });
+  Pipeline::template Run<T>(
+      pass, scheduler, sources, nullptr,
+      [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
+        QueryGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index, gradients);
+        Fragment<Pipeline::kDims> d_query = {};
+        const auto differentiate = [&](auto state, const Step& step, auto& scores, auto& d_scores) {
+          warp.Differentiate(scores, d_scores, step);
+          return [&d_query, state, rounded_d_scores = PinRounded<T>(d_scores)] {
+            StartAccumulating(d_query, rounded_d_scores, state.first());
+          };
+        };
+        ForEachStep<T>(pipeline, [](const auto&) {}, differentiate, d_query);
+        warp.Finish(d_query);
+      });
 }
 
 }  // namespace

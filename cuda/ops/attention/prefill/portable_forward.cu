@@ -16,6 +16,24 @@ using Pipeline = PortablePipeline<T, kDims, 1, false, Min(kDims, kMaxSliceDims)>
 template <class T, int kDims>
 constexpr int kResidentBlocks = kDims * sizeof(T) <= 128 ? 3 : 2;
 
+// Half precision holds 8-bit keys exactly, but not their products with the scales.
+template <int kColumns>
+__device__ void ApplyKeyScales(Fragment<kColumns>& scores, const Problem& problem,
+                               const WorkTile& work, const Step& step) {
+  float lane_scales[CeilDiv(kColumns, kWarp)];
+#pragma unroll
+  for (int i = 0; i < CeilDiv(kColumns, kWarp); ++i) {
+    const int position = Min(step.origin + i * kWarp + Lane(), work.band.inner_end - 1);
+    const StoredHead key =
+        StoredHead::At(problem.Locate(false, work.row, position), work.head / problem.group());
+    lane_scales[i] = key.elements ? *key.scale : 0;
+  }
+  scores.ForEach([&](float& score, int, int column) {
+    score *=
+        __shfl_sync(kAllLanes, lane_scales[column / kWarp], FirstFragmentColumn() + column % kWarp);
+  });
+}
+
 template <class T, int kDims>
 __global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
     PortableForwardKernel(const __grid_constant__ AttentionPass pass,
@@ -36,6 +54,7 @@ __global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
       [&](const Step& step, auto keys, auto values) {
         Fragment<Pipeline<T, kDims>::kStep> scores = {};
         AddDotProducts(scores, pipeline.outer(0), keys);
+        if (problem.key.scales) ApplyKeyScales(scores, problem, work, step);
         warp.ApplyScoreModAndMask(scores, step);
         softmax.Update(scores, pass.scoring.softmax_scale_log2);
         softmax.Rescale(sums);

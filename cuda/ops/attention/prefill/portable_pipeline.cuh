@@ -54,7 +54,7 @@ __device__ void FetchTile(Rows<T, kDims> to, int count, const Heads& source, int
   }
 }
 
-// The same for the keys or values of any cache.
+// The same for the keys or values of any cache. Keys are not scaled: see ApplyKeyScales.
 template <class T, int kDims>
 __device__ void GatherTile(Rows<T, kDims> to, int count, const Problem& problem, bool is_value,
                            int row, int head, int first, Range wanted, int first_dim) {
@@ -69,7 +69,7 @@ __device__ void GatherTile(Rows<T, kDims> to, int count, const Problem& problem,
     const int dims = stored.elements ? source.dims - first_dim : 0;
     if (source.has_bytes()) {
       FetchBytes<T>(to.memory + i * to.kBytes, i, kDims, from, source.byte_type, dims,
-                    stored.elements && source.scales ? *stored.scale : 1);
+                    is_value && stored.elements && source.scales ? *stored.scale : 1);
     } else {
       can_copy ? to.Copy(i, from, dims) : to.Convert(i, from, dims, source.type);
     }

@@ -13,9 +13,8 @@ template <ByteType kType>
 struct BytesAs {
   // Gives the pair of bytes 0 and 2 of a word, and that of bytes 1 and 3.
   __device__ static Vector<uint32_t, 2> EvenAndOdd(uint32_t word) {
-    constexpr uint32_t kLowBytes = 0x00ff00ff;
     if constexpr (kType == ByteType::kFloat8E5M2) {
-      return {__byte_perm(word, 0, 0x2404), word & ~kLowBytes};
+      return {__byte_perm(word, 0, 0x2404), word & 0xff00ff00};
     } else if constexpr (kType == ByteType::kFloat8E4M3) {
 #if __CUDA_ARCH__ >= 890
       Vector<uint32_t, 2> pairs;
@@ -30,10 +29,11 @@ struct BytesAs {
               Fma(ShrunkE4M3(word >> 8), k256, kMinusZero)};
 #endif
     } else {
-      // With these bits flipped, a signed byte b is the float16 1152 + b.
-      constexpr uint32_t kFlips = 0x64806480, kOne = 0x3c003c00, kMinus1152 = 0xe480e480;
-      return {Fma((word & kLowBytes) ^ kFlips, kOne, kMinus1152),
-              Fma((word >> 8 & kLowBytes) ^ kFlips, kOne, kMinus1152)};
+      // Below the byte 0x64, a byte b makes the number 1024 + b.
+      constexpr uint32_t kOne = 0x3c003c00, kMinus1152 = 0xe480e480;
+      const uint32_t biased = word ^ 0x80808080;
+      return {Fma(__byte_perm(biased, 0x64, 0x4240), kOne, kMinus1152),
+              Fma(__byte_perm(biased, 0x64, 0x4341), kOne, kMinus1152)};
     }
   }
 

@@ -14,7 +14,7 @@ namespace {
 constexpr int kMergeThreads = 128;
 
 template <class Attention, int kWarps>
-__global__ __launch_bounds__(kWarps* kWarp) void DecodeSplitKernel(
+__global__ __launch_bounds__(kWarps* kWarp, WideBlock::kMaxWarps / kWarps) void DecodeSplitKernel(
     const __grid_constant__ Decoding job) {
   ReleaseNextKernel();
   Attention(job, blockIdx.x, AlignedShared()).Run();
@@ -47,7 +47,7 @@ int UsualQueryTiles(const Problem& problem) {
 bool SuitsWgmma(const Problem& problem) {
   return HasWideHeads(problem) && problem.value.dims <= kMaxHopperValueDims &&
          BytesOf(problem.query.type) == 2 && !problem.key.has_bytes() &&
-         UsualQueryTiles(problem) > (getenv("XM") ? 0 : 1);
+         UsualQueryTiles(problem) > 1;
 }
 
 // The largest block that is of use. The GPU's shared memory may allow only a smaller one.
@@ -98,8 +98,7 @@ int WantedSplits(const Problem& problem) {
   const int64_t enough = kMultiprocessors * CeilDiv(kBytesInFlight, task_bytes) / tasks;
   const bool is_compute_bound =
       problem.key.has_bytes() || BytesOf(problem.query.type) > 2 || UsualQueryTiles(problem) > 1;
-  const int64_t share =
-      is_compute_bound || getenv("XO") ? full : Min(Max(rows * keys / kLongSplit, enough), full);
+  const int64_t share = is_compute_bound ? full : Min(Max(rows * keys / kLongSplit, enough), full);
   const int64_t useful =
       rows * Min(CeilDiv(keys, Decoding::kMinSplitSteps * Decoding::kStepKeys), kMaxRowSplits);
   // Even a batch that fills the GPU needs spare splits, for a long row among short ones.
@@ -164,17 +163,6 @@ void LaunchSplits(const Gpu& gpu, const Decoding& job) {
   if constexpr (sizeof(Stored) > 1) {
     if (MaxHeadDims(job.problem) <= 64) return launch.template operator()<64>();
   }
-  if constexpr (sizeof(Stored) == 1 && kIsHalf<T>)
-    if (getenv("XH")) {
-      const auto x = [&]<int kX>() {
-        using A = SplitAttention<T, Stored, 128, false, kX>;
-        Launch(gpu, {job.split_tasks(), kWarp, A::SharedBytes()}, DecodeSplitKernel<A, 1>, job);
-      };
-      const int h = atoi(getenv("XH"));
-      return h == 1   ? x.template operator()<1>()
-             : h == 2 ? x.template operator()<2>()
-                      : x.template operator()<3>();
-    }
   launch.template operator()<WideBlock::kSliceDims>();
 }
 

@@ -9,7 +9,7 @@ namespace jaxops::attention {
 
 // T is the dtype of the query, and Stored is that of the keys and values. If they are bytes, T is
 // as in ByteProducts. With kIsWide, the whole block runs one task: see WideBlock.
-template <class T, class Stored, int kDims, bool kIsWide = false, int kX = 0>
+template <class T, class Stored, int kDims, bool kIsWide = false>
 class SplitAttention : SplitTask {
  public:
   static constexpr bool kHasBytes = kIsSame<Stored, Byte>;
@@ -52,7 +52,7 @@ class SplitAttention : SplitTask {
         Sync();
       }
       if (const int ahead = origin + lead; ahead < end) {
-        FetchStep(keys, next);
+        FetchStep(keys, next, source.stride);
         // Computing the address one step early hides the latency of the page table.
         next = HeadAt(source, ahead + kStep + Lane() % kStep, end);
       }
@@ -145,24 +145,7 @@ class SplitAttention : SplitTask {
       move(i, head, head ? Max(DimsLeft(base < kStep ? first : second), 0) : 0);
     };
     const auto copy = [&](int i, const char* head, int count) {
-      if constexpr (kHasBytes && sizeof(To::kBytes) && To::kBytes == kDims) {
-        const int first = Lane() % kFetchLanes * 16;
-        const uint32_t at = to.At(i, first).address;
-        const int c = first < count;
-#define CP(h, ...)                                                                           \
-  asm volatile("{ .reg .pred clears; setp.eq.u32 clears, %2, 0; cp.async.cg.shared.global" h \
-               " [%0], [%1], 16, clears" __VA_ARGS__ "; }" ::"r"(at),                        \
-               "l"(head + first), "r"(c), "l"(EvictFirst()))
-        if (kX == 1)
-          CP(".L2::256B", "");
-        else if (kX == 2)
-          CP(".L2::cache_hint.L2::256B", ", %3");
-        else if (kX == 3)
-          CP("", "");
-        else
-          to.template Copy<true>(i, head, count);
-      } else
-        to.template Copy<true>(i, head, count);
+      to.template Copy<true>(i, head, count);
     };
     if (is_aligned && sharers == 1) {
 #pragma unroll
@@ -177,9 +160,30 @@ class SplitAttention : SplitTask {
     }
   }
 
-  __device__ void FetchStep(Tile keys, StoredHead head) const {
-    FetchHeads<2 * kStep>(keys, head.elements, problem_.key, problem_.value, job_.kv_is_aligned,
-                          member_, block_.tiles);
+  // Most steps are consecutive slots, whose addresses need not be passed on one by one. Returns
+  // whether this is one.
+  __device__ bool FetchConsecutive(Tile keys, const char* lane_head, int64_t lane_stride) const {
+    const char* first = lane_head - Lane() % kStep * lane_stride;
+    const char* const firsts[] = {AddressInLane(first, 0), AddressInLane(first, kStep)};
+    if (!__all_sync(kAllLanes, lane_head && first == (Lane() < kStep ? firsts[0] : firsts[1])))
+      return false;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Heads& array = i == 0 ? problem_.key : problem_.value;
+      const int64_t stride = array.slot_bytes();
+      const char* from = firsts[i] + Lane() / kFetchLanes * stride;
+#pragma unroll
+      for (int base = 0; base < kStep; base += kLaneGroups, from += kLaneGroups * stride)
+        keys.template Copy<true>(i * kStep + base + Lane() / kFetchLanes, from, array.dims);
+    }
+    return true;
+  }
+
+  __device__ void FetchStep(Tile keys, StoredHead head, int64_t stride) const {
+    if (!(kHasBytes && !kIsWide && job_.kv_is_aligned &&
+          FetchConsecutive(keys, head.elements, stride)))
+      FetchHeads<2 * kStep>(keys, head.elements, problem_.key, problem_.value, job_.kv_is_aligned,
+                            member_, block_.tiles);
     if (kHasBytes && ScalesIn(keys) && member_ == 0)
       CopyWordAsyncOrZero(SharedAddress(ScalesIn(keys) + Lane()), head.scale, head.elements);
   }

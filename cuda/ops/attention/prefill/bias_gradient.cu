@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(kPortableThreads, 3)
     if (!(flags & kSomeVisible)) return;
 
     QueryGradients<T> warp(pass, work, warp_index, gradients);
+    warp.LoadStats();
     Fragment<kTile> scores = {}, d_scores = {};
     for (int dim = 0; dim < max_dims; dim += Slab<T>::kBytes / sizeof(T)) {
       __syncthreads();

@@ -4,6 +4,7 @@
 // Dropout multiplies dP, and the P that gives the values' gradient, by 0 or its keep_scale.
 #pragma once
 
+#include "ops/attention/prefill/backward_query.cuh"
 #include "ops/attention/prefill/warp_tile.cuh"
 
 namespace jaxops::attention {
@@ -65,13 +66,26 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
  public:
   __device__ QueryGradients(const AttentionPass& pass, const WorkTile& work, int warp,
                             const Gradients& gradients)
-      : WarpTile<T, false, kIsGeneral>(pass, work, warp),
-        gradients_(gradients),
-        stats_{StatsOf(0), StatsOf(1)},
-        has_large_max_(__any_sync(
-            kAllLanes, stats_[0].exponent.has_large_max() || stats_[1].exponent.has_large_max())),
-        may_have_dominant_key_(
-            kIsHalf<T> && __any_sync(kAllLanes, MayHaveDominantKey(0) || MayHaveDominantKey(1))) {}
+      : WarpTile<T, false, kIsGeneral>(pass, work, warp), gradients_(gradients) {}
+
+  // One of these two comes first. The pass of the query gradient computes the statistics, and later
+  // passes load them.
+  __device__ void ComputeStats() {
+    bool may_have_dominant_key = false;
+#pragma unroll
+    for (int thread_row = 0; thread_row < 2; ++thread_row) {
+      const BackwardQuery query = QueryOf(thread_row);
+      const BackwardStats stats = query.ComputeStats<T>(this->pass_);
+      if (Writes(thread_row)) query.stats() = stats;
+      Keep(thread_row, stats);
+      // No unnormalized weight of the forward pass exceeded 2^kRescaleThreshold, so a sum of twice
+      // that rules out a dominant key.
+      may_have_dominant_key |= this->exists(thread_row) && query.log2_sum() < kRescaleThreshold + 1;
+    }
+    may_have_dominant_key_ = kIsHalf<T> && __any_sync(kAllLanes, may_have_dominant_key);
+  }
+
+  __device__ void LoadStats() { Keep(0, QueryOf(0).stats()), Keep(1, QueryOf(1).stats()); }
 
   // Like KeyValueGradients::Differentiate. With kForBias, the softcap's derivative is left out,
   // since the bias is added after the softcap.
@@ -108,12 +122,11 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
   __device__ void Finish(Fragment<kDims>& d_query) const {
 #pragma unroll
     for (int thread_row = 0; thread_row < 2; ++thread_row) {
-      const float error =
-          GroupSum(d_score_sums_[thread_row], kQuad) - StatsOf(thread_row).d_score_sum;
+      const float error = GroupSum(d_score_sums_[thread_row], kQuad);
       const DominantKey dominant{GroupSum(dominant_keys_[thread_row].key, kQuad),
                                  GroupSum(dominant_keys_[thread_row].weight, kQuad)};
       if (!this->exists(thread_row)) continue;
-      if (FirstFragmentColumn() == 0) StatsOf(thread_row).delta = stats_[thread_row].delta + error;
+      if (Writes(thread_row)) QueryOf(thread_row).stats().delta = stats_[thread_row].delta + error;
       // Only garbage, such as infinite scores, gives a query two dominant keys.
       if (kIsHalf<T> && 0 < dominant.weight && dominant.weight < 1.02f)
         AddKey(d_query, thread_row, dominant.key, -error * dominant.weight);
@@ -128,18 +141,21 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
     float weight;
   };
 
-  __device__ BackwardStats& StatsOf(int thread_row) const {
-    return gradients_.Stats(this->work_.row, this->work_.head, this->position(thread_row));
+  // Positions past the end repeat the last query, and write nothing.
+  __device__ BackwardQuery QueryOf(int thread_row) const {
+    return {gradients_, this->work_.row,
+            Min(this->position(thread_row), gradients_.d_query.tokens - 1), this->work_.head};
   }
 
-  // No unnormalized weight of the forward pass exceeded 2^kRescaleThreshold, so a sum of twice that
-  // rules out a dominant key.
-  __device__ bool MayHaveDominantKey(int thread_row) const {
-    if (!this->exists(thread_row)) return false;
-    const Heads& normalizers = gradients_.normalizers;
-    const char* entry = normalizers.At(
-        normalizers.Slot(this->work_.row, this->position(thread_row)), this->work_.head);
-    return reinterpret_cast<const float*>(entry)[1] < kRescaleThreshold + 1;
+  __device__ bool Writes(int thread_row) const {
+    return FirstFragmentColumn() == 0 && this->position(thread_row) < gradients_.d_query.tokens;
+  }
+
+  // The sum of dS starts at minus what it must come to, and so ends as the error of delta.
+  __device__ void Keep(int thread_row, const BackwardStats& stats) {
+    stats_[thread_row] = stats;
+    d_score_sums_[thread_row] = FirstFragmentColumn() == 0 ? -stats.d_score_sum : 0;
+    has_large_max_ |= __any_sync(kAllLanes, stats.exponent.has_large_max());
   }
 
   template <int kColumns>
@@ -176,7 +192,7 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
 
   const Gradients& gradients_;
   BackwardStats stats_[2];
-  bool has_large_max_, may_have_dominant_key_;  // For any of the warp's queries.
+  bool has_large_max_ = false, may_have_dominant_key_ = false;  // For any of the warp's queries.
   float d_score_sums_[2] = {};
   DominantKey dominant_keys_[2] = {};
 };

@@ -35,13 +35,13 @@ constexpr PipelineConfig BackwardConfig(int dims, bool keys_outer, bool is_gener
 }
 
 // The main loop. The outer tiles are queries and d_out and the inner tiles are keys and values, or
-// the reverse. In each step, prepare(info) runs during the matmuls for the scores and dP. Then
-// differentiate(state, step, scores, d_scores) returns a function that starts the matmuls that add
-// to `sums`.
-template <class T, class Pipeline, class Prepare, class Differentiate, class... Sums>
-__device__ void ForEachStep(Pipeline& pipeline, Prepare prepare, Differentiate differentiate,
-                            Sums&... sums) {
-  if (pipeline.is_empty()) return;
+// the reverse. begin() runs during the first matmuls, or alone if there are none. In each step,
+// prepare(info) runs during the matmuls for the scores and dP. Then differentiate(state, step,
+// scores, d_scores) returns a function that starts the matmuls that add to `sums`.
+template <class T, class Pipeline, class Begin, class Prepare, class Differentiate, class... Sums>
+__device__ void ForEachStep(Pipeline& pipeline, Begin begin, Prepare prepare,
+                            Differentiate differentiate, Sums&... sums) {
+  if (pipeline.is_empty()) return begin();
   Fragment<Pipeline::kStep> scores, d_scores;
   bool needs_mask, is_last;
   const auto finish_matmuls = [&](const auto& state) {
@@ -57,6 +57,7 @@ __device__ void ForEachStep(Pipeline& pipeline, Prepare prepare, Differentiate d
   state.AwaitFirst(), state.AwaitSecond();
   pipeline.StartDotProducts(T{}, scores, 0, state.first());
   pipeline.StartDotProducts(T{}, d_scores, 1, state.second());
+  begin();
   finish_matmuls(state);
   for (;;) {
     if (is_last) pipeline.ReleaseOuter();

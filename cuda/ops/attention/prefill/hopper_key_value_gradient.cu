@@ -63,7 +63,8 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperKeyValueGradientK
           };
         };
         ForEachStep<T>(
-            pipeline, [&](const auto& info) { stats.Load(info); }, differentiate, d_key, d_value);
+            pipeline, [] {}, [&](const auto& info) { stats.Load(info); }, differentiate, d_key,
+            d_value);
         warp.Finish(d_key, d_value, gradients, first_dim);
       });
 }

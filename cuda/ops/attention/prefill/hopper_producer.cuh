@@ -17,6 +17,7 @@
 
 #include "common/gpu/hopper.cuh"
 #include "ops/attention/hopper_gather.cuh"
+#include "ops/attention/prefill/backward_query.cuh"
 #include "ops/attention/prefill/step_iterator.cuh"
 
 namespace jaxops::attention {
@@ -112,7 +113,7 @@ struct PipelineState {
 template <class T, PipelineConfig kConfig>
 class Producer {
  public:
-  // `gradients` supplies the queries' statistics if keys are the outer axis.
+  // `gradients` is null in the forward pass.
   __device__ Producer(const AttentionPass& pass, const TmaSources& sources,
                       const Gradients* gradients)
       : pass_(pass), sources_(sources), gradients_(gradients) {}
@@ -128,6 +129,7 @@ class Producer {
       StepIterator<kConfig.keys_outer, kStep> steps(pass_, work);
       Step next;
       bool more = !is_end && steps.Next(next);
+      if (kConfig.outer_tiles == 2 && !kConfig.keys_outer && !is_end) PrefetchQueries(work);
       if (is_leader()) memory.outer_ring.AwaitEmpty(outer);
       if (is_leader() && ElectOne()) {
         const Problem& problem = pass_.problem;
@@ -235,6 +237,13 @@ class Producer {
       const char* line = bias.data + (first + int64_t{query} * bias.keys) * bytes;
       for (int offset = 0; offset < width; offset += 128) PrefetchToL2(line + offset);
     }
+  }
+
+  __device__ void PrefetchQueries(const WorkTile& work) const {
+#pragma unroll 1
+    for (int token = work.outer.begin + Lane(); token < Min(work.outer.end, work.band.outer_end);
+         token += kWarp)
+      BackwardQuery{*gradients_, work.row, token, work.head}.Prefetch();
   }
 
   // Takes the next work tile from the counter. Only lane 0 gets a valid result.

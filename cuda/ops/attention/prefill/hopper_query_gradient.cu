@@ -10,7 +10,7 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperQueryGradientKern
     const __grid_constant__ AttentionPass pass, const __grid_constant__ TileScheduler scheduler,
     const __grid_constant__ TmaSources sources, const __grid_constant__ Gradients gradients) {
   Pipeline::template Run<T>(
-      pass, scheduler, sources, nullptr,
+      pass, scheduler, sources, &gradients,
       [&](Pipeline& pipeline, const WorkTile& work, int warp_index) {
         QueryGradients<T, Pipeline::kIsGeneral> warp(pass, work, warp_index, gradients);
         Fragment<Pipeline::kDims> d_query = {};
@@ -20,7 +20,8 @@ __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperQueryGradientKern
             StartAccumulating(d_query, rounded_d_scores, state.first());
           };
         };
-        ForEachStep<T>(pipeline, [](const auto&) {}, differentiate, d_query);
+        ForEachStep<T>(
+            pipeline, [&] { warp.ComputeStats(); }, [](const auto&) {}, differentiate, d_query);
         warp.Finish(d_query);
       });
 }

@@ -4,7 +4,7 @@
 #include "ops/attention/attention.h"
 #include "ops/attention/cached.h"
 #include "ops/attention/decode/decode.h"
-#include "ops/attention/prefill/passes.cuh"
+#include "ops/attention/prefill/backward_query.cuh"
 
 namespace jaxops::attention {
 namespace {
@@ -36,114 +36,48 @@ __global__ void ListPackedTilesKernel(const __grid_constant__ Problem problem, P
   if (Lane() == 0) *list.count = total;
 }
 
-template <class T>
-__device__ float PartialDot(const Heads& a, const char* x, const Heads& b, const char* y,
-                            GpuThreadGroup group) {
-  constexpr int kCount = 16 / sizeof(T);
-  using Packed = Vector<T, kCount>;
-  float sum = 0;
-  if (a.is_aligned() && b.is_aligned()) {
-#pragma unroll 2
-    for (int i = group.rank(); i < a.dims / kCount; i += group.kSize) {
-      const Packed u = reinterpret_cast<const Packed*>(x)[i],
-                   v = reinterpret_cast<const Packed*>(y)[i];
-#pragma unroll
-      for (int j = 0; j < kCount; ++j) sum += Widen(u.at[j]) * Widen(v.at[j]);
-    }
-    return sum;
-  }
-  for (int i = group.rank(); i < a.dims; i += group.kSize) {
-    sum += Widen(reinterpret_cast<const T*>(x)[i]) * Widen(reinterpret_cast<const T*>(y)[i]);
-  }
-  return sum;
-}
-
-// What the steps before and after the backward kernels read of one query.
-struct BackwardQueries {
-  Problem problem;
-  Scoring scoring;
-  Gradients gradients;
-  Heads d_log_sum_exp;
+// Numbers the queries as the results do.
+struct QueryNumbering {
   Divider heads, tokens;
 
-  struct Query {
-    int row, token, head;
-
-    template <class T = char>
-    __device__ T* In(const Heads& array) const {
-      return reinterpret_cast<T*>(array.At(array.Slot(row, token), head));
-    }
-  };
-
-  __device__ Query At(int64_t index) const {
+  __device__ BackwardQuery At(const Gradients& gradients, int64_t index) const {
     const auto [slot, head] = heads.Divide(index);
     const auto [row, token] = tokens.Divide(slot);
-    return {static_cast<int>(row), static_cast<int>(token), static_cast<int>(head)};
-  }
-
-  __device__ bool SeesAKey(Query query) const {
-    return query.In<float>(gradients.normalizers)[1] != Infinity();
-  }
-
-  __device__ float ResidualCotangent(Query query) const {
-    return d_log_sum_exp.data ? *query.In<float>(d_log_sum_exp) : 0;
-  }
-
-  // The query must see a key.
-  __device__ float SinkWeight(Query query) const {
-    if (!problem.sinks.data) return 0;
-    const float* normalizers = query.In<float>(gradients.normalizers);
-    const float sink = SinkOf(problem, query.row, query.head);
-    return Exp2(SinkExponent(sink, normalizers[0], scoring) - normalizers[1]);
+    return {gradients, static_cast<int>(row), static_cast<int>(token), static_cast<int>(head)};
   }
 };
 
 // A sink has no value, so its dP is 0. This runs once the deltas are corrected.
-struct ComputeSinkGradients : BackwardQueries {
+struct ComputeSinkGradients {
+  AttentionPass pass;
+  Gradients gradients;
+  QueryNumbering numbering;
   float* d_sinks;
 
   __device__ void operator()(int64_t index) const {
-    const Query query = At(index);
-    const bool has_sink = query.token < problem.QueryCount(query.row) &&
-                          SinkOf(problem, query.row, query.head) != -Infinity();
-    d_sinks[index] =
-        !has_sink ? 0
-        : SeesAKey(query)
-            ? -SinkWeight(query) * gradients.Stats(query.row, query.head, query.token).delta
-            : ResidualCotangent(query);
+    const BackwardQuery query = numbering.At(gradients, index);
+    const bool has_sink = query.token < pass.problem.QueryCount(query.row) &&
+                          SinkOf(pass.problem, query.row, query.head) != -Infinity();
+    d_sinks[index] = !has_sink            ? 0
+                     : query.sees_a_key() ? -query.SinkWeight(pass) * query.stats().delta
+                                          : query.d_log_sum_exp();
   }
 };
 
-// The preprocessing of the backward pass, which computes each query's BackwardStats.
-template <class T>
-struct ComputeBackwardStats : BackwardQueries {
-  Heads out, d_out;
+// A query that sees no key may have any cotangent. For example, the gradient of the norm of its
+// zero output is NaN. The kernels therefore read a copy of d_out that has zeros for such queries.
+struct CopyCotangents {
+  Gradients gradients;
+  QueryNumbering numbering;
+  Heads d_out;
 
   __device__ void operator()(int64_t index, GpuThreadGroup group) const {
-    const Query query = At(index);
-    const auto in = [&](const Heads& array) { return query.In(array); };
-    const float* normalizers = query.In<float>(gradients.normalizers);
-    const float out_dot_d_out = group.Sum(PartialDot<T>(out, in(out), d_out, in(d_out), group));
-    // A query that sees no key may have any cotangent. For example, the gradient of the norm of its
-    // zero output is NaN.
-    const bool sees_a_key = SeesAKey(query);
-    BackwardStats stats{.exponent = {0, Infinity()}, .delta = 0, .d_score_sum = 0};
-    if (sees_a_key) {
-      const float d_lse = ResidualCotangent(query), delta = out_dot_d_out - d_lse;
-      stats = {Exponent::From<T>(normalizers[0], scoring.softmax_scale_log2), delta,
-               d_lse + ScaleOrClear(delta, SinkWeight(query))};
-      stats.exponent.offset += normalizers[1];
-    }
-    if (gradients.d_out.data != d_out.data) {
-      const auto copy = [&]<class Unit>(Unit) {
-        for (int i = group.rank(); i < d_out.head_bytes() / sizeof(Unit); i += group.kSize) {
-          reinterpret_cast<Unit*>(in(gradients.d_out))[i] =
-              sees_a_key ? reinterpret_cast<const Unit*>(in(d_out))[i] : Unit{};
-        }
-      };
-      d_out.is_aligned() ? copy(uint4{}) : copy(T{});
-    }
-    if (group.rank() == 0) gradients.Stats(query.row, query.head, query.token) = stats;
+    const BackwardQuery query = numbering.At(gradients, index);
+    const auto copy = [&]<class Unit>(Unit) {
+      for (int i = group.rank(); i < d_out.head_bytes() / sizeof(Unit); i += group.kSize)
+        query.In<Unit>(gradients.d_out)[i] = query.sees_a_key() ? query.In<Unit>(d_out)[i] : Unit{};
+    };
+    d_out.is_aligned() ? copy(uint4{}) : copy(uint16_t{});
   }
 };
 
@@ -161,14 +95,15 @@ struct BackwardPlan {
 
   BackwardPlan(const AttentionBackward& op, Arena& scratch)
       : pass(op.inputs.Describe(op.d_query.batch), true, scratch),
-        gradients{HeadsOf(op.normalizers),
+        gradients{HeadsOf(op.out),
+                  HeadsOf(op.normalizers),
+                  HeadsOf(op.d_log_sum_exp),
                   HeadsOf(op.d_out),
                   HeadsOf(op.d_query),
                   HeadsOf(op.d_key),
                   HeadsOf(op.d_value),
                   scratch.take<BackwardStats>(op.d_query.batch * op.d_query.size(0, 3))} {
     if (!QueryMaySeeNothing(pass.problem)) return;
-    // The kernels read a copy of d_out that has zeros for the queries that see no key.
     Heads& copy = gradients.d_out;
     copy.rows = pass.problem.rows;
     copy.data = scratch.take<char>(int64_t{copy.rows} * copy.tokens * copy.slot_bytes());
@@ -229,17 +164,11 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
   const BackwardPlan plan(*this, scratch);
   const Problem& problem = plan.pass.problem;
   plan.pass.block_mask.Fill(gpu, problem);
-  const BackwardQueries queries{problem,
-                                plan.pass.scoring,
-                                plan.gradients,
-                                HeadsOf(d_log_sum_exp),
-                                Divider(problem.query.heads),
-                                Divider(problem.query.tokens)};
+  const QueryNumbering numbering{Divider(problem.query.heads), Divider(problem.query.tokens)};
   const int64_t count = d_query.total() / problem.query.dims;
-  WithFloat(problem.query.type, [&]<class T>(T) {
-    ForEachWithGroup(gpu, count, ComputeBackwardStats<T>{queries, HeadsOf(out), HeadsOf(d_out)});
-  });
-  // The query gradient runs first, because it corrects the deltas that the other kernels read.
+  if (QueryMaySeeNothing(problem))
+    ForEachWithGroup(gpu, count, CopyCotangents{plan.gradients, numbering, HeadsOf(d_out)});
+  // The query gradient runs first, because it computes the statistics that the other kernels read.
   if (UsesHopperKernels(gpu, problem) && plan.gradients.d_out.is_aligned()) {
     HopperQueryGradient(gpu, plan.pass, plan.gradients);
     HopperKeyValueGradient(gpu, plan.pass, plan.gradients);
@@ -247,7 +176,9 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
     PortableQueryGradient(gpu, plan.pass, plan.gradients);
     PortableKeyValueGradient(gpu, plan.pass, plan.gradients);
   }
-  if (d_sinks.present) ForEach(gpu, count, ComputeSinkGradients{queries, d_sinks.as<float>()});
+  if (d_sinks.present)
+    ForEach(gpu, count,
+            ComputeSinkGradients{plan.pass, plan.gradients, numbering, d_sinks.as<float>()});
   if (d_bias.present)
     BiasGradient(gpu, plan.pass, plan.gradients, PairwiseArrayOf(d_bias), scratch);
 }

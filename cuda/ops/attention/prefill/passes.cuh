@@ -39,7 +39,7 @@ struct AttentionPass {
 };
 
 struct Gradients {
-  Heads normalizers, d_out, d_query, d_key, d_value;
+  Heads out, normalizers, d_log_sum_exp, d_out, d_query, d_key, d_value;
   BackwardStats* stats;  // (rows, query heads, queries)
 
   JAXOPS_HD BackwardStats& Stats(int row, int head, int query) const {

@@ -19,6 +19,7 @@ __global__ __launch_bounds__(kPortableThreads) void PortableQueryGradientKernel(
   const Pipeline<T, kDims> pipeline(pass, work);
   pipeline.FetchOuter(0, problem.query);
   pipeline.FetchOuter(1, gradients.d_out);
+  warp.ComputeStats();
   Fragment<kDims> d_query = {};
   pipeline.Run(problem.key, problem.value, [&](const Step& step, auto keys, auto values) {
     Fragment<Pipeline<T, kDims>::kStep> scores = {}, d_scores = {};

@@ -76,7 +76,7 @@ inline nanobind::dict Constants() {
   constants["mask_block"] = kMaskBlock;
   constants["decode_step_keys"] = kDecodeStepKeys;
   constants["decode_stages"] = kDecodeStages;
-  constants["decode_byte_stages"] = kDecodeByteStages;
+  constants["decode_byte_step_keys"] = kDecodeByteStepKeys;
   constants["decode_query_tile"] = kDecodeQueryTile;
   constants["softmax_stats_floats"] = kSoftmaxStatsFloats;
   constants["head_alignment"] = kHeadAlignment;

@@ -25,8 +25,10 @@ inline constexpr double kMinFoldedScale = 1e-30, kMaxFoldedScale = 1e30;
 
 // A warp of a GPU's decode kernel takes this many keys in each step, for a tile of query rows.
 inline constexpr int kDecodeStepKeys = 16, kDecodeQueryTile = 16;
-// The steps that it keeps in flight, and those of an 8-bit cache.
-inline constexpr int kDecodeStages = 2, kDecodeByteStages = 3;
+// 8-bit keys take twice as many, or the instructions of a step would last longer than its loads.
+inline constexpr int kDecodeByteStepKeys = 32;
+// The steps that a warp keeps in flight.
+inline constexpr int kDecodeStages = 2;
 // The size of SoftmaxStats.
 inline constexpr int kSoftmaxStatsFloats = 2;
 

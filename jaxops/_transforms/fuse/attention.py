@@ -26,7 +26,7 @@ _SPLIT, _MERGE = "cached_attention", "cached_attention_merge"
 _KEYS_PER_STEP: int = native.CONSTANTS["attention"]["decode_step_keys"]
 _QUERY_TILE: int = native.CONSTANTS["attention"]["decode_query_tile"]
 _STAGES: int = native.CONSTANTS["attention"]["decode_stages"]
-_BYTE_STAGES: int = native.CONSTANTS["attention"]["decode_byte_stages"]
+_BYTE_KEYS_PER_STEP: int = native.CONSTANTS["attention"]["decode_byte_step_keys"]
 _STATS_FLOATS: int = native.CONSTANTS["attention"]["softmax_stats_floats"]
 _MAX_SHORT_PARTS = 16
 _MAX_PROLOGUE_BYTES = 16 << 10
@@ -202,10 +202,12 @@ def _general_decode(
     reads = [x and builder.contiguous_unless(x, x.is_contiguous()) for x in operands[:-1]]
     has_bytes, dims = bool(static["byte_type"]), constants["kDims"]
     # An 8-bit head has a float32 scale.
-    ring_bytes = (
-        _BYTE_STAGES * (dims + 4) if has_bytes else _STAGES * dims * operands.keys.dtype.itemsize
+    step_bytes = (
+        _BYTE_KEYS_PER_STEP * (dims + 4)
+        if has_bytes
+        else _KEYS_PER_STEP * dims * operands.keys.dtype.itemsize
     )
-    warp_bytes = _QUERY_TILE * dims * out.dtype.itemsize + 2 * _KEYS_PER_STEP * ring_bytes
+    warp_bytes = _QUERY_TILE * dims * out.dtype.itemsize + 2 * _STAGES * step_bytes
     warps = min(max(builder.gpu.shared_bytes * 2 // 5 // warp_bytes, 1), WARPS)
     query_tiles = constants["kKeyHeads"] * ceil_div(
         tokens * heads // constants["kKeyHeads"], _QUERY_TILE

@@ -17,10 +17,9 @@ using ByteOperand = typename Conditional<kIsHalf<Query>, Fp16, float>::Type;
 
 // T is a ByteOperand. Queries and weights are multiplied by powers
 // of two, so that float16 has the range for them.
-template <class T, int kDims>
+template <class T, int kDims, int kKeys>
 class ByteProducts {
  public:
-  static constexpr int kKeys = 16;
   using Tile = Rows<Byte, kDims>;
 
   // Lane i holds the address of query i, or null. Each has `dims` elements left.
@@ -57,15 +56,20 @@ class ByteProducts {
     WithByteType(type, [&](auto as) {
 #pragma unroll
       for (int dim = 0; dim < kDims; dim += 32) {
-        if (dim % 64 == 0 && dim >= dims) break;
-        uint32_t bytes[4];
-        LoadMatrices(bytes, in_keys(0, dim));
+        if (dim > 0 && dim % 64 == 0 && dim >= dims) break;
+        const decltype(LoadLeftOperand(queries, 0)) left[] = {LoadLeftOperand(queries, dim),
+                                                              LoadLeftOperand(queries, dim + 16)};
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto upper = as.EvenAndOdd(bytes[2 * half]),
-                     lower = as.EvenAndOdd(bytes[2 * half + 1]);
-          MultiplyAddPairs<Fp16>(scores.at, LoadLeftOperand(queries, dim + 16 * half),
-                                 {upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
+        for (int key = 0; key < kKeys; key += 16) {
+          uint32_t bytes[4];
+          LoadMatrices(bytes, in_keys(key, dim));
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const auto upper = as.EvenAndOdd(bytes[2 * half]),
+                       lower = as.EvenAndOdd(bytes[2 * half + 1]);
+            MultiplyAddPairs<Fp16>(scores.at + key / 2, left[half],
+                                   {upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
+          }
         }
       }
     });
@@ -78,20 +82,25 @@ class ByteProducts {
   __device__ void AddValues(Fragment<kDims>& sums, Fragment<kKeys>& weights, Tile values,
                             ByteType type, int dims, const float* scales) {
     if (scales) ScaleWeights(sums, weights, scales);
-    const auto left = LeftOperandOf<T>(weights.at);
+    decltype(LeftOperandOf<T>(weights.at)) left[kKeys / 16];
+#pragma unroll
+    for (int i = 0; i < kKeys / 16; ++i) left[i] = LeftOperandOf<T>(weights.at + 8 * i);
     const auto in_values = values.At(Lane() % 16, Lane() / 16 * 16);
     WithByteType(type, [&](auto as) {
 #pragma unroll
       for (int dim = 0; dim < kDims; dim += 32) {
-        if (dim % 64 == 0 && dim >= dims) break;
-        uint32_t bytes[4];
-        LoadMatricesTransposed(bytes, in_values(0, dim));
+        if (dim > 0 && dim % 64 == 0 && dim >= dims) break;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const auto upper = as.EvenAndOdd(bytes[2 * half]),
-                     lower = as.EvenAndOdd(bytes[2 * half + 1]);
-          MultiplyAddPairs<Fp16>(sums.at + dim / 2 + 8 * half, left,
-                                 {upper.at[0], lower.at[0], upper.at[1], lower.at[1]});
+        for (int key = 0; key < kKeys; key += 16) {
+          uint32_t bytes[4];
+          LoadMatricesTransposed(bytes, in_values(key, dim));
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const auto upper = as.EvenAndOdd(bytes[2 * half]),
+                       lower = as.EvenAndOdd(bytes[2 * half + 1]);
+            MultiplyAddPairs<Fp16>(sums.at + dim / 2 + 8 * half, left[key / 16],
+                                   {upper.at[0], lower.at[0], upper.at[1], lower.at[1]});
+          }
         }
       }
     });

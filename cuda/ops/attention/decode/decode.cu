@@ -13,9 +13,12 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 
-template <class Attention, int kWarps>
-__global__ __launch_bounds__(kWarps* kWarp, WideBlock::kMaxWarps / kWarps) void DecodeSplitKernel(
-    const __grid_constant__ Decoding job) {
+// This many warps per SM saturate the memory bandwidth, and those of 8-bit keys have longer steps.
+constexpr int kWarps = 10, kByteWarps = 8;
+
+template <class Attention, int kBlockWarps, int kBlocks>
+__global__ __launch_bounds__(kBlockWarps* kWarp,
+                             kBlocks) void DecodeSplitKernel(const __grid_constant__ Decoding job) {
   ReleaseNextKernel();
   Attention(job, blockIdx.x, AlignedShared()).Run();
 }
@@ -58,11 +61,10 @@ WideBlock WantedBlock(const Problem& problem) {
   return {slices, static_cast<int>(CeilDiv(tiles, groups)), WideBlock::kMaxStages};
 }
 
-// Ten warps per SM saturate the memory bandwidth. Those of an 8-bit cache have more to compute.
 int BlocksPerMultiprocessor(const Problem& problem) {
   const WideBlock block = WantedBlock(problem);
   if (SuitsWgmma(problem)) return 1;
-  return Max((problem.key.has_bytes() ? 12 : 10) / (block.slices * block.tiles), 1);
+  return Max((problem.key.has_bytes() ? kByteWarps : kWarps) / (block.slices * block.tiles), 1);
 }
 
 int SumDims(const Problem& problem) {
@@ -148,15 +150,15 @@ void LaunchWide(const Gpu& gpu, Decoding job) {
   job.tile_groups = CeilDiv(job.tile_groups, block.tiles);
   Launch(gpu,
          {job.split_tasks(), block.slices * block.tiles * kWarp, Attention::SharedBytes(block)},
-         DecodeSplitKernel<Attention, WideBlock::kMaxWarps>, job);
+         DecodeSplitKernel<Attention, WideBlock::kMaxWarps, 1>, job);
 }
 
 template <class T, class Stored>
 void LaunchSplits(const Gpu& gpu, const Decoding& job) {
   const auto launch = [&]<int kDims>() {
     using Attention = SplitAttention<T, Stored, kDims>;
-    Launch(gpu, {job.split_tasks(), kWarp, Attention::SharedBytes()},
-           DecodeSplitKernel<Attention, 1>, job);
+    Launch(gpu, {job.split_tasks(), kWarp, Attention::SharedBytes()}, DecodeSplitKernel < Attention,
+           1, Attention::kHasBytes ? kByteWarps : kWarps >, job);
   };
   if (job.block.slices > 1) return LaunchWide<T, Stored>(gpu, job);
   // A swizzled row has at least 128 bytes.

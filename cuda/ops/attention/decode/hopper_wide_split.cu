@@ -35,7 +35,7 @@ class WideSplit : SplitTask {
     const int begin = Uniform(keys_.begin), end = Uniform(keys_.end),
               first_dim = loads_values_ * kSliceDims;
     if (!loads_values_) FetchQueries();
-    Fetch(HeadAt(begin));
+    Fetch(HeadOfLane(begin));
     OnlineSoftmax<T> softmax;
     Fragment<kSliceDims> sums = {};
     AwaitTile(false), __syncthreads();
@@ -43,7 +43,7 @@ class WideSplit : SplitTask {
       const bool continues = origin + kStep < end;
       Fragment<kStep> scores;
       StartMatmul<T>(scores, memory.queries, 0, memory.keys);
-      const StoredHead next = HeadAt(origin + kStep);
+      const StoredHead next = HeadOfLane(origin + kStep);
       AwaitMatmuls<0>(scores);
       // The keys are free, and the values are there.
       AwaitTile(true), __syncthreads();
@@ -79,15 +79,8 @@ class WideSplit : SplitTask {
   }
 
   // This lane's key or value of a step.
-  __device__ StoredHead HeadAt(int origin) const {
-    const int position = origin + KeyGather::row();
-    if (position >= keys_.end) return {};
-    const Heads& fresh = loads_values_ ? problem_.new_value : problem_.new_key;
-    const bool is_new = problem_.appends() && position >= band_.high;
-    return StoredHead::At(
-        is_new ? Location{&fresh, problem_.TokenSlot(fresh, row_, position - band_.high)}
-               : problem_.Locate(loads_values_, row_, position),
-        key_head_);
+  __device__ StoredHead HeadOfLane(int origin) const {
+    return HeadAt(loads_values_, origin + KeyGather::row());
   }
 
   __device__ void Fetch(StoredHead head) const {

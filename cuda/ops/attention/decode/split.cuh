@@ -13,7 +13,7 @@ template <class T, class Stored, int kDims, bool kIsWide = false>
 class SplitAttention : SplitTask {
  public:
   static constexpr bool kHasBytes = kIsSame<Stored, Byte>;
-  static constexpr int kStep = Decoding::kStepKeys;
+  static constexpr int kStep = kHasBytes && !kIsWide ? kDecodeByteStepKeys : Decoding::kStepKeys;
 
   JAXOPS_HD static constexpr int SharedBytes(WideBlock block = OneWarp()) {
     return block.slices * (block.tiles * kWarpBytes + block.stages * kStageBytes);
@@ -35,8 +35,8 @@ class SplitAttention : SplitTask {
     const RowCoords coords = Coords();
     OnlineSoftmax<T> softmax;
     Fragment<kDims> sums = {};
-    const Source source = SourceOfLane();
-    StoredHead next = HeadAt(source, begin + Lane() % kStep, end);
+    const Source source = SourceOfRow();
+    int next_slot = CachedSlot(source, begin + Lane() % kStep);
     const int lead = block_.stages * kStep;
     // The first iterations only fill the ring buffer.
     for (int origin = begin - lead, stage = 0; origin < end; origin += kStep) {
@@ -52,9 +52,9 @@ class SplitAttention : SplitTask {
         Sync();
       }
       if (const int ahead = origin + lead; ahead < end) {
-        FetchStep(keys, next, source.stride);
-        // Computing the address one step early hides the latency of the page table.
-        next = HeadAt(source, ahead + kStep + Lane() % kStep, end);
+        FetchStep(keys, source, ahead, next_slot);
+        // Looking up the slot one step early hides the latency of the page table.
+        next_slot = CachedSlot(source, ahead + kStep + Lane() % kStep);
       }
       // Loads that wait come after all that do not.
       if (origin + (kHasBytes ? kStep : lead) == begin) FetchQueries();
@@ -72,9 +72,7 @@ class SplitAttention : SplitTask {
   // A warp has its queries, and then its part of the scores.
   static constexpr int kQueryBytes = kFragmentRows * Rows<T, kDims>::kBytes;
   static constexpr int kWarpBytes = kQueryBytes + kIsWide * kFragmentRows * kStep * sizeof(float);
-  JAXOPS_HD static constexpr WideBlock OneWarp() {
-    return {1, 1, kHasBytes ? kDecodeByteStages : kDecodeStages};
-  }
+  JAXOPS_HD static constexpr WideBlock OneWarp() { return {1, 1, kDecodeStages}; }
 
   __device__ static void Sync() { kIsWide ? __syncthreads() : __syncwarp(); }
 
@@ -88,8 +86,9 @@ class SplitAttention : SplitTask {
 
   // The dimensions from this warp's slice on, and the address of that slice in a head.
   __device__ int DimsLeft(const Heads& array) const { return array.dims - slice_ * kDims; }
-  __device__ const char* SliceAt(const Heads& array, int64_t slot, int head) const {
-    return array.At(slot, head) + slice_ * kDims * array.element_bytes();
+  __device__ StoredHead Sliced(const Heads& array, StoredHead head) const {
+    if (head.elements) head.elements += slice_ * kDims * array.element_bytes();
+    return head;
   }
 
   __device__ float* ScalesIn(Tile keys) const {
@@ -134,109 +133,100 @@ class SplitAttention : SplitTask {
     }
   }
 
-  // Lane i holds the address of row i, or null for a row of zeros. The rows of `first` come before
-  // those of `second`. This warp takes one in `sharers` of the rounds.
-  template <int kCount, class To>
-  __device__ void FetchHeads(To to, const char* lane_head, const Heads& first, const Heads& second,
-                             bool is_aligned, int rank = 0, int sharers = 1) const {
-    const auto fetch = [&](int base, auto move) {
-      const int i = base + Lane() / kFetchLanes;
-      const char* head = AddressInLane(lane_head, i);
-      move(i, head, head ? Max(DimsLeft(base < kStep ? first : second), 0) : 0);
+  // This head in the first slot of the row or of its pool.
+  struct Source {
+    StoredHead key, value;
+    const int32_t* pages;
+    int rotation;
+    int end;  // Of the positions that may be read relative to these.
+  };
+
+  __device__ Source SourceOfRow() const {
+    const bool is_paged = problem_.pages.table.present();
+    const auto first = [&](const Heads& array) {
+      const int64_t slot = array.Slot(is_paged ? problem_.FirstPage(array, row_) : row_, 0);
+      return Sliced(array, StoredHead::At({&array, slot}, key_head_));
     };
-    const auto copy = [&](int i, const char* head, int count) {
-      to.template Copy<true>(i, head, count);
+    const int end = problem_.appends() ? Min(keys_.end, band_.high) : keys_.end;
+    const bool is_usable =
+        job_.kv_is_aligned && (problem_.key.slot_bytes() | problem_.value.slot_bytes()) >> 31 == 0;
+    return {first(problem_.key), first(problem_.value),
+            is_paged ? problem_.pages.table.Row(row_) : nullptr, problem_.Rotation(row_),
+            is_usable ? end : 0};
+  }
+
+  // The slot of a position relative to the source, or -1 if it needs HeadAt.
+  __device__ int CachedSlot(const Source& source, int position) const {
+    if (position >= source.end) return -1;
+    const int index = problem_.Rotated(position, source.rotation);
+    const int64_t slot = source.pages ? problem_.pages.SlotInPool(source.pages, index) : index;
+    return slot >> 31 == 0 ? slot : -1;
+  }
+
+  // Calls fetch(row of the step) for this lane's rows. The tiles of a wide block share them out.
+  template <class Fetch>
+  __device__ void ForEachRow(Fetch fetch) const {
+#pragma unroll(kIsWide ? 1 : kStep / kLaneGroups)
+    for (int base = member_ * kLaneGroups; base < kStep; base += block_.tiles * kLaneGroups)
+      fetch(base + Lane() / kFetchLanes);
+  }
+
+  __device__ void FetchScale(Tile keys, bool is_value, const float* scale, bool exists) const {
+    if (kHasBytes && problem_.key.scales && member_ == 0 && Lane() < kStep)
+      CopyWordAsyncOrZero(SharedAddress(ScalesIn(keys) + is_value * kStep + Lane()), scale, exists);
+  }
+
+  __device__ void FetchStep(Tile keys, const Source& source, int origin, int lane_slot) const {
+    if (__any_sync(kAllLanes, lane_slot < 0)) return FetchAnyStep(keys, origin);
+    const auto copy = [&](int row, const Heads& array, const char* first, int slot) {
+      keys.template Copy<true>(row, first + int64_t{slot} * static_cast<int>(array.slot_bytes()),
+                               Max(DimsLeft(array), 0));
     };
-    if (is_aligned && sharers == 1) {
-#pragma unroll
-      for (int base = 0; base < kCount; base += kLaneGroups) fetch(base, copy);
-      return;
-    }
+    ForEachRow([&](int row) {
+      const int slot = __shfl_sync(kAllLanes, lane_slot, row);
+      copy(row, problem_.key, source.key.elements, slot);
+      copy(kStep + row, problem_.value, source.value.elements, slot);
+    });
+    const int64_t index = int64_t{lane_slot} * problem_.key.heads;
+    FetchScale(keys, false, source.key.scale + index, true);
+    FetchScale(keys, true, source.value.scale + index, true);
+  }
+
+  // For a step with new or missing tokens, or with heads that are not aligned.
+  __device__ void FetchAnyStep(Tile keys, int origin) const {
 #pragma unroll 1
-    for (int base = rank * kLaneGroups; base < kCount; base += sharers * kLaneGroups) {
-      fetch(base, [&](int i, const char* head, int count) {
-        kIsWide&& is_aligned ? copy(i, head, count) : to.Convert(i, head, count, first.type);
+    for (int is_value = 0; is_value < 2; ++is_value) {
+      const Heads& array = is_value ? problem_.value : problem_.key;
+      const StoredHead head = Sliced(array, HeadAt(is_value, origin + Lane() % kStep));
+      ForEachRow([&](int row) {
+        FetchHead(keys.From(is_value * kStep), row, head.elements, array, job_.kv_is_aligned);
       });
+      FetchScale(keys, is_value, head.scale, head.elements);
     }
   }
 
-  // Most steps are consecutive slots, whose addresses need not be passed on one by one. Returns
-  // whether this is one.
-  __device__ bool FetchConsecutive(Tile keys, const char* lane_head, int64_t lane_stride) const {
-    const char* first = lane_head - Lane() % kStep * lane_stride;
-    const char* const firsts[] = {AddressInLane(first, 0), AddressInLane(first, kStep)};
-    if (!__all_sync(kAllLanes, lane_head && first == (Lane() < kStep ? firsts[0] : firsts[1])))
-      return false;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Heads& array = i == 0 ? problem_.key : problem_.value;
-      const int64_t stride = array.slot_bytes();
-      const char* from = firsts[i] + Lane() / kFetchLanes * stride;
-#pragma unroll
-      for (int base = 0; base < kStep; base += kLaneGroups, from += kLaneGroups * stride)
-        keys.template Copy<true>(i * kStep + base + Lane() / kFetchLanes, from, array.dims);
-    }
-    return true;
-  }
-
-  __device__ void FetchStep(Tile keys, StoredHead head, int64_t stride) const {
-    if (!(kHasBytes && !kIsWide && job_.kv_is_aligned &&
-          FetchConsecutive(keys, head.elements, stride)))
-      FetchHeads<2 * kStep>(keys, head.elements, problem_.key, problem_.value, job_.kv_is_aligned,
-                            member_, block_.tiles);
-    if (kHasBytes && ScalesIn(keys) && member_ == 0)
-      CopyWordAsyncOrZero(SharedAddress(ScalesIn(keys) + Lane()), head.scale, head.elements);
+  // Lane i holds the address of row i, or null for a row of zeros.
+  template <class To>
+  __device__ void FetchHead(To to, int row, const char* lane_head, const Heads& array,
+                            bool is_aligned) const {
+    const char* head = AddressInLane(lane_head, row);
+    const int count = head ? Max(DimsLeft(array), 0) : 0;
+    is_aligned ? to.template Copy<true>(row, head, count)
+               : to.Convert(row, head, count, array.type);
   }
 
   __device__ void FetchQueries() {
     const Heads& query = problem_.query;
     const int token = Token(Lane());
-    const char* head = token < band_.outer_end
-                           ? SliceAt(query, problem_.TokenSlot(query, row_, token), Head(Lane()))
-                           : nullptr;
+    const int64_t slot = token < band_.outer_end ? problem_.TokenSlot(query, row_, token) : -1;
+    const char* head = Sliced(query, StoredHead::At({&query, slot}, Head(Lane()))).elements;
     if constexpr (kHasBytes) {
       bytes_.FetchQueries(queries_, head, query.type, DimsLeft(query));
     } else {
-      FetchHeads<kFragmentRows>(queries_, head, query, query, query.is_aligned());
+#pragma unroll
+      for (int base = 0; base < kFragmentRows; base += kLaneGroups)
+        FetchHead(queries_, base + Lane() / kFetchLanes, head, query, query.is_aligned());
     }
-  }
-
-  // The first 16 lanes compute the addresses of a step's keys, and the others those of its values.
-  struct Source {
-    // This head in the first slot of the row or pool, and in the first new token.
-    StoredHead stored, new_tokens;
-    int64_t stride;
-    const int32_t* pages;
-    int rotation;
-  };
-
-  __device__ Source SourceOfLane() const {
-    const Heads& stored = Lane() < kStep ? problem_.key : problem_.value;
-    const Heads& new_tokens = Lane() < kStep ? problem_.new_key : problem_.new_value;
-    const auto head = [&](const Heads& array, int64_t slot) {
-      return StoredHead{SliceAt(array, slot, key_head_),
-                        array.scales + array.Index(slot, key_head_)};
-    };
-    const bool is_paged = problem_.pages.table.present();
-    return {head(stored, stored.Slot(is_paged ? problem_.FirstPage(stored, row_) : row_, 0)),
-            problem_.appends() ? head(new_tokens, problem_.TokenSlot(new_tokens, row_, 0))
-                               : StoredHead{},
-            stored.slot_bytes(), is_paged ? problem_.pages.table.Row(row_) : nullptr,
-            problem_.Rotation(row_)};
-  }
-
-  __device__ StoredHead HeadAt(const Source& source, int position, int end) const {
-    const auto advance = [&](StoredHead first, int64_t slots) {
-      return StoredHead{first.elements + slots * source.stride,
-                        first.scale + slots * problem_.key.heads};
-    };
-    if (position >= end) return {};
-    // band_.high is the position of the first query, which is the first new token.
-    if (source.new_tokens.elements && position >= band_.high)
-      return advance(source.new_tokens, position - band_.high);
-    const int index = problem_.Rotated(position, source.rotation);
-    const int64_t slot = source.pages ? problem_.pages.SlotInPool(source.pages, index) : index;
-    return slot < 0 ? StoredHead{} : advance(source.stored, slot);
   }
 
   __device__ void Store(const Fragment<kDims>& sums, const OnlineSoftmax<T>& softmax,
@@ -257,7 +247,7 @@ class SplitAttention : SplitTask {
   int slice_, member_;
   Rows<T, kDims> queries_;
   char* ring_;
-  ByteProducts<T, kDims> bytes_;
+  ByteProducts<T, kDims, kStep> bytes_;
 };
 
 }  // namespace jaxops::attention

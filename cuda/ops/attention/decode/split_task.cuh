@@ -47,6 +47,19 @@ class SplitTask {
             {Token(FragmentRow(0)), Token(FragmentRow(1))}};
   }
 
+  // The key or value at a position, or none past the end of the split.
+  __device__ StoredHead HeadAt(bool is_value, int position) const {
+    if (position >= keys_.end) return {};
+    const Heads& fresh = is_value ? problem_.new_value : problem_.new_key;
+    return StoredHead::At(
+        IsNew(position) ? Location{&fresh, problem_.TokenSlot(fresh, row_, position - band_.high)}
+                        : problem_.Locate(is_value, row_, position),
+        key_head_);
+  }
+
+  // band_.high is the position of the first query, which is the first new token.
+  __device__ bool IsNew(int position) const { return problem_.appends() && position >= band_.high; }
+
   template <class T, int kStep>
   __device__ void ApplyScoreModAndMask(Fragment<kStep>& scores, const RowCoords& coords,
                                        int origin) const {

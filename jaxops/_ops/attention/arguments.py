@@ -110,19 +110,25 @@ class AttentionChecks(Checks):
         """The sides are static unless one is a JAX array."""
         if value is None:
             return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, None)
-        name = "local_window_size"
-        sides = value if isinstance(value, tuple | list) or np.ndim(value) else (value, value)
-        if len(sides) != 2:
-            raise self.value_error(
-                f"{name} must be an int or a pair, got {value!r}; pass (left, right)"
-            )
-        left, right = map(self._window_side, sides)
+        left, right = self._window_sides(value)
         if isinstance(left, int) and isinstance(right, int):
             return Window(left, 0 if is_causal else right, None)
         traced = jnp.stack(
             [jnp.int32(left), jnp.int32(jnp.minimum(right, 0) if is_causal else right)]
         )
         return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, traced)
+
+    def cache_window(self, value: Any) -> Window:
+        """Keeps only the left side. The kernels find a cache's new tokens by a right side of 0."""
+        return self.window(None if value is None else (self._window_sides(value)[0], 0), True)
+
+    def _window_sides(self, value: Any) -> list[int | Array]:
+        sides = value if isinstance(value, tuple | list) or np.ndim(value) else (value, value)
+        if len(sides) != 2:
+            raise self.value_error(
+                f"local_window_size must be an int or a pair, got {value!r}; pass (left, right)"
+            )
+        return list(map(self._window_side, sides))
 
     def _window_side(self, value: Any) -> int | Array:
         if not isinstance(value, jax.Array):

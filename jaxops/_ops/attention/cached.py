@@ -110,7 +110,7 @@ def cached_attention(
             "pass how many each sequence owns, or reshape it to (batch, tokens, heads, dims)"
         )
     scale, factor = check.scale(scale, query)
-    window = check.window(local_window_size, is_causal=True)
+    window = check.cache_window(local_window_size)
     step = step._replace(
         new_lengths=check.per_row("new_lengths", new_lengths, rows),
         mask=None if mask is None else _mask(check, mask, step, is_packed),

@@ -166,6 +166,12 @@ def test_a_rolling_cache_equals_one_pass_with_a_window(device, page_size):
 
 
 @decode_and_prefill
+def test_the_right_side_of_a_traced_window_has_no_effect(device, tokens):
+    window = np.int32([4, -1])
+    check_both(make_call(Shape(2, tokens, 50), "float32", None, [0, 7], local_window_size=window))
+
+
+@decode_and_prefill
 def test_lost_tokens_of_a_rolling_cache(device, tokens):
     lengths = [16, 17, 100, -1, -70, INT32.max - 1, INT32.max, INT32.min, 2**30 + 5, 21, 3]
     shape = Shape(len(lengths), tokens, 16)

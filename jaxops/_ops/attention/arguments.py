@@ -98,12 +98,12 @@ class AttentionChecks(Checks):
         cap = self.real("softcap", value, positive=True)
         return self.fits("softcap", cap, compute_dtype(query.dtype))
 
-    def float_dtype(self, value: Any) -> np.dtype[Any]:
+    def float_dtype(self, value: Any, remedy: str = "use bfloat16") -> np.dtype[Any]:
         dtype = self.dtype("dtype", value)
         if not jnp.issubdtype(dtype, jnp.floating):
-            raise self.type_error(f"dtype must be floating, got {dtype}; use bfloat16")
+            raise self.type_error(f"dtype must be floating, got {dtype}; {remedy}")
         if jnp.finfo(dtype).bits < 8:
-            raise self.type_error(f"dtype must have 8 bits or more, got {dtype}; use bfloat16")
+            raise self.type_error(f"dtype must have 8 bits or more, got {dtype}; {remedy}")
         return dtype
 
     def window(self, value: Any, is_causal: bool = False) -> Window:
@@ -132,6 +132,13 @@ class AttentionChecks(Checks):
 
     def _window_side(self, value: Any) -> int | Array:
         if not isinstance(value, jax.Array):
+            remedy = "for no limit on a side, pass 2**31 - 1"
+            if value is None:
+                raise self.type_error(f"local_window_size must hold integers, got None; {remedy}")
+            if isinstance(value, numbers.Integral) and value < 0:
+                raise self.value_error(
+                    f"local_window_size must be at least 0, got {value}; {remedy}"
+                )
             return self.integer("local_window_size", value, 0)
         side = self.indices("local_window_size", value)
         self.has_shape(

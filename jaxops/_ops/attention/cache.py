@@ -68,7 +68,10 @@ class KVCache(NamedTuple):
         value_dim = head_dim if value_dim is None else check.integer("value_dim", value_dim, 0)
         dtype = check.dtype("dtype", dtype)
         scaled = check.flag("scaled", scaled) or dtype == jnp.int8
-        dtype = _scaled_dtype(check, "dtype", dtype) if scaled else check.float_dtype(dtype)
+        if scaled:
+            _check_scaled_dtype(check, "dtype", dtype)
+        else:
+            check.float_dtype(dtype, "use bfloat16, or int8 for a quantized cache")
         slots, table = _slots_and_table(check, batch, capacity, page_size, num_pages)
 
         def pool(dims: int) -> Array | Quantized:
@@ -118,7 +121,7 @@ def _pool(check: AttentionChecks, name: str, pool: Any, layout: str) -> tuple[Ar
             )
         return check.heads(name, pool, layout), None
     x, scales = check.array(name, pool.values), check.array(f"{name}.scales", pool.scales)
-    _scaled_dtype(check, name, x.dtype)
+    _check_scaled_dtype(check, name, x.dtype)
     check.shaped(name, x, (None,) * 4, f"the layout ({layout})")
     check.tokens(name, x.shape[1])
     check.has_shape(f"{name}.scales", scales, (*x.shape[:3], 1), "quantize without a group_size")
@@ -129,13 +132,12 @@ def _pool(check: AttentionChecks, name: str, pool: Any, layout: str) -> tuple[Ar
     return x, scales
 
 
-def _scaled_dtype(check: AttentionChecks, name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _check_scaled_dtype(check: AttentionChecks, name: str, dtype: np.dtype[Any]) -> None:
     if dtype.name not in _SCALED_DTYPES:
         raise check.type_error(
             f"{name} must be {' or '.join(_SCALED_DTYPES)} in a scaled cache, got {dtype}; "
             "use one of those, or a cache of floats without scales"
         )
-    return dtype
 
 
 def _slots_and_table(

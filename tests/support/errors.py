@@ -304,6 +304,13 @@ ERRORS = [
         ValueError,
         r"cached_attention: with packed tokens, mask.*\(batch, M, M\), got \(2, 5\)",
     ),
+    (step(Q[0], KV[0], KV[0], new_lengths=3), ValueError, "new_lengths adds up to 6.*only 5"),
+    (step(Q[0], KV[0], KV[0], new_lengths=[4, -1]), ValueError, "new_lengths.*negative.*got -1"),
+    (
+        traced(step(Q[0], KV[0], KV[0], new_lengths=jnp.array([2**31 - 1, 2]))),
+        ValueError,
+        "new_lengths adds up to 2147483649.*only 5",
+    ),
     (step(mask=IDS), ValueError, r"cached_attention: mask.*\(2, 5\).*\(2, 5, 5\)"),
     (step(mask=Q), TypeError, "cached_attention: mask.*got float32.*comparison"),
     (step(sinks=IDS[0]), ValueError, r"cached_attention: sinks.*\(4,\), got \(5,\)"),

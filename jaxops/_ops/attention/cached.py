@@ -4,6 +4,7 @@ from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -87,7 +88,8 @@ def cached_attention(
             cache's dtype, or quantized if it is scaled. If both are None, nothing is appended and
             each query attends to all that its sequence holds.
         new_lengths: (B,), how many of each sequence's T tokens are new. By default, all are. The
-            rest are padding, and their output is zero. Packed tokens require it.
+            rest are padding, and their output is zero. Packed tokens require it, and it must not
+            add up to more than there are.
         scale, local_window_size, softcap, sinks, return_residual: as in ``dot_product_attention``.
         mask: true where a new token may see another, on top of causality. It broadcasts to
             (B, T, T). With packed tokens it is (B, M, M), for the first M of each sequence.
@@ -111,8 +113,11 @@ def cached_attention(
         )
     scale, factor = check.scale(scale, query)
     window = check.cache_window(local_window_size)
+    counts = check.per_row("new_lengths", new_lengths, rows)
+    if is_packed:
+        _check_packed_lengths(check, new_lengths, rows, len(query))
     step = step._replace(
-        new_lengths=check.per_row("new_lengths", new_lengths, rows),
+        new_lengths=counts,
         mask=None if mask is None else _mask(check, mask, step, is_packed),
         window=window.traced,
         sinks=check.sinks(sinks, query),
@@ -246,6 +251,27 @@ def _arrays(check: AttentionChecks, query: Array, key: Any, value: Any, cache: A
     lengths = lengths if lengths.ndim else jnp.broadcast_to(lengths, (rows,))
     check.shaped("cache.lengths", lengths, (rows,), "the rest of the cache" if is_packed else like)
     return step._replace(lengths=lengths)
+
+
+def _check_packed_lengths(check: AttentionChecks, value: Any, rows: int, tokens: int) -> None:
+    """Checks the lengths if their values are known here. ``_run`` cuts any others to fit."""
+    if any(
+        isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
+        for x in jax.tree.leaves(value)
+    ):
+        return
+    with jax.ensure_compile_time_eval():
+        counts = np.broadcast_to(np.asarray(check.indices("new_lengths", value)), rows).tolist()
+    if (least := min(counts, default=0)) < 0:
+        raise check.value_error(
+            f"new_lengths must not be negative with packed tokens, got {least}; "
+            "pass 0 for a sequence that has no new tokens"
+        )
+    if sum(counts) > tokens:
+        raise check.value_error(
+            f"new_lengths adds up to {sum(counts)}, but query holds only {tokens} packed tokens; "
+            "pass how many of those each sequence owns"
+        )
 
 
 def _mask(check: AttentionChecks, value: Any, step: Step, is_packed: bool) -> Array:

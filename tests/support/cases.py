@@ -227,7 +227,8 @@ def expected_step(*operands, **options):
 def make_packed_step(rng):
     shapes = (8, 2, 3), (4, 3, 2, 3), (4, 3, 2, 3)
     integers = (rng.integers(-127, 128, shape, np.int8) for shape in shapes)
-    return *normal((8, 4, 3))(rng), *integers, *rng.integers(4, size=(2, 4), dtype=np.int32)
+    lengths, counts = (rng.integers(end, size=4, dtype=np.int32) for end in (4, 3))
+    return *normal((8, 4, 3))(rng), *integers, lengths, counts
 
 
 def transformer_case(name, make, default="native"):

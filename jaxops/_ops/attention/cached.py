@@ -255,13 +255,9 @@ def _arrays(check: AttentionChecks, query: Array, key: Any, value: Any, cache: A
 
 def _check_packed_lengths(check: AttentionChecks, value: Any, rows: int, tokens: int) -> None:
     """Checks the lengths if their values are known here. ``_run`` cuts any others to fit."""
-    if any(
-        isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
-        for x in jax.tree.leaves(value)
-    ):
+    if not all(map(_is_known, jax.tree.leaves(value))):
         return
-    with jax.ensure_compile_time_eval():
-        counts = np.broadcast_to(np.asarray(check.indices("new_lengths", value)), rows).tolist()
+    counts = np.broadcast_to(np.asarray(value), rows).tolist()
     if (least := min(counts, default=0)) < 0:
         raise check.value_error(
             f"new_lengths must not be negative with packed tokens, got {least}; "
@@ -272,6 +268,12 @@ def _check_packed_lengths(check: AttentionChecks, value: Any, rows: int, tokens:
             f"new_lengths adds up to {sum(counts)}, but query holds only {tokens} packed tokens; "
             "pass how many of those each sequence owns"
         )
+
+
+def _is_known(x: Any) -> bool:
+    if isinstance(x, Array):
+        return not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
+    return isinstance(x, int | np.integer | np.ndarray)
 
 
 def _mask(check: AttentionChecks, value: Any, step: Step, is_packed: bool) -> Array:

@@ -56,7 +56,8 @@ class _Operands(NamedTuple):
 
 def masked_decode(builder: Builder, eqn: Any, *arrays: Any) -> None:
     score_overrides = builder.contiguous_unless(arrays[6], arrays[6].is_contiguous(1))
-    operands = _Operands(*arrays[:5], None, None, None, None, arrays[5])
+    query, key, value, keys, values, lengths = arrays[:6]
+    operands = _Operands(query, key, value, keys, values, None, None, None, None, lengths)
     _attention(builder, eqn, operands._replace(score_overrides=score_overrides), arrays[7])
 
 

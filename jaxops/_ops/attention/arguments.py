@@ -98,25 +98,19 @@ class AttentionChecks(Checks):
         cap = self.real("softcap", value, positive=True)
         return self.fits("softcap", cap, compute_dtype(query.dtype))
 
-    def float_dtype(self, value: Any) -> np.dtype[Any]:
+    def float_dtype(self, value: Any, remedy: str = "use bfloat16") -> np.dtype[Any]:
         dtype = self.dtype("dtype", value)
         if not jnp.issubdtype(dtype, jnp.floating):
-            raise self.type_error(f"dtype must be floating, got {dtype}; use bfloat16")
+            raise self.type_error(f"dtype must be floating, got {dtype}; {remedy}")
         if jnp.finfo(dtype).bits < 8:
-            raise self.type_error(f"dtype must have 8 bits or more, got {dtype}; use bfloat16")
+            raise self.type_error(f"dtype must have 8 bits or more, got {dtype}; {remedy}")
         return dtype
 
     def window(self, value: Any, is_causal: bool = False) -> Window:
         """The sides are static unless one is a JAX array."""
         if value is None:
             return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, None)
-        name = "local_window_size"
-        sides = value if isinstance(value, tuple | list) or np.ndim(value) else (value, value)
-        if len(sides) != 2:
-            raise self.value_error(
-                f"{name} must be an int or a pair, got {value!r}; pass (left, right)"
-            )
-        left, right = map(self._window_side, sides)
+        left, right = self._window_sides(value)
         if isinstance(left, int) and isinstance(right, int):
             return Window(left, 0 if is_causal else right, None)
         traced = jnp.stack(
@@ -124,8 +118,27 @@ class AttentionChecks(Checks):
         )
         return Window(NO_LIMIT, 0 if is_causal else NO_LIMIT, traced)
 
+    def cache_window(self, value: Any) -> Window:
+        """Keeps only the left side. The kernels find a cache's new tokens by a right side of 0."""
+        return self.window(None if value is None else (self._window_sides(value)[0], 0), True)
+
+    def _window_sides(self, value: Any) -> list[int | Array]:
+        sides = value if isinstance(value, tuple | list) or np.ndim(value) else (value, value)
+        if len(sides) != 2:
+            raise self.value_error(
+                f"local_window_size must be an int or a pair, got {value!r}; pass (left, right)"
+            )
+        return list(map(self._window_side, sides))
+
     def _window_side(self, value: Any) -> int | Array:
         if not isinstance(value, jax.Array):
+            remedy = "for no limit on a side, pass 2**31 - 1"
+            if value is None:
+                raise self.type_error(f"local_window_size must hold integers, got None; {remedy}")
+            if isinstance(value, numbers.Integral) and value < 0:
+                raise self.value_error(
+                    f"local_window_size must be at least 0, got {value}; {remedy}"
+                )
             return self.integer("local_window_size", value, 0)
         side = self.indices("local_window_size", value)
         self.has_shape(

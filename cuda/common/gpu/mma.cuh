@@ -22,8 +22,9 @@ __device__ inline void CopyAsync(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
 }
 
-// For some addresses, CUDA 13.0 assembles a cp.async with a cache hint into an illegal instruction
-// on sm_90. Tests rule that out for the prebuilt kernels, but cannot cover all JIT-compiled ones.
+// On sm_90, CUDA 13.0 assembles a cp.async with a cache hint into an illegal instruction if it
+// finds a warp-uniform term in the shared address. Rows::Copy avoids that, and the tests show it
+// for the prebuilt kernels, but they cannot cover all JIT-compiled ones.
 #ifdef __CUDACC_RTC__
 inline constexpr bool kUsesCacheHints = false;
 #else

@@ -64,7 +64,13 @@ struct Rows {
   template <bool kReadOnce = false>
   __device__ void Copy(int row, const char* from, int count) const {
     const int first = Lane() % kFetchLanes * 16, bytes = count * sizeof(T) - first;
-    const uint32_t to = At(row, first).address;
+    uint32_t to = At(row, first).address;
+    if constexpr (kReadOnce && kUsesCacheHints) {
+      // With the swizzle applied last, ptxas finds no uniform term to move into the instruction.
+      asm("xor.b32 %0, %1, %2;"
+          : "=r"(to)
+          : "r"(SharedAddress(memory) + row * kBytes + first), "r"(Swizzle(row, 0)));
+    }
 #pragma unroll
     for (int offset = 0; offset < kBytes; offset += kLine) {
       CopyAsyncOrZero<kReadOnce>(to + offset, from + first + offset, offset < bytes);

@@ -33,6 +33,18 @@ def check_both(arguments):
     return check_call("native", arguments)
 
 
+@pytest.mark.parametrize("huge", [0, 300, 601], ids=["first", "middle", "hidden"])
+def test_a_huge_value_with_no_weight_costs_the_others_nothing(device, huge):
+    key, value = np.zeros((2, 1, 602, 1, 16), jnp.bfloat16)
+    value[:], value[0, huge], key[0, huge] = 1, 1e13, -50
+    cache = jo.KVCache(*(jo.quantize(x, jnp.int8) for x in (key, value)), jnp.array([600]))
+    query = np.ones((1, 2, 1, 16), jnp.bfloat16)
+    out, _ = jo.cached_attention(
+        query, key[:, 600:], value[:, 600:], cache, implementation="native"
+    )
+    np.testing.assert_array_equal(out, query)
+
+
 @pytest.mark.each_instruction_set
 @pytest.mark.parametrize("kind", BYTES)
 @pytest.mark.parametrize(("tokens", "dtype"), [(2, "bfloat16"), (40, "float32")])

@@ -8,19 +8,23 @@
 
 #include "common/gpu/bytes.cuh"
 #include "common/gpu/products.cuh"
-#include "ops/attention/rows.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace jaxops::attention {
 
 template <class Query>
 using ByteOperand = typename Conditional<kIsHalf<Query>, Fp16, float>::Type;
 
-// T is a ByteOperand. Queries and weights are multiplied by powers
-// of two, so that float16 has the range for them.
+// T is a ByteOperand. Each query and its weights are counted in units that keep them within the
+// range of float16.
 template <class T, int kDims, int kKeys>
 class ByteProducts {
  public:
   using Tile = Rows<Byte, kDims>;
+
+  __device__ explicit ByteProducts(bool is_scaled) {
+    sum_units_.ForEach([&](float& unit, int, int) { unit = is_scaled ? 0 : 1; });
+  }
 
   // Lane i holds the address of query i, or null. Each has `dims` elements left.
   __device__ void FetchQueries(Rows<T, kDims> to, const char* lane_head, FloatType type, int dims) {
@@ -79,9 +83,16 @@ class ByteProducts {
     });
   }
 
-  __device__ void AddValues(Fragment<kDims>& sums, Fragment<kKeys>& weights, Tile values,
-                            ByteType type, int dims, const float* scales) {
-    if (scales) ScaleWeights(sums, weights, scales);
+  // This also does the softmax's rescaling.
+  __device__ void AddValues(Fragment<kDims>& sums, Fragment<kKeys>& weights,
+                            const OnlineSoftmax<T>& softmax, Tile values, ByteType type, int dims,
+                            const float* scales) {
+    if (scales) {
+      softmax.Rescale(sum_units_);
+      ScaleWeights(sums, weights, scales);
+    } else {
+      softmax.Rescale(sums);
+    }
     decltype(LeftOperandOf<T>(weights.at)) left[kKeys / 16];
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) left[i] = LeftOperandOf<T>(weights.at + 8 * i);
@@ -108,7 +119,7 @@ class ByteProducts {
 
   // Writes the first `count` dimensions of a row of sums, a multiple of 4.
   __device__ void Store(const Fragment<kDims>& sums, int thread_row, float* to, int count) const {
-    const float unit = has_value_unit() ? value_unit_ : 1;
+    const float unit = sum_units_.at[2 * thread_row];
 #pragma unroll
     for (int dim = 0; dim < kDims; dim += 16) {
       const float* at = sums.at + dim / 2 + 2 * thread_row;
@@ -128,25 +139,35 @@ class ByteProducts {
     return __int_as_float((254 << 23) - __float_as_int(power));
   }
 
-  __device__ bool has_value_unit() const { return value_unit_ != 0; }
-
-  // The sums are kept in a unit that follows the largest scale so far. No weight exceeds 8.
+  // A query's unit follows the largest product of a weight and a scale so far.
   __device__ void ScaleWeights(Fragment<kDims>& sums, Fragment<kKeys>& weights,
                                const float* scales) {
-    constexpr int kBits = 11;
-    const float magnitude = fabsf(scales[Lane() % kKeys]);
-    if (__any_sync(kAllLanes, !(magnitude < value_unit_ * (2 << kBits)))) {
-      const float unit = fmaxf(UnitBelow(GroupMax(fmaxf(magnitude, 0), kKeys), kBits), value_unit_);
-      const float factor = value_unit_ * Inverse(unit);
-      sums.ForEach([&](float& sum, int, int) { sum *= factor; });
-      value_unit_ = unit;
-    }
-    weights.ForEach([&](float& weight, int, int column) {
-      weight *= scales[FirstFragmentColumn() + column] * Inverse(value_unit_);
+    constexpr float kLimit = 0x1p15f, kSmallestUnit = 0x1p-126f;
+    float largest[2] = {}, factors[2];
+    weights.ForEach([&](float& weight, int thread_row, int column) {
+      weight *= scales[FirstFragmentColumn() + column];
+      largest[thread_row] = fmaxf(largest[thread_row], fabsf(weight));
     });
+    const auto unit = [&](int thread_row) -> float& { return sum_units_.at[2 * thread_row]; };
+    const auto fits = [&](int i) {
+      return largest[i] < kLimit * unit(i) && unit(i) >= kSmallestUnit;
+    };
+    if (!__all_sync(kAllLanes, fits(0) && fits(1))) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        // This leaves room for the products to grow eightfold.
+        const float wanted = UnitBelow(GroupMax(largest[i], kQuad), 11);
+        factors[i] = unit(i) < wanted ? unit(i) * Inverse(wanted) : 1;
+        unit(i) = fmaxf(unit(i), wanted);
+      }
+      sums.ForEach([&](float& sum, int thread_row, int) { sum *= factors[thread_row]; });
+    }
+    factors[0] = __fdividef(1, unit(0)), factors[1] = __fdividef(1, unit(1));
+    weights.ForEach([&](float& weight, int thread_row, int) { weight *= factors[thread_row]; });
   }
 
-  float query_units_[2] = {}, value_unit_ = 0;
+  float query_units_[2] = {};
+  Fragment<8> sum_units_;  // Only the first column is used.
 };
 
 }  // namespace jaxops::attention

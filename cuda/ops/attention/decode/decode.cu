@@ -1,5 +1,6 @@
 // Launches split-KV decoding (see plan.cuh). The first kernel has a block for each task.
-// The merge kernel starts early, and appends the new tokens while it waits for the splits.
+// The merge kernel starts early, and appends the new tokens while it waits for the splits, or
+// after that if the cache rolls.
 #include <bit>
 
 #include "common/gpu/architecture.cuh"

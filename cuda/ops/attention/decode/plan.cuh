@@ -7,8 +7,8 @@
 // SplitAttention attends one query tile to one split, and writes unnormalized sums to scratch
 // memory. SplitMerge then combines each query's splits in a fixed order.
 //
-// Unless the heads are wide, each task runs in one warp and needs no launch or block barrier, so
-// any kernel can run it. NVRTC can compile this header, split.cuh and merge.cuh.
+// Unless the heads exceed one slice, each task runs in one warp and needs no launch or block
+// barrier, so any kernel can run it. NVRTC can compile this header, split.cuh and merge.cuh.
 #pragma once
 
 #include "ops/attention/append.h"
@@ -17,9 +17,9 @@
 
 namespace jaxops::attention {
 
-// The warps that share a task on wide heads. Each has one slice of the dimensions of one query
-// tile. The slices of a tile add up their scores, and the tiles share the keys and values in shared
-// memory.
+// The warps that share a task on heads of several slices. Each has one slice of the dimensions of
+// one query tile. The slices of a tile add up their scores, and the tiles share the keys and values
+// in shared memory.
 struct WideBlock {
   static constexpr int kSliceDims = 128, kMaxSlices = CeilDiv(kMaxGpuHeadDims, kSliceDims);
   static constexpr int kMaxWarps = 12, kMaxStages = 4;

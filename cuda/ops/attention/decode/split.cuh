@@ -27,7 +27,8 @@ class SplitAttention : SplitTask {
         member_(kIsWide ? query_tile_ % block_.tiles : 0),
         queries_{shared + (member_ * block_.slices + slice_) * kWarpBytes},
         ring_(shared + block_.slices * block_.tiles * kWarpBytes +
-              slice_ * block_.stages * kStageBytes) {}
+              slice_ * block_.stages * kStageBytes),
+        bytes_(problem_.key.scales) {}
 
   __device__ void Run() {
     if (!Locate(query_tile_ - member_)) return;
@@ -47,8 +48,7 @@ class SplitAttention : SplitTask {
         Fragment<kStep> scores = Score(keys);
         ApplyScoreModAndMask<T>(scores, coords, origin);
         softmax.Update(scores, job_.scoring.softmax_scale_log2);
-        softmax.Rescale(sums);
-        if (!kIsWide || DimsLeft(problem_.value) > 0) AddValues(sums, scores, keys);
+        if (!kIsWide || DimsLeft(problem_.value) > 0) AddValues(sums, scores, softmax, keys);
         Sync();
       }
       if (const int ahead = origin + lead; ahead < end) {
@@ -123,12 +123,14 @@ class SplitAttention : SplitTask {
     }
   }
 
-  __device__ void AddValues(Fragment<kDims>& sums, Fragment<kStep>& weights, Tile keys) {
+  __device__ void AddValues(Fragment<kDims>& sums, Fragment<kStep>& weights,
+                            const OnlineSoftmax<T>& softmax, Tile keys) {
     if constexpr (kHasBytes) {
       const float* scales = ScalesIn(keys);
-      bytes_.AddValues(sums, weights, keys.From(kStep), problem_.key.byte_type,
+      bytes_.AddValues(sums, weights, softmax, keys.From(kStep), problem_.key.byte_type,
                        DimsLeft(problem_.value), scales ? scales + kStep : nullptr);
     } else {
+      softmax.Rescale(sums);
       AddWeightedRows<T>(sums, weights, keys.From(kStep));
     }
   }

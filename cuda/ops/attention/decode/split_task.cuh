@@ -1,8 +1,8 @@
 // What the kernels for the first phase of split-KV decoding share: which queries and keys a warp
 // has, how their scores are masked, and where the results go. plan.cuh defines the terms.
 //
-// New tokens are read from the operands and never from the cache, so they can be appended
-// concurrently.
+// New tokens are read from the operands and never from the cache, so they need not be appended
+// first.
 #pragma once
 
 #include "ops/attention/decode/plan.cuh"

@@ -142,7 +142,9 @@ class Producer {
           Fetch(memory.outer[outer.index][i], sources_.outer[i], row, work.head, first, full);
         }
       }
-      if (is_end) return;
+      // A block with no work must not end before the counter is cleared, whose memory is then
+      // reused.
+      if (is_end) return AwaitPreviousKernel();
       const int key_head = work.head / pass_.problem.group();
       if (!more) index = NextWorkIndex(scheduler);
       while (more) {

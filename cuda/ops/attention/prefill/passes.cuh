@@ -54,7 +54,7 @@ void PortableForward(const Gpu&, const AttentionPass&, const ForwardResults&);
 void PortableQueryGradient(const Gpu&, const AttentionPass&, const Gradients&);
 void PortableKeyValueGradient(const Gpu&, const AttentionPass&, const Gradients&);
 
-// These need aligned half-precision queries.
+// These need aligned heads and half-precision queries.
 bool HasHopperForward(const Problem&);
 void HopperForward(const Gpu&, const AttentionPass&, const ForwardResults&);
 void HopperQueryGradient(const Gpu&, const AttentionPass&, const Gradients&);

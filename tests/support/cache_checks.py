@@ -1,6 +1,7 @@
 """Makes calls of cached_attention with any options, and compares them with the oracle."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,8 @@ def check_call(implementation, arguments):
     """Also checks that a kernel ran or did not, and returns the results."""
     function, traced = function_of(arguments, implementation)
     lowered = jax.jit(function).lower(traced)
-    assert ("@jaxops_cached_attention" in lowered.as_text()) == (implementation != "xla")
+    calls_kernel = re.search(r"custom_call @\w*jaxops_cached_attention", lowered.as_text())
+    assert bool(calls_kernel) == (implementation != "xla")
     results = jax.device_get(lowered.compile()(traced))
     make_check(arguments)[0](results)
     return results

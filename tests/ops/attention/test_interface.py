@@ -254,7 +254,7 @@ def test_memory_is_linear_in_the_length(device, gradient):
     ("platform", "dtype", "dims", "reason"),
     [
         ("cuda", "float64", 8, "CUDA kernels for float16, bfloat16, float32 only, got float64"),
-        ("cuda", "bfloat16", 257, "CUDA kernels for head sizes up to 256, got 257"),
+        ("cuda", "bfloat16", 577, "CUDA kernels for head sizes up to 576, got 577"),
         ("cuda", "float8_e5m2fnuz", 8, "CUDA kernels for .* only, got float8_e5m2fnuz"),
         ("cpu", "float8_e4m3fnuz", 8, "CPU kernels for .* only, got float8_e4m3fnuz"),
     ],

@@ -233,17 +233,6 @@ def _capped_and_causal(case: Case, inputs: Inputs) -> Array:
     return out.reshape(inputs.query.shape)
 
 
-def _cudnn_with_dropout(case: Case, inputs: Inputs) -> Array:
-    """``jax.nn`` does not pass the rate on."""
-    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
-    mask_type = MaskType.CAUSAL if case.causal else MaskType.NO_MASK
-    query, key, value = inputs[:3]
-    return dot_product_attention(
-        query, key, value, scale=case.dims**-0.5, mask_type=mask_type, dropout_rate=case.dropout
-    )
-
-
 def _passes(case: Case, attend: Callable[[Inputs], Array], inputs: Inputs, d_out: Array) -> Any:
     """The output, and with ``case.backward`` the gradient of each floating input."""
     if not case.backward:
@@ -280,8 +269,7 @@ def _flash_attention_3(case: Case, inputs: Inputs, d_out: Array) -> Iterator[Con
 
 
 def _with_dropout(case: Case, inputs: Inputs, d_out: Array) -> Iterator[Contender]:
-    if on_gpu():
-        yield _contender("cuDNN", case, partial(_cudnn_with_dropout, case), inputs, d_out)
+    """``jax.nn`` has no dropout, so the peer comes from PyTorch."""
     if gpu_torch():
         options: Any = {"causal": case.causal, "dropout": case.dropout, "backward": case.backward}
         tensors = cache(partial(flash_attention.to_torch, [*inputs[:3], d_out]))

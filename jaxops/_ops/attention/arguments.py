@@ -147,12 +147,11 @@ class AttentionChecks(Checks):
         return saturated(side)
 
     def sinks(self, value: Any, query: Array) -> Array | None:
-        """Returns (N,) logits, in the query's dtype or the compute dtype."""
         if value is None:
             return None
         x = self.numbers("sinks", value)
         self.has_shape("sinks", x, query.shape[-2:-1], "give one logit for each query head")
-        return x if x.dtype == query.dtype else converted(x, compute_dtype(query.dtype))
+        return sinks_for(query, x)
 
     def dropout_rate(self, value: Any) -> float:
         rate = self.real("dropout_rate", value)
@@ -186,3 +185,8 @@ def scaled(query: Array, lengths: Array | None, factor: Array | None) -> Array:
     # The padding is zeroed first, because a NaN there would reach the factor's gradient.
     product = converted(zero_past(lengths, query), compute) * converted(factor, compute)
     return converted(product, query.dtype)
+
+
+def sinks_for(query: Array, sinks: Array) -> Array:
+    """The kernels read sinks in the query's dtype or in the compute dtype."""
+    return sinks if sinks.dtype == query.dtype else converted(sinks, compute_dtype(query.dtype))

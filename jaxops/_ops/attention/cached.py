@@ -12,7 +12,7 @@ from jaxops._core.batches import call_sharded_many, spec_of
 from jaxops._core.floats import compute_dtype, converted
 from jaxops._core.integers import INT32_MAX
 from jaxops._core.primitive import Implementation
-from jaxops._ops.attention.arguments import AttentionChecks, Window, scaled
+from jaxops._ops.attention.arguments import AttentionChecks, Window, scaled, sinks_for
 from jaxops._ops.attention.cache import KVCache, checked_arrays
 from jaxops._ops.attention.cache_primitives import byte_type, run_step
 from jaxops._ops.attention.cache_reference import Step
@@ -161,7 +161,7 @@ def _run(
     query = converted(step.query, _kernel_dtype(dtype, step.keys.dtype, factor is not None))
     step = step._replace(query=scaled(query, used, factor), **_as_stored(step, implementation))
     if step.sinks is not None:
-        step = step._replace(sinks=converted(step.sinks, _sink_dtype(step.sinks, query)))
+        step = step._replace(sinks=sinks_for(query, step.sinks))
     out, *others = run_step(step, implementation, **static)
     if is_packed and static["with_residual"]:
         # Where devices share the rows, their residuals are summed, and those of no row are 0.
@@ -178,10 +178,6 @@ def _kernel_dtype(query: Any, stored: Any, has_traced_scale: bool) -> Any:
     # A traced scale could make a float16 query overflow.
     may_overflow = has_traced_scale and query == jnp.float16
     return query if is_readable and not may_overflow else compute_dtype(query, stored)
-
-
-def _sink_dtype(sinks: Array, query: Array) -> Any:
-    return query.dtype if sinks.dtype == query.dtype else compute_dtype(query.dtype)
 
 
 def _as_stored(step: Step, implementation: Implementation) -> dict[str, Array]:

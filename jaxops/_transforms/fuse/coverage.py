@@ -36,7 +36,7 @@ ELEMENTWISE = frozenset({"add", "convert_element_type", "iota", "mul"})
 
 FLOATS = frozenset(native.CONSTANTS["float_dtypes"]["cuda"])
 DTYPES = FLOATS | {"int32"}
-BYTES = frozenset({"float8_e4m3fn", "float8_e5m2", "int8"})
+BYTES = frozenset(filter(None, native.CONSTANTS["attention"]["byte_types"]))
 """Only the primitives of ``_TAKE_BYTES`` accept these dtypes."""
 _TAKE_BYTES = views.PRIMITIVES | {"jaxops_quantize", *_CACHED}
 NOT_FUSIBLE = "not a fusible op"

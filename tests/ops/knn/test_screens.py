@@ -149,6 +149,10 @@ def test_streaming_hard_data(device, kind, metric):
         ("int8", 13, 300),
         ("int8", 100, 32),
         ("uint8", 272, 64),
+        # Few queries read long rows several lines at a time.
+        ("bfloat16", 520, 3),
+        ("int8", 1040, 32),
+        ("uint8", 1168, 1),
     ],
 )
 def test_streaming_any_alignment_and_number_of_queries(any_gpu, dtype, dims, queries):

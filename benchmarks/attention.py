@@ -269,11 +269,16 @@ def _flash_attention_3(case: Case, inputs: Inputs, d_out: Array) -> Iterator[Con
 
 
 def _with_dropout(case: Case, inputs: Inputs, d_out: Array) -> Iterator[Contender]:
-    """``jax.nn`` has no dropout, so the peer comes from PyTorch."""
+    """``jax.nn`` has no dropout, so the peers come from PyTorch."""
     if gpu_torch():
         options: Any = {"causal": case.causal, "dropout": case.dropout, "backward": case.backward}
         tensors = cache(partial(flash_attention.to_torch, [*inputs[:3], d_out]))
-        yield Contender("FA2 in PyTorch", lambda: flash_attention.version_2(tensors(), **options))
+
+        def run(backend: str) -> list[Any]:
+            return flash_attention.in_torch(backend, tensors(), **options)
+
+        for name, backend in flash_attention.TORCH_BACKENDS.items():
+            yield Contender(name, partial(run, backend))
 
 
 def _contenders(case: Case, inputs: Inputs, d_out: Array) -> Iterator[Contender]:

@@ -1,4 +1,4 @@
-"""FlashAttention as a baseline: version 3 from flash-attn3-jax, and version 2 from PyTorch."""
+"""Fused attention as a baseline: FlashAttention-3, and PyTorch's kernels, which have dropout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.harness import gpu_torch, installed, on_gpu
+
+TORCH_BACKENDS = {"cuDNN in PyTorch": "CUDNN_ATTENTION", "FA2 in PyTorch": "FLASH_ATTENTION"}
 
 
 def has_version_3() -> bool:
@@ -46,13 +48,15 @@ def to_torch(arrays: Sequence[Array]) -> list[Any]:
     return [gpu_torch().from_dlpack(x).transpose(1, 2) for x in jax.block_until_ready(arrays)]
 
 
-def version_2(tensors: Sequence[Any], *, causal: bool, dropout: float, backward: bool) -> list[Any]:
-    """Takes the query, key, value and cotangent. Unlike version 3, it has dropout."""
+def in_torch(
+    backend: str, tensors: Sequence[Any], *, causal: bool, dropout: float, backward: bool
+) -> list[Any]:
+    """Takes the query, key, value and cotangent."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     operands = [x.detach().requires_grad_(backward) for x in tensors[:3]]
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    with sdpa_kernel(getattr(SDPBackend, backend)):
         out = torch.nn.functional.scaled_dot_product_attention(
             *operands, dropout_p=dropout, is_causal=causal, enable_gqa=True
         )

@@ -123,6 +123,12 @@ inline constexpr int kFragmentRows = 16, kQuad = 4;
 __device__ inline int FragmentRow(int thread_row) { return Lane() / kQuad + 8 * thread_row; }
 __device__ inline int FirstFragmentColumn() { return Lane() % kQuad * 2; }
 
+// The element of `array` that belongs to one of this thread's columns. One load reads two of them.
+__device__ inline float OfColumn(const float* array, int column) {
+  const float2 pair = reinterpret_cast<const float2*>(array)[Lane() % kQuad + column / 2];
+  return column % 2 ? pair.y : pair.x;
+}
+
 // A fragment rounded to half precision, laid out as the A operand of a matmul: four registers per
 // 16 columns.
 template <class T, int kColumns>

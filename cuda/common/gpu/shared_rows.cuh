@@ -63,7 +63,17 @@ struct Rows {
   // Starts an asynchronous copy of `count` elements into a row, and pads it with zeros.
   template <bool kReadOnce = false>
   __device__ void Copy(int row, const char* from, int count) const {
-    const int first = Lane() % kFetchLanes * 16, bytes = count * sizeof(T) - first;
+    CopyLanePart<kReadOnce>(row, from + LaneByte(), count);
+  }
+
+  // Where this lane's part of a row begins.
+  __device__ static int LaneByte() { return Lane() % kFetchLanes * 16; }
+
+  // Like Copy, but `from` includes LaneByte(). The row is `octets` times 8 further on, which must
+  // be a constant.
+  template <bool kReadOnce>
+  __device__ void CopyLanePart(int row, const char* from, int count, int octets = 0) const {
+    const int first = LaneByte(), bytes = count * sizeof(T) - first;
     uint32_t to = At(row, first).address;
     if constexpr (kReadOnce && kUsesCacheHints) {
       // With the swizzle applied last, ptxas finds no uniform term to move into the instruction.
@@ -73,7 +83,7 @@ struct Rows {
     }
 #pragma unroll
     for (int offset = 0; offset < kBytes; offset += kLine) {
-      CopyAsyncOrZero<kReadOnce>(to + offset, from + first + offset, offset < bytes);
+      CopyAsyncOrZero<kReadOnce>(to + 8 * octets * kBytes + offset, from + offset, offset < bytes);
     }
   }
 

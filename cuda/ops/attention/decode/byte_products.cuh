@@ -77,10 +77,9 @@ class ByteProducts {
         }
       }
     });
-    scores.ForEach([&](float& score, int thread_row, int column) {
-      score *= query_units_[thread_row];
-      if (scales) score *= scales[FirstFragmentColumn() + column];
-    });
+    scores.ForEach([&](float& score, int thread_row, int) { score *= query_units_[thread_row]; });
+    if (scales)
+      scores.ForEach([&](float& score, int, int column) { score *= OfColumn(scales, column); });
   }
 
   // This also does the softmax's rescaling.
@@ -145,7 +144,7 @@ class ByteProducts {
     constexpr float kLimit = 0x1p15f, kSmallestUnit = 0x1p-126f;
     float largest[2] = {}, factors[2];
     weights.ForEach([&](float& weight, int thread_row, int column) {
-      weight *= scales[FirstFragmentColumn() + column];
+      weight *= OfColumn(scales, column);
       largest[thread_row] = fmaxf(largest[thread_row], fabsf(weight));
     });
     const auto unit = [&](int thread_row) -> float& { return sum_units_.at[2 * thread_row]; };

@@ -135,7 +135,7 @@ class SplitAttention : SplitTask {
     }
   }
 
-  // This head in the first slot of the row or of its pool.
+  // This lane's part of this head, in the first slot of the row or of its pool.
   struct Source {
     StoredHead key, value;
     const int32_t* pages;
@@ -147,7 +147,8 @@ class SplitAttention : SplitTask {
     const bool is_paged = problem_.pages.table.present();
     const auto first = [&](const Heads& array) {
       const int64_t slot = array.Slot(is_paged ? problem_.FirstPage(array, row_) : row_, 0);
-      return Sliced(array, StoredHead::At({&array, slot}, key_head_));
+      const StoredHead head = Sliced(array, StoredHead::At({&array, slot}, key_head_));
+      return StoredHead{head.elements + Tile::LaneByte(), head.scale};
     };
     const int end = problem_.appends() ? Min(keys_.end, band_.high) : keys_.end;
     const bool is_usable =
@@ -165,12 +166,13 @@ class SplitAttention : SplitTask {
     return slot >> 31 == 0 ? slot : -1;
   }
 
-  // Calls fetch(row of the step) for this lane's rows. The tiles of a wide block share them out.
+  // Calls fetch(a, b) for this lane's rows a + b of a step, where a is the same in all lanes. The
+  // tiles of a wide block share them out.
   template <class Fetch>
   __device__ void ForEachRow(Fetch fetch) const {
 #pragma unroll(kIsWide ? 1 : kStep / kLaneGroups)
     for (int base = member_ * kLaneGroups; base < kStep; base += block_.tiles * kLaneGroups)
-      fetch(base + Lane() / kFetchLanes);
+      fetch(base, Lane() / kFetchLanes);
   }
 
   __device__ void FetchScale(Tile keys, bool is_value, const float* scale, bool exists) const {
@@ -178,16 +180,24 @@ class SplitAttention : SplitTask {
       CopyWordAsyncOrZero(SharedAddress(ScalesIn(keys) + is_value * kStep + Lane()), scale, exists);
   }
 
+  // One instruction, where the compiler would multiply 64 bits.
+  __device__ static const char* Advance(const char* address, uint32_t count, uint32_t stride) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
+    return address;
+  }
+
   __device__ void FetchStep(Tile keys, const Source& source, int origin, int lane_slot) const {
     if (__any_sync(kAllLanes, lane_slot < 0)) return FetchAnyStep(keys, origin);
-    const auto copy = [&](int row, const Heads& array, const char* first, int slot) {
-      keys.template Copy<true>(row, first + int64_t{slot} * static_cast<int>(array.slot_bytes()),
-                               Max(DimsLeft(array), 0));
-    };
-    ForEachRow([&](int row) {
-      const int slot = __shfl_sync(kAllLanes, lane_slot, row);
-      copy(row, problem_.key, source.key.elements, slot);
-      copy(kStep + row, problem_.value, source.value.elements, slot);
+    ForEachRow([&](int base, int lane_group) {
+      const uint32_t slot = __shfl_sync(kAllLanes, lane_slot, base + lane_group);
+      // Rows that are 8 apart share their swizzle, so an unrolled loop needs few addresses.
+      const int octets = kIsWide ? 0 : base / 8, row = base - 8 * octets + lane_group;
+      const auto copy = [&](const Heads& array, const char* first, int more_octets) {
+        keys.template CopyLanePart<true>(row, Advance(first, slot, array.slot_bytes()),
+                                         Max(DimsLeft(array), 0), octets + more_octets);
+      };
+      copy(problem_.key, source.key.elements, 0);
+      copy(problem_.value, source.value.elements, kStep / 8);
     });
     const int64_t index = int64_t{lane_slot} * problem_.key.heads;
     FetchScale(keys, false, source.key.scale + index, true);
@@ -200,8 +210,9 @@ class SplitAttention : SplitTask {
     for (int is_value = 0; is_value < 2; ++is_value) {
       const Heads& array = is_value ? problem_.value : problem_.key;
       const StoredHead head = Sliced(array, HeadAt(is_value, origin + Lane() % kStep));
-      ForEachRow([&](int row) {
-        FetchHead(keys.From(is_value * kStep), row, head.elements, array, job_.kv_is_aligned);
+      ForEachRow([&](int base, int lane_group) {
+        FetchHead(keys.From(is_value * kStep), base + lane_group, head.elements, array,
+                  job_.kv_is_aligned);
       });
       FetchScale(keys, is_value, head.scale, head.elements);
     }

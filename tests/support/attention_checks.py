@@ -140,6 +140,21 @@ def run_attention(implementation, operands, **options):
     return jax.device_get(jit_arrays(both_passes, options)(operands))
 
 
+def run_in_a_batch(operands, **options):
+    """Runs enough copies to fill a GPU, which all must give the same bits, and returns one."""
+
+    def run_copies(query, others, **options):
+        return jax.vmap(lambda x: both_passes(others | {"query": x}, **options))(query)
+
+    queries = np.stack([operands["query"]] * 24)
+    results = jit_arrays(run_copies, options | {"implementation": "native"})(queries, operands)
+    first, *others = (
+        {name: x[i] for name, x in jax.device_get(results).items()} for i in range(24)
+    )
+    assert_same_bits(others, [first] * 23)
+    return first
+
+
 def mismatches(name, got, expected):
     """Returns a list with one message that says where `got` is out of bounds, or an empty list."""
     got, wanted = np.asarray(got).astype(np.float64), expected.value

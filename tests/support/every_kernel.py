@@ -14,6 +14,7 @@ from benchmarks import plain_llama
 from jaxops._ops.umap.shuffle import Shuffle
 from tests.support import attention_checks as checks
 from tests.support import (
+    attention_oracles,
     awkward_buffers,
     cache_checks,
     hard_data,
@@ -88,6 +89,10 @@ def screens(rng):
         data[700] = 0
         found = search(data, 3, metric="cosine")[0]
         assert_exact(found, oracles.knn(wide(data), 3, metric="cosine"))
+    for dtype, dims in [("bfloat16", 520), ("int8", 1040), ("uint8", 1168)]:
+        long_rows = rng.integers(128, size=(1403, dims)).astype(jnp.dtype(dtype))
+        found = search(long_rows[2:], 3, long_rows[:2], prefers_screen=True)[0]
+        assert_exact(found, oracles.knn(wide(long_rows[2:]), 3, wide(long_rows[:2])))
 
 
 def differences(rng):
@@ -305,6 +310,20 @@ def attention(dims, rng):
                 cache_steps(variant, checks.Shape(4, tokens, 700, 4, 2, dims))
 
 
+def single_pass(rng):
+    shape = checks.Shape(1, 1003, 1025, 4, 1, 120)
+    plain = checks.random_operands(shape, "bfloat16")
+    plain["query"] *= 4
+    lengths = {"query_seq_lengths": np.int32([70]), "key_value_seq_lengths": np.int32([300])}
+    for operands, options in [
+        (plain, lengths),
+        (checks.random_operands(shape, "float16") | SINKS, lengths | DROPOUT),
+        (plain, {"is_causal": True, "query_offset": -800}),
+    ]:
+        found = checks.run_in_a_batch(operands, **options)
+        checks.assert_within(found, attention_oracles.expect(operands, **options))
+
+
 def cache_steps(variant, shape):
     cache = checks.filled_cache(shape, variant.dtype, [698, -2, 2**31 - 1, 63])
     checks.check_step(variant, shape, cache)
@@ -447,7 +466,7 @@ FAMILIES = {
     for group in [
         (fuse, transformer, wide_attention, short_decoding, caches, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
-        (pairwise, screens, differences, top_k, masks, slices),
+        (single_pass, pairwise, screens, differences, top_k, masks, slices),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

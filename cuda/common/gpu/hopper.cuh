@@ -65,6 +65,38 @@ __device__ void CopyBulk(void* to, const void* from, int bytes, Barrier& barrier
   }
 }
 
+// TMA bulk copies from shared to global memory, of a multiple of 16 bytes. Each forms its own group
+// for the two waits below, which only the thread that issued it can call.
+__device__ inline void StoreBulk(void* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(SharedAddress(from)), "r"(bytes)
+      : "memory");
+}
+
+// Adds floats. The caller must order all additions to one address, to keep the sums repeatable.
+__device__ inline void AddBulk(void* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(SharedAddress(from)), "r"(bytes)
+      : "memory");
+}
+
+__device__ inline void AwaitBulkReads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void AwaitBulkWrites() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// Orders this thread's ordinary accesses to global memory with its TMA copies.
+__device__ inline void FenceGlobalProxyAsync() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 template <int kRegisters>
 __device__ void GiveUpRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -133,6 +165,15 @@ struct alignas(1024) Panels {
     }
   }
 
+  // Brings what Fetch will read into the L2 cache.
+  __device__ static void Prefetch(const CUtensorMap& map, int second, int first_row, int fourth) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                   "r"(panel * kPanelColumns), "r"(second), "r"(first_row), "r"(fourth));
+    }
+  }
+
   // A warpgroup zeroes the rows from `first` on before its next wgmma, using named barrier `id`.
   __device__ void ClearFrom(int first, int id) {
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -148,8 +189,8 @@ struct alignas(1024) Panels {
   // be a multiple of 8, and the column a multiple of 16.
   class Descriptors {
    public:
-    __device__ explicit Descriptors(uint32_t address)
-        : low_((kPanelBytes / 16 << 16) + address % (1 << 18) / 16) {
+    __device__ explicit Descriptors(uint32_t address, uint32_t panel_stride = kPanelBytes)
+        : low_((panel_stride / 16 << 16) + address % (1 << 18) / 16) {
       // Without this, the compiler keeps every descriptor of a loop in a separate register.
       asm volatile("" : "+r"(low_));
     }
@@ -166,6 +207,21 @@ struct alignas(1024) Panels {
 
   __device__ Descriptors Describe(int row = 0, int column = 0) const {
     return Descriptors(SharedAddress(bytes) + Offset(row, column));
+  }
+
+  // A warp stores a fragment as 16 rows, from a multiple of 8.
+  template <class T>
+  __device__ void Store(int first_row, const Rounded<T, kColumns>& from) {
+    const uint32_t row = SharedAddress(bytes) + (first_row + Lane() % 16) * kPanelRowBytes;
+    const uint32_t first = row + (Lane() / 16 ^ Lane() % 8) * 16;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      const uint32_t* pairs = from.pairs + column / 4;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       (first ^ column % kPanelColumns * 2) + column / kPanelColumns * kPanelBytes),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    }
   }
 
   __device__ static uint32_t Offset(uint32_t row, uint32_t column) {
@@ -234,6 +290,23 @@ __device__ void IssueFirstFromRegisters(float* sum, const uint32_t* a, uint64_t 
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 }
 
+// sum (64 x 72) = a (16 x 64)^T b (16 x 72), plus the old sum if kAccumulates.
+template <class T, bool kAccumulates>
+__device__ void IssueTransposed(Fragment<72>& fragment, uint64_t a, uint64_t b) {
+  float* sum = fragment.at;
+#define JAXOPS_WGMMA_72(types)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n72k16.f32." types " {" JAXOPS_FIRST_32   \
+               ", %32, %33, %34, %35}, %36, %37, %38, 1, 1, 1, 1;"                        \
+               : JAXOPS_32(0), "+f"(sum[32]), "+f"(sum[33]), "+f"(sum[34]), "+f"(sum[35]) \
+               : "l"(a), "l"(b), "n"(int{kAccumulates}))
+  if constexpr (kIsFp16<T>) {
+    JAXOPS_WGMMA_72("f16.f16");
+  } else {
+    JAXOPS_WGMMA_72("bf16.bf16");
+  }
+#undef JAXOPS_WGMMA_72
+}
+
 #undef JAXOPS_8
 #undef JAXOPS_32
 #undef JAXOPS_FIRST_32
@@ -279,9 +352,12 @@ __device__ void StartMatmul(Fragment<kColumns>& result, const Panels<kRows, kDep
 }
 
 // Starts the wgmmas of sum += a b[:, first_column : first_column + kColumns].
-template <class T, int kColumns, int kDepth, int kAllColumns>
+// Such a wgmma holds the warp up until it has read its registers, so work that is to overlap with
+// them goes into meanwhile(i), which is called after the one for columns 16 i of `a`.
+template <class T, int kColumns, int kDepth, int kAllColumns, class... Meanwhile>
 __device__ void StartAccumulating(Fragment<kColumns>& sum, const Rounded<T, kDepth>& a,
-                                  const Panels<kDepth, kAllColumns>& b, int first_column = 0) {
+                                  const Panels<kDepth, kAllColumns>& b, int first_column = 0,
+                                  Meanwhile... meanwhile) {
   constexpr int kWidth = Min(kColumns, 128);
   const auto in_b = b.Describe(0, first_column);
   Pin(sum);
@@ -292,6 +368,7 @@ __device__ void StartAccumulating(Fragment<kColumns>& sum, const Rounded<T, kDep
     for (int column = 0; column < kColumns; column += kWidth) {
       IssueFromRegisters<T, kWidth>(sum.at + column / 2, a.pairs + k / 4, in_b(k, column));
     }
+    (meanwhile(k / 16), ...);
   }
   CommitWgmma();
 }

@@ -12,10 +12,7 @@ int CheckedExtent(int64_t extent, int64_t limit = kLargest<int32_t>) {
   return extent;
 }
 
-// An unlimited window becomes 2^33, which exceeds any offset plus any position.
-int64_t WindowExtent(int64_t window) {
-  return window < 0 ? 1ll << 33 : Min<int64_t>(window, 1ll << 33);
-}
+int64_t WindowExtent(int64_t window) { return window < 0 ? kNoWindow : Min(window, kNoWindow); }
 
 Heads SinksOf(Array sinks) {
   if (sinks.present) sinks.shape = {1, 1, sinks.dim(0)};

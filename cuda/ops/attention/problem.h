@@ -12,6 +12,9 @@
 
 namespace jaxops::attention {
 
+// A side of a window that has no limit. It exceeds any offset plus any position.
+inline constexpr int64_t kNoWindow = 1ll << 33;
+
 // Maps a row of the problem to a row of an operand. The division is slow, and only an operand that
 // vmap does not map needs it.
 JAXOPS_HD constexpr int Wrap(int row, int rows) { return row < rows ? row : row % rows; }

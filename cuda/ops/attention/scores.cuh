@@ -57,6 +57,18 @@ __device__ void ForEachPair(Fragment<kColumns>& scores, const Problem& problem,
                         Min(coords.positions[thread_row], outer - 1) * outer_stride;
   }
   const uint32_t first = origin + FirstFragmentColumn(), last = inner - 1;
+  // In most steps of the tiled kernels, a load at a constant offset can read two elements of a
+  // bias.
+  if constexpr (!kKeysOuter && kColumns >= 64 && sizeof(Element) > 1) {
+    using Two = typename Conditional<sizeof(Element) == 2, uint32_t, uint64_t>::Type;
+    if (0 <= origin && origin + kColumns <= inner && (origin | inner) % 2 == 0 &&
+        IsAligned(pairs.data, sizeof(Two))) {
+      return scores.ForEach([&](float& score, int thread_row, int column) {
+        const Two* line = reinterpret_cast<const Two*>(lines[thread_row]) + first / 2;
+        visit(score, BitCast<Vector<Element, 2>>(line[column / 2]).at[column % 2]);
+      });
+    }
+  }
   scores.ForEach([&](float& score, int thread_row, int column) {
     visit(score, *reinterpret_cast<const Element*>(lines[thread_row] +
                                                    Min(first + column, last) * inner_stride));

@@ -1,6 +1,7 @@
 // What the backward pass reads of one query, and the statistics that it derives from that.
 #pragma once
 
+#include "common/divider.h"
 #include "ops/attention/prefill/passes.cuh"
 
 namespace jaxops::attention {
@@ -83,6 +84,20 @@ struct BackwardQuery {
       }
     }
     return sum;
+  }
+};
+
+// Numbers the queries as the results do.
+struct QueryNumbering {
+  Divider heads, tokens;
+
+  explicit QueryNumbering(const Problem& problem)
+      : heads(problem.query.heads), tokens(problem.query.tokens) {}
+
+  __device__ BackwardQuery At(const Gradients& gradients, int64_t index) const {
+    const auto [slot, head] = heads.Divide(index);
+    const auto [row, token] = tokens.Divide(slot);
+    return {gradients, static_cast<int>(row), static_cast<int>(token), static_cast<int>(head)};
   }
 };
 

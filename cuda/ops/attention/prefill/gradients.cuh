@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/attention/prefill/backward_query.cuh"
+#include "ops/attention/prefill/dominant_key.cuh"
 #include "ops/attention/prefill/warp_tile.cuh"
 
 namespace jaxops::attention {
@@ -16,9 +17,10 @@ class KeyValueGradients : public WarpTile<T, true, kIsGeneral> {
 
   // Turns `scores` from dot products into P, and `d_scores` from dP into the gradients of the
   // scaled dot products. `stats` gives the members of each column's BackwardStats.
-  template <int kColumns, class Stats>
+  // inspect(P) sees the weights before dropout.
+  template <int kColumns, class Stats, class... Inspect>
   __device__ void Differentiate(Fragment<kColumns>& scores, Fragment<kColumns>& d_scores,
-                                const Step& step, const Stats& stats) const {
+                                const Step& step, const Stats& stats, Inspect... inspect) const {
     static_assert(Fragment<kColumns>::kSize <= 32);
     uint32_t kept = 0;
     if (this->has_dropout()) {
@@ -43,6 +45,7 @@ class KeyValueGradients : public WarpTile<T, true, kIsGeneral> {
       d_scores.at[i] =
           (kIsGeneral ? d_scores.at[i] : d_scores.at[i] - stats.delta(column)) * scores.at[i];
     }
+    (inspect(scores), ...);
     if (!this->has_dropout()) return;
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) scores.at[i] = kept & 1u << i ? scores.at[i] : 0;
@@ -56,11 +59,8 @@ class KeyValueGradients : public WarpTile<T, true, kIsGeneral> {
   }
 };
 
-// Delta is first computed from d_out . out, so it carries the rounding error of the output. That
-// dominates the error when one key has nearly all the weight. However, a query's dS must sum to
-// a known value, and the difference is exactly the error of delta. This pass therefore removes that
-// error from the dominant key's term at the end, and stores the corrected delta for the later
-// passes.
+// This pass removes the error of delta from the dominant key's term at the end, and stores the
+// corrected delta for the later passes.
 template <class T, bool kIsGeneral = true>
 class QueryGradients : public WarpTile<T, false, kIsGeneral> {
  public:
@@ -127,20 +127,15 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
                                  GroupSum(dominant_keys_[thread_row].weight, kQuad)};
       if (!this->exists(thread_row)) continue;
       if (Writes(thread_row)) QueryOf(thread_row).stats().delta = stats_[thread_row].delta + error;
-      // Only garbage, such as infinite scores, gives a query two dominant keys.
-      if (kIsHalf<T> && 0 < dominant.weight && dominant.weight < 1.02f)
-        AddKey(d_query, thread_row, dominant.key, -error * dominant.weight);
+      if (kIsHalf<T> && dominant.exists()) {
+        AddKey<T>(d_query, thread_row, this->pass_.problem, this->work_, dominant.key,
+                  -error * dominant.weight);
+      }
     }
     this->StoreGradient(d_query, this->pass_.scoring.scale, gradients_.d_query);
   }
 
  private:
-  // The key that has more than half of a query's weight. The other lanes of the quad hold zeros.
-  struct DominantKey {
-    int key;
-    float weight;
-  };
-
   // Positions past the end repeat the last query, and write nothing.
   __device__ BackwardQuery QueryOf(int thread_row) const {
     return {gradients_, this->work_.row,
@@ -160,33 +155,10 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
 
   template <int kColumns>
   __device__ void FindDominantKeys(Fragment<kColumns>& weights, const Step& step) {
-    constexpr float kDominantWeight = 0.51f;
-    // Nonnegative floats compare like their bits, and Hopper has a three-way integer maximum.
-    int max_bits[2] = {};
-#pragma unroll
-    for (int i = 0; i < weights.kSize; i += 2) {
-      max_bits[i / 2 % 2] = __vimax3_s32(max_bits[i / 2 % 2], __float_as_int(weights.at[i]),
-                                         __float_as_int(weights.at[i + 1]));
-    }
-    if (!__any_sync(kAllLanes, max(max_bits[0], max_bits[1]) > __float_as_int(kDominantWeight)))
-      return;
+    if (!HasDominantWeight(weights)) return;
     const int first = step.origin + FirstFragmentColumn();
     weights.ForEach([&](float weight, int thread_row, int column) {
       if (weight > kDominantWeight) dominant_keys_[thread_row] = {first + column, weight};
-    });
-  }
-
-  template <int kDims>
-  __device__ void AddKey(Fragment<kDims>& d_query, int target_row, int position,
-                         float factor) const {
-    const Problem& problem = this->pass_.problem;
-    const Heads& keys = problem.key;
-    const T* key = reinterpret_cast<const T*>(keys.At(keys.Slot(this->work_.row, position),
-                                                      this->work_.head / problem.group())) +
-                   FirstFragmentColumn();
-    const int count = keys.dims - FirstFragmentColumn();
-    d_query.ForEach([&](float& x, int thread_row, int dim) {
-      if (thread_row == target_row && dim < count) x += factor * Widen(key[dim]);
     });
   }
 
@@ -194,7 +166,7 @@ class QueryGradients : public WarpTile<T, false, kIsGeneral> {
   BackwardStats stats_[2];
   bool has_large_max_ = false, may_have_dominant_key_ = false;  // For any of the warp's queries.
   float d_score_sums_[2] = {};
-  DominantKey dominant_keys_[2] = {};
+  DominantKey dominant_keys_[2] = {};  // The other lanes of the quad hold zeros.
 };
 
 }  // namespace jaxops::attention

@@ -1,6 +1,6 @@
-// What the two Hopper backward kernels share: their pipeline configurations and their main loop.
-// Each warpgroup has 64 queries or 64 keys. While one turns scores into gradients, another uses the
-// tensor cores.
+// What the Hopper backward kernels share, and the main loop of the two that run one after the
+// other. Each warpgroup has 64 queries or 64 keys. While one turns scores into gradients, another
+// uses the tensor cores.
 #pragma once
 
 #include "ops/attention/prefill/gradients.cuh"
@@ -33,6 +33,38 @@ constexpr PipelineConfig BackwardConfig(int dims, bool keys_outer, bool is_gener
   }
   return config;
 }
+
+// The statistics of a step's queries. Shared memory responds slowly while another warpgroup runs
+// its matmuls, so some of them are loaded into registers early.
+template <class Info>
+class ColumnStats {
+ public:
+  __device__ void Load(const Info& info) {
+    info_ = &info;
+    has_large_max = Uniform(info.has_large_max);
+#pragma unroll
+    for (int i = 0; i < kPreloaded / 4; ++i) {
+      offsets_[i] = OfColumn(info.offsets, i / 2 * 8 + i % 2);
+      asm volatile("" : "+f"(offsets_[i]));
+    }
+  }
+
+  __device__ float large_max(int column) const { return OfColumn(info_->large_maxes, column); }
+  __device__ float delta(int column) const { return OfColumn(info_->deltas, column); }
+
+  __device__ float offset(int column) const {
+    return column < kPreloaded ? offsets_[column / 8 * 2 + column % 2]
+                               : OfColumn(info_->offsets, column);
+  }
+
+  bool has_large_max;
+
+ private:
+  static constexpr int kPreloaded = 32;  // Preloading more columns would spill.
+
+  const Info* info_;
+  float offsets_[kPreloaded / 4];
+};
 
 // The main loop. The outer tiles are queries and d_out and the inner tiles are keys and values, or
 // the reverse. begin() runs during the first matmuls, or alone if there are none. In each step,

@@ -54,10 +54,8 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
     };
     const auto run_softmax = [&](const auto& state) {
       if (Pipeline::kGathers && pass.problem.key.scales) {
-        const auto* pairs =
-            reinterpret_cast<const float2*>(state.info().key_scales) + Lane() % kQuad;
         scores.ForEach([&](float& score, int, int column) {
-          score *= column % 2 ? pairs[column / 2].y : pairs[column / 2].x;
+          score *= OfColumn(state.info().key_scales, column);
         });
       }
       state.ReleaseFirst();
@@ -97,7 +95,7 @@ __device__ void Attend(const AttentionPass& pass, const ForwardResults& results,
     if (Pipeline::kSecondHasOneStage) state.AwaitSecond();
     if (const int keys = work.band.inner_end - step.origin;
         !Pipeline::kGathers && Uniform(keys < Pipeline::kStep))
-      pipeline.ClearSecondFrom(keys, state);
+      pipeline.ClearFrom(keys, state.second());
     StartAccumulating(sums, weights, state.second(), first_dim);
     AwaitMatmuls<0>(sums);
     state.ReleaseSecond();

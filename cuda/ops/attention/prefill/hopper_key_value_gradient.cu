@@ -6,43 +6,6 @@
 namespace jaxops::attention {
 namespace {
 
-// The statistics of a step's queries. Shared memory responds slowly while another warpgroup runs
-// its matmuls, so some of them are loaded into registers early.
-template <class Info>
-class ColumnStats {
- public:
-  __device__ void Load(const Info& info) {
-    info_ = &info;
-    has_large_max = Uniform(info.has_large_max);
-#pragma unroll
-    for (int i = 0; i < kPreloaded / 4; ++i) {
-      offsets_[i] = Read(info.offsets, i / 2 * 8 + i % 2);
-      asm volatile("" : "+f"(offsets_[i]));
-    }
-  }
-
-  __device__ float large_max(int column) const { return Read(info_->large_maxes, column); }
-  __device__ float delta(int column) const { return Read(info_->deltas, column); }
-
-  __device__ float offset(int column) const {
-    return column < kPreloaded ? offsets_[column / 8 * 2 + column % 2]
-                               : Read(info_->offsets, column);
-  }
-
-  bool has_large_max;
-
- private:
-  static constexpr int kPreloaded = 32;  // Preloading more columns would spill.
-
-  __device__ static float Read(const float* array, int column) {
-    const float2 pair = reinterpret_cast<const float2*>(array)[Lane() % kQuad + column / 2];
-    return column % 2 ? pair.y : pair.x;
-  }
-
-  const Info* info_;
-  float offsets_[kPreloaded / 4];
-};
-
 template <class T, class Pipeline>
 __global__ __launch_bounds__(Pipeline::kThreads, 1) void HopperKeyValueGradientKernel(
     const __grid_constant__ AttentionPass pass, const __grid_constant__ TileScheduler scheduler,

@@ -33,10 +33,11 @@ class HopperPipeline {
   using Memory = SharedStorage<kConfig>;
   using State = PipelineState<kConfig>;
 
-  template <class Kernel, class Extra>
+  // A kernel that needs more shared memory gives a Storage that begins with Memory.
+  template <class Storage = Memory, class Kernel, class... Extra>
   static void Start(const Gpu& gpu, Kernel kernel, const AttentionPass& pass,
                     std::initializer_list<Heads> outer, std::initializer_list<Heads> inner,
-                    const Extra& extra) {
+                    const Extra&... extra) {
     TmaSources sources{};
     const auto describe = [](std::initializer_list<Heads> arrays, int rows, TmaSource* source) {
       for (const Heads& x : arrays)
@@ -47,27 +48,29 @@ class HopperPipeline {
         pass.problem.pages.table.present() ? std::gcd(pass.problem.pages.size, kStep) : kStep;
     if (!kGathers) describe(inner, sources.box_rows, sources.inner);
     const int max_blocks = Multiprocessors();
-    const TileScheduler scheduler(gpu, pass.problem, pass.packed_tiles, kKeysOuter,
-                                  kConfig.outer_rows(), max_blocks);
-    const bool uses_counter = scheduler.max_work_tiles() > max_blocks;
-    if (uses_counter) ClearAhead(gpu, pass.counter, 1);
-    static_assert(sizeof(Memory) <= 227 << 10);
-    const Grid grid{Min(scheduler.max_work_tiles(), max_blocks), kThreads, sizeof(Memory),
-                    uses_counter};
-    Launch(gpu, grid, kernel, pass, scheduler, sources, extra);
+    TileScheduler scheduler(gpu, pass.problem, pass.packed_tiles, kKeysOuter, kConfig.outer_rows(),
+                            max_blocks);
+    if (kConfig.writers > 0) scheduler.Stagger(StepsPerKeyTile(pass.problem, kStep), max_blocks);
+    // The single backward pass clears the counter with the rest of its scratch memory.
+    const bool clears_counter = kConfig.writers == 0 && scheduler.max_work_tiles() > max_blocks;
+    if (clears_counter) ClearAhead(gpu, pass.counter, 1);
+    static_assert(sizeof(Storage) <= 227 << 10);
+    const Grid grid{Min(scheduler.max_work_tiles(), max_blocks), kThreads, sizeof(Storage),
+                    clears_counter};
+    Launch(gpu, grid, kernel, pass, scheduler, sources, extra...);
   }
 
   // For every work tile, each consumer warp calls consume(pipeline, work, its warp index within the
-  // tile).
-  template <class T, class Consume>
+  // tile). One lane of each writer warp calls write(its index) once.
+  template <class T, class Consume, class... Write>
   __device__ static void Run(const AttentionPass& pass, const TileScheduler& scheduler,
-                             const TmaSources& sources, const Gradients* gradients,
-                             Consume consume) {
+                             const TmaSources& sources, const Gradients* gradients, Consume consume,
+                             Write... write) {
     constexpr int kConsumerWarps = kConfig.warpgroups * kWarpgroupWarps;
     constexpr int kOtherGatherers = kGathers ? kWarpgroupThreads - 1 : 0;
     Memory& memory = Memory::Get();
     if (threadIdx.x == 0) {
-      memory.outer_ring.Init(kConsumerWarps * kWarp);
+      memory.outer_ring.Init(kConsumerWarps * kWarp + kConfig.writers);
       memory.first_ring.Init(kConsumerWarps * kWarp, kKeysOuter ? kWarp : kOtherGatherers);
       memory.second_ring.Init(kConsumerWarps * kWarp, kOtherGatherers);
     }
@@ -75,14 +78,16 @@ class HopperPipeline {
     const int warp = Uniform<int>(threadIdx.x / kWarp);
     if (warp >= kConsumerWarps) {
       GiveUpRegisters<kProducerRegisters>();
-      if (kGathers || warp == kConsumerWarps)
+      if (kGathers || warp == kConsumerWarps) {
         Producer<T, kConfig>(pass, sources, gradients).Run(scheduler);
+      } else if (warp <= kConsumerWarps + kConfig.writers && ElectOne()) {
+        (write(warp - kConsumerWarps - 1), ...);
+      }
     } else {
       TakeRegisters<kRegisters>();
       HopperPipeline pipeline(warp / kWarpgroupWarps);
       if (pipeline.warpgroup_ == kConfig.warpgroups - 1) pipeline.EndTurn();
-      for (;; pipeline.outer_cursor_ = pipeline.outer_cursor_.Next(),
-              pipeline.work_cursor_ = pipeline.work_cursor_.Next()) {
+      for (;; pipeline.NextWorkTile()) {
         memory.outer_ring.AwaitFull(pipeline.outer_cursor_);
         if (Uniform(pipeline.work_info().is_end)) break;
         if (pipeline.is_empty()) pipeline.ReleaseOuter();
@@ -91,6 +96,20 @@ class HopperPipeline {
     }
   }
 
+  // A writer calls visit(work) for every work tile of the block that has steps.
+  template <class Visit>
+  __device__ static void ForEachWorkTile(Visit visit) {
+    for (HopperPipeline reader(0);; reader.NextWorkTile()) {
+      Memory::Get().outer_ring.AwaitFull(reader.outer_cursor_);
+      const auto [work, is_end, is_empty] = reader.work_info();
+      if (is_end) return;
+      reader.ReleaseOuter();
+      if (!is_empty) visit(work);
+    }
+  }
+
+  __device__ int warpgroup() const { return warpgroup_; }
+  __device__ auto& outer(int i) const { return Memory::Get().outer[outer_cursor_.index][i]; }
   __device__ bool is_empty() const { return Uniform(work_info().is_empty); }
   __device__ void ReleaseOuter() const { Memory::Get().outer_ring.Release(outer_cursor_); }
 
@@ -98,8 +117,9 @@ class HopperPipeline {
     return kConfig.slices == 1 ? 0 : warpgroup_ * kWarpgroupRows / kOuterRows * kSliceDims;
   }
 
-  __device__ void ClearSecondFrom(int row, const State& state) const {
-    state.second().ClearFrom(row, 1 + kConfig.warpgroups + warpgroup_);
+  template <class Tile>
+  __device__ void ClearFrom(int row, Tile& tile) const {
+    tile.ClearFrom(row, 1 + kConfig.warpgroups + warpgroup_);
   }
 
   __device__ State NextState() {
@@ -123,14 +143,17 @@ class HopperPipeline {
   template <class T>
   __device__ void StartDotProducts(T, Fragment<kStep>& products, int i,
                                    const typename Memory::FirstTile& tile) const {
-    StartMatmul<T>(products, Memory::Get().outer[outer_cursor_.index][i],
-                   warpgroup_ * kWarpgroupRows % kOuterRows, tile);
+    StartMatmul<T>(products, outer(i), warpgroup_ * kWarpgroupRows % kOuterRows, tile);
   }
 
  private:
   __device__ explicit HopperPipeline(int warpgroup) : warpgroup_(warpgroup) {}
 
   __device__ const auto& work_info() const { return Memory::Get().work_infos[work_cursor_.index]; }
+
+  __device__ void NextWorkTile() {
+    outer_cursor_ = outer_cursor_.Next(), work_cursor_ = work_cursor_.Next();
+  }
 
   int warpgroup_;
   Cursor<kConfig.outer_stages> outer_cursor_;

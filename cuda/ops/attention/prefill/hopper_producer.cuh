@@ -35,6 +35,8 @@ struct PipelineConfig {
   bool reads_pages = false;
   bool gathers = false;  // Whether the inner tiles are filled by TileGather instead of TMA.
   int max_second_dims = kMaxGpuHeadDims;
+  // In the single backward pass, this many warps of the producer's warpgroup write results.
+  int writers = 0;
 
   JAXOPS_HD constexpr int outer_rows() const { return warpgroups / slices * kWarpgroupRows; }
   JAXOPS_HD constexpr int second_dims() const { return Min(dims, max_second_dims); }
@@ -123,13 +125,19 @@ class Producer {
     Cursor<kConfig.outer_stages> outer;
     Cursor<Memory::kWorkInfos> work_cursor;
     const int work_tiles = scheduler.work_tiles();
-    for (int index = blockIdx.x;; outer = outer.Next(), work_cursor = work_cursor.Next()) {
+    // Where a tile waits for earlier ones, only blocks that are running may hold those.
+    for (int index = kIsOrdered ? Broadcast(NextWorkIndex(scheduler)) : blockIdx.x;;
+         outer = outer.Next(), work_cursor = work_cursor.Next()) {
       const bool is_end = index >= work_tiles;
       const WorkTile work = is_end ? WorkTile{} : scheduler.Locate(pass_.problem, index);
-      StepIterator<kConfig.keys_outer, kStep> steps(pass_, work);
+      Steps steps(pass_, work);
       Step next;
       bool more = !is_end && steps.Next(next);
       if (kConfig.outer_tiles == 2 && !kConfig.keys_outer && !is_end) PrefetchQueries(work);
+      if (kIsOrdered && more) {
+        Prefetch<typename Memory::OuterTile>(sources_.outer, work.row, work.head, work.outer.begin);
+        Prefetch<typename Memory::FirstTile>(sources_.inner, work.row, next.head, next.begin);
+      }
       if (is_leader()) memory.outer_ring.AwaitEmpty(outer);
       if (is_leader() && ElectOne()) {
         const Problem& problem = pass_.problem;
@@ -153,6 +161,8 @@ class Producer {
           step.origin = Min(step.begin, work.band.inner_end - kStep);
         more = steps.Next(next);
         if (!more) index = NextWorkIndex(scheduler);
+        if (kIsOrdered && more)
+          Prefetch<typename Memory::FirstTile>(sources_.inner, work.row, next.head, next.begin);
         if constexpr (kConfig.gathers) {
           GatherStep(work, key_head, step, !more, steps.seen());
         } else {
@@ -166,11 +176,21 @@ class Producer {
  private:
   using Memory = SharedStorage<kConfig>;
   static constexpr int kStep = kConfig.step;
+  static constexpr bool kIsOrdered = kConfig.writers > 0;
+  using Steps = std::conditional_t<kIsOrdered, DescendingSteps<kStep>,
+                                   StepIterator<kConfig.keys_outer, kStep>>;
 
   template <class Tile>
   __device__ static void Fetch(Tile& tile, const TmaSource& source, int row, int head, int first,
                                Barrier& full) {
     tile.Fetch(source.map, head, first, Wrap(row, source.rows), full);
+  }
+
+  template <class Tile>
+  __device__ static void Prefetch(const TmaSource (&sources)[2], int row, int head, int first) {
+    if (!ElectOne()) return;
+    for (const TmaSource& source : sources)
+      Tile::Prefetch(source.map, head, first, Wrap(row, source.rows));
   }
 
   __device__ static bool is_leader() {
@@ -250,6 +270,7 @@ class Producer {
 
   // Takes the next work tile from the counter. Only lane 0 gets a valid result.
   __device__ int NextWorkIndex(const TileScheduler& scheduler) const {
+    if (kIsOrdered) return Lane() == 0 ? atomicAdd(pass_.counter, 1) : 0;
     if (scheduler.max_work_tiles() == gridDim.x || threadIdx.x % kWarpgroupThreads > 0)
       return gridDim.x;
     AwaitPreviousKernel();

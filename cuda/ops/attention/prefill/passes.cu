@@ -1,10 +1,12 @@
 // Selects the GPU kernels for a problem, and runs the preprocessing that they need.
-#include "common/divider.h"
+#include <optional>
+
 #include "common/gpu/architecture.cuh"
 #include "ops/attention/attention.h"
 #include "ops/attention/cached.h"
 #include "ops/attention/decode/decode.h"
 #include "ops/attention/prefill/backward_query.cuh"
+#include "ops/attention/prefill/single_pass.cuh"
 
 namespace jaxops::attention {
 namespace {
@@ -35,17 +37,6 @@ __global__ void ListPackedTilesKernel(const __grid_constant__ Problem problem, P
   }
   if (Lane() == 0) *list.count = total;
 }
-
-// Numbers the queries as the results do.
-struct QueryNumbering {
-  Divider heads, tokens;
-
-  __device__ BackwardQuery At(const Gradients& gradients, int64_t index) const {
-    const auto [slot, head] = heads.Divide(index);
-    const auto [row, token] = tokens.Divide(slot);
-    return {gradients, static_cast<int>(row), static_cast<int>(token), static_cast<int>(head)};
-  }
-};
 
 // A sink has no value, so its dP is 0. This runs once the deltas are corrected.
 struct ComputeSinkGradients {
@@ -88,10 +79,27 @@ bool QueryMaySeeNothing(const Problem& problem) {
          problem.window.present() || problem.left < problem.query.tokens - problem.keys;
 }
 
+// The single pass has more to do before and after its main loop, so it needs long rows. Its tiles
+// of keys must also fill the GPU. Under a window, they would not reach the same queries at the same
+// time, and would miss the L2 cache.
+bool SuitsSinglePass(const AttentionPass& pass) {
+  const Problem& problem = pass.problem;
+  constexpr int kMinKeys = 1024, kMinTiles = 192, kMinSteps = 16;
+  const int64_t tiles =
+      int64_t{problem.rows} * problem.key.heads * CeilDiv(problem.keys, QuerySums::kKeys);
+  const bool sees_first_keys = problem.left == kNoWindow && !problem.window.present() &&
+                               !problem.mask.present() && !problem.query_segments.present();
+  return sees_first_keys && problem.softcap == 0 && BytesOf(problem.query.type) == 2 &&
+         QuerySums::kDims / 2 < MaxHeadDims(problem) && MaxHeadDims(problem) <= QuerySums::kDims &&
+         problem.keys >= kMinKeys && tiles >= kMinTiles &&
+         StepsPerKeyTile(problem, QuerySums::kQueries) >= kMinSteps;
+}
+
 // Lays out the scratch memory. Given an empty arena, it only measures the size.
 struct BackwardPlan {
   AttentionPass pass;
   Gradients gradients;
+  std::optional<QuerySums> query_sums;  // For the single pass.
 
   BackwardPlan(const AttentionBackward& op, Arena& scratch)
       : pass(op.inputs.Describe(op.d_query.batch), true, scratch),
@@ -103,6 +111,7 @@ struct BackwardPlan {
                   HeadsOf(op.d_key),
                   HeadsOf(op.d_value),
                   scratch.take<BackwardStats>(op.d_query.batch * op.d_query.size(0, 3))} {
+    if (SuitsSinglePass(pass)) query_sums.emplace(pass.problem, scratch);
     if (!QueryMaySeeNothing(pass.problem)) return;
     Heads& copy = gradients.d_out;
     copy.rows = pass.problem.rows;
@@ -164,12 +173,15 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
   const BackwardPlan plan(*this, scratch);
   const Problem& problem = plan.pass.problem;
   plan.pass.block_mask.Fill(gpu, problem);
-  const QueryNumbering numbering{Divider(problem.query.heads), Divider(problem.query.tokens)};
+  const QueryNumbering numbering(problem);
   const int64_t count = d_query.total() / problem.query.dims;
   if (QueryMaySeeNothing(problem))
     ForEachWithGroup(gpu, count, CopyCotangents{plan.gradients, numbering, HeadsOf(d_out)});
+  const bool uses_hopper = UsesHopperKernels(gpu, problem) && plan.gradients.d_out.is_aligned();
   // The query gradient runs first, because it computes the statistics that the other kernels read.
-  if (UsesHopperKernels(gpu, problem) && plan.gradients.d_out.is_aligned()) {
+  if (uses_hopper && plan.query_sums) {
+    SinglePassBackward(gpu, plan.pass, plan.gradients, *plan.query_sums);
+  } else if (uses_hopper) {
     HopperQueryGradient(gpu, plan.pass, plan.gradients);
     HopperKeyValueGradient(gpu, plan.pass, plan.gradients);
   } else {

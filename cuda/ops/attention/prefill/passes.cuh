@@ -3,8 +3,8 @@
 //
 // In every pass, a block keeps one outer tile on chip and loops over the inner tiles. The forward
 // pass and the query gradient have queries as the outer axis, and the key and value gradients have
-// keys. The backward pass therefore computes the scores twice. In return, no two blocks add to the
-// same result, and the gradients are deterministic.
+// keys. A backward pass of these two kernels computes the scores twice, but no two blocks add to
+// the same result. single_pass.cuh describes the faster one that long sequences take on Hopper.
 #pragma once
 
 #include "common/gpu/dispatch.cuh"
@@ -66,6 +66,12 @@ void BiasGradient(const Gpu&, const AttentionPass&, const Gradients&, const Pair
 
 JAXOPS_HD inline int MaxHeadDims(const Problem& problem) {
   return Max(problem.key.dims, problem.value.dims);
+}
+
+// An estimate of the mean number of steps that a tile of keys takes.
+inline int64_t StepsPerKeyTile(const Problem& problem, int step) {
+  const int64_t hidden = problem.right == 0 ? Min(problem.query.tokens, problem.keys) / 2 : 0;
+  return problem.group() * CeilDiv(problem.query.tokens - hidden, step);
 }
 
 // Calls f<pass.is_general()>().

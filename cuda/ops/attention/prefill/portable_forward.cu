@@ -34,7 +34,8 @@ __device__ void ApplyKeyScales(Fragment<kColumns>& scores, const Problem& proble
   });
 }
 
-template <class T, int kDims>
+// Keys that are not plain need kIsGeneral too.
+template <class T, int kDims, bool kIsGeneral>
 __global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
     PortableForwardKernel(const __grid_constant__ AttentionPass pass,
                           const __grid_constant__ TileScheduler scheduler,
@@ -44,17 +45,17 @@ __global__ void __launch_bounds__(kPortableThreads, kResidentBlocks<T, kDims>)
   const int index = blockIdx.x / slices, first_dim = blockIdx.x % slices * kMaxSliceDims;
   if (index >= scheduler.work_tiles()) return;
   const WorkTile work = scheduler.Locate(problem, index);
-  const WarpTile<T, false> warp(pass, work, threadIdx.x / kWarp);
+  const WarpTile<T, false, kIsGeneral> warp(pass, work, threadIdx.x / kWarp);
   const Pipeline<T, kDims> pipeline(pass, work);
   OnlineSoftmax<T> softmax;
   Fragment<Min(kDims, kMaxSliceDims)> sums = {};
   pipeline.FetchOuter(0, problem.query);
-  pipeline.Run(
+  pipeline.template Run<kIsGeneral>(
       problem.key, problem.value,
       [&](const Step& step, auto keys, auto values) {
         Fragment<Pipeline<T, kDims>::kStep> scores = {};
         AddDotProducts(scores, pipeline.outer(0), keys);
-        if (problem.key.scales) ApplyKeyScales(scores, problem, work, step);
+        if (kIsGeneral && problem.key.scales) ApplyKeyScales(scores, problem, work, step);
         warp.ApplyScoreModAndMask(scores, step);
         softmax.Update(scores, pass.scoring.softmax_scale_log2);
         softmax.Rescale(sums);
@@ -72,7 +73,12 @@ void PortableForward(const Gpu& gpu, const AttentionPass& pass, const ForwardRes
     const auto launch = [&]<int kDims>() {
       auto [grid, scheduler] = Pipeline<T, kDims>::Plan(gpu, pass);
       grid.blocks *= CeilDiv(pass.problem.value.dims, kMaxSliceDims);
-      Launch(gpu, grid, PortableForwardKernel<T, kDims>, pass, scheduler, results);
+      // Large heads are rare, and each kernel adds to the build.
+      constexpr bool kHasOneKernel = kDims > 128;
+      auto kernel = PortableForwardKernel<T, kDims, true>;
+      if (!pass.is_general() && pass.problem.has_plain_keys())
+        kernel = PortableForwardKernel<T, kDims, kHasOneKernel>;
+      Launch(gpu, grid, kernel, pass, scheduler, results);
     };
     HasWideHeads(pass.problem) ? launch.template operator()<kMaxGpuHeadDims>()
                                : WithDims(pass.problem, launch);

@@ -126,7 +126,7 @@ class PortablePipeline {
   }
 
   // Calls visit(step, its tile of `first`, its tile of `second`).
-  template <class Visit>
+  template <bool kMayGather = false, class Visit>
   __device__ void Run(const Heads& first, const Heads& second, Visit visit,
                       int first_second_dim = 0) const {
     StepIterator<kKeysOuter, kStep> steps(pass_, work_);
@@ -149,7 +149,7 @@ class PortablePipeline {
       if (more) {
         const int head = kKeysOuter ? next.head : key_head;
         const auto fetch = [&](auto to, const Heads& source, bool is_second, int first_dim) {
-          if (kIsForward && !pass_.problem.has_plain_keys()) {
+          if (kMayGather && !pass_.problem.has_plain_keys()) {
             GatherTile(to, kStep, pass_.problem, is_second, work_.row, head, next.begin,
                        steps.seen(), first_dim);
           } else {
@@ -167,7 +167,6 @@ class PortablePipeline {
   }
 
  private:
-  static constexpr bool kIsForward = kOuterTiles == 1;
   static constexpr int kStageBytes = kStep * (Tile::kBytes + SecondTile::kBytes);
 
   __device__ static int outer_rows() { return blockDim.x / kWarp * kFragmentRows; }

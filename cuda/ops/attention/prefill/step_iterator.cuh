@@ -71,4 +71,30 @@ class StepIterator {
   uint32_t pending_ = 0, masked_ = 0;
 };
 
+// The steps of a tile of keys in the single backward pass, which has no block mask. They start at
+// the last queries and take all heads of each, so that under a causal mask a tile's steps are the
+// first steps of the tile before it. One thread can run this alone.
+template <int kStep>
+class DescendingSteps {
+ public:
+  __device__ DescendingSteps(const AttentionPass& pass, const WorkTile& work)
+      : work_(work), group_(pass.problem.group()) {
+    const Range seen = work.band.SeenByAny(work.outer);
+    begin_ = seen.empty() ? -kStep : (seen.end - 1) / kStep * kStep;
+    first_seen_ = seen.empty() ? 0 : seen.begin;
+  }
+
+  __device__ bool Next(Step& step) {
+    if (begin_ + kStep <= first_seen_) return false;
+    step = {work_.head * group_ + member_, begin_, begin_,
+            !work_.band.AllSeeAll(work_.outer, {begin_, begin_ + kStep})};
+    if (++member_ == group_) member_ = 0, begin_ -= kStep;
+    return true;
+  }
+
+ private:
+  const WorkTile& work_;
+  int group_, member_ = 0, begin_, first_seen_;
+};
+
 }  // namespace jaxops::attention

@@ -5,6 +5,7 @@
 // kernel ends with short ones.
 #pragma once
 
+#include <cmath>
 #include <stdexcept>
 
 #include "common/arena.h"
@@ -54,7 +55,7 @@ class TileScheduler {
         packed_(packed) {
     if (problem.is_packed())
       tiles_ = PackedTiles::MaxCount(problem, tile), packed.List(gpu, problem, tile);
-    constexpr int64_t kCachedBytes = 16 << 20, kMinRounds = 3;
+    constexpr int64_t kCachedBytes = 16 << 20;
     const int64_t heads = int64_t{problem.is_packed() ? 1 : problem.rows} * row_heads_;
     if (heads * tiles_ >= kGpuTileLimit) throw std::length_error("too many tiles");
     const int64_t pair_bytes = problem.key.head_bytes() + problem.value.head_bytes();
@@ -62,8 +63,22 @@ class TileScheduler {
                                         : CeilDiv(pair_bytes * problem.keys, problem.group());
     const int64_t wanted =
         Max(kCachedBytes / streamed, CeilDiv(kMinRounds * multiprocessors, Max(tiles_, 1)));
-    section_heads_ = Min(RoundUp(wanted, keys_outer ? 1 : problem.group()), heads);
     heads_ = heads;
+    last_ =
+        others_ = {static_cast<int>(Min(RoundUp(wanted, keys_outer ? 1 : problem.group()), heads))};
+  }
+
+  // In the single backward pass, each tile of a head follows the one before it. If it starts too
+  // soon it must wait, and if it starts too late their sums have left the L2 cache. The sections
+  // are therefore sized so that a head's tiles start about kLag steps apart. The last section must
+  // be larger to balance the load, and its heads take turns in runs of several tiles.
+  void Stagger(int64_t steps_per_tile, int multiprocessors) {
+    constexpr double kLag = 2.5;
+    const double heads = kLag * multiprocessors / steps_per_tile;
+    others_.heads = Clamp<double>(std::round(heads), 1, heads_);
+    last_.heads =
+        Clamp<int64_t>(CeilDiv(kMinRounds * multiprocessors, tiles_), others_.heads, heads_);
+    last_.run = Clamp<double>(std::round(last_.heads / heads), 1, tiles_);
   }
 
   JAXOPS_HD int max_work_tiles() const { return heads_ * tiles_; }
@@ -76,18 +91,33 @@ class TileScheduler {
       const auto [row, first] = packed_.firsts[from_end / heads_];
       return {row, from_end % heads_, {first, first + tile_}, problem.BandOf(row)};
     }
-    const int first_head = from_end / (section_heads_ * tiles_) * section_heads_;
-    const int heads = Min(section_heads_, heads_ - first_head),
+    const int in_others = from_end / tiles_ - last_.heads;
+    const Section section = in_others < 0 ? last_ : others_;
+    const int first_head =
+        in_others < 0 ? 0 : last_.heads + in_others / section.heads * section.heads;
+    const int heads = Min(section.heads, heads_ - first_head),
               in_section = from_end - first_head * tiles_;
-    const int head = first_head + in_section % heads, row = head / row_heads_;
-    const int first = (keys_outer_ ? tiles_ - 1 - in_section / heads : in_section / heads) * tile_;
+    const int before_run = in_section / (heads * section.run) * section.run,
+              run = Min(section.run, tiles_ - before_run),
+              in_runs = in_section - before_run * heads;
+    const int head = first_head + in_runs / run, row = head / row_heads_,
+              rank = before_run + in_runs % run;
+    const int first = (keys_outer_ ? tiles_ - 1 - rank : rank) * tile_;
     const Band band = problem.BandOf(row);
     return {row, head % row_heads_, {first, first + tile_}, keys_outer_ ? band.Transposed() : band};
   }
 
  private:
+  // Each block should get this many tiles of a section.
+  static constexpr int64_t kMinRounds = 3;
+
+  struct Section {
+    int heads, run = 1;  // A head gives out `run` tiles before the next head's turn.
+  };
+
   bool keys_outer_;
-  int tile_, tiles_, row_heads_, heads_, section_heads_;
+  int tile_, tiles_, row_heads_, heads_;
+  Section last_, others_;
   PackedTiles packed_;
 };
 

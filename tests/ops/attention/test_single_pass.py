@@ -1,0 +1,120 @@
+"""The backward pass that long sequences take on Hopper, whose blocks add to the same sums."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import attention_oracles as oracles
+from tests.support.attention_checks import (
+    GPU,
+    Shape,
+    assert_within,
+    both_passes,
+    on,
+    random_operands,
+    run_attention,
+    run_in_a_batch,
+    with_bias,
+)
+from tests.support.compare import assert_same_bits
+from tests.support.cuda_graphs import WITHOUT_GRAPHS, replayed
+
+on_hopper_kernels = on(GPU[0], GPU[2])
+LONG = Shape(1, 1003, 1101, 8, 1, 128)
+
+
+def check(operands, **options):
+    assert_within(run_in_a_batch(operands, **options), oracles.expect(operands, **options))
+
+
+@on(GPU[0])
+def test_only_long_sequences_in_a_batch_reserve_its_sums(variant):
+    def scratch_per_query_byte(**changes):
+        operands = random_operands(LONG._replace(**changes), variant.dtype)
+        memory = jax.jit(both_passes).lower(operands).compile().memory_analysis()
+        return memory.temp_size_in_bytes / operands["query"].nbytes
+
+    assert scratch_per_query_byte() < 1
+    assert scratch_per_query_byte(rows=64, keys=384) < 1
+    assert 2 < scratch_per_query_byte(rows=24) < 3
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize("offset", [None, 0, 98, -200, 700, -2000])
+def test_each_band(variant, offset):
+    band = {} if offset is None else {"is_causal": True, "query_offset": offset}
+    check(random_operands(LONG, variant.dtype), **band)
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(1, 4100, 1024, 1, 1, 72),
+        Shape(1, 1, 2048, 128, 2, 128, 40),
+        Shape(1, 65, 3001, 33, 1, 8, 96),
+        Shape(2, 1024, 1024, 4, 1, 128),
+    ],
+    ids=str,
+)
+def test_shapes(variant, shape):
+    check(random_operands(shape, variant.dtype))
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize(
+    ("queries", "keys"), [([1003, 70], [1, 1101]), ([5, 0], [700, 900]), ([640, 129], [0, 128])]
+)
+def test_nan_in_the_padding_affects_nothing(variant, queries, keys):
+    operands = random_operands(LONG._replace(rows=2, heads=4), variant.dtype)
+    for row in range(2):
+        operands["query"][row, queries[row] :] = operands["d_out"][row, queries[row] :] = np.nan
+        operands["key"][row, keys[row] :] = operands["value"][row, keys[row] :] = np.nan
+    check(operands, query_seq_lengths=np.int32(queries), key_value_seq_lengths=np.int32(keys))
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_all_options_that_it_takes(variant, rate):
+    operands = with_bias(LONG._replace(heads=4), variant.dtype)
+    operands["bias"][..., 500] += 12
+    operands["sinks"] = np.float32([-np.inf, 0, 8, 14])
+    operands["d_residual"] = np.ones(operands["query"].shape[:3], np.float32)
+    dropout = {"dropout_rate": rate, "dropout_key": jax.random.key(0)} if rate else {}
+    check(operands, is_causal=True, query_offset=98, **dropout)
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize("dominant", ["first", "random"])
+def test_one_key_has_nearly_all_the_weight(variant, dominant):
+    """The rounding of the output would then dominate the gradients' error."""
+    operands = random_operands(LONG, variant.dtype)
+    query, key = operands["query"], operands["key"]
+    if dominant == "first":
+        query[..., -1], key[:, 0, :, -1] = 4, 40
+    else:
+        query[:] = 1.5 * key[:, np.random.default_rng(1).integers(1101, size=query.shape[1:3]), 0]
+    gradients = {name: x for name, x in run_in_a_batch(operands).items() if name.startswith("d_")}
+    assert_within(gradients, oracles.expect(operands))
+
+
+@on(GPU[0])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_many_waves_of_blocks_repeat_their_bits(variant, is_causal):
+    operands = random_operands(Shape(3, 4000, 4000, 16, 8, 128), variant.dtype)
+    operands["query"] *= 4
+    first, *others = (run_attention("native", operands, is_causal=is_causal) for _ in range(3))
+    last_row = {name: x[-1:] for name, x in operands.items()}
+    others.append(run_attention("native", last_row, is_causal=is_causal))
+    for other in others:
+        assert_same_bits(other, {name: x[-len(other[name]) :] for name, x in first.items()})
+
+
+@on(GPU[0])
+def test_each_graph_replay_starts_its_own_sums(variant):
+    function = functools.partial(both_passes, scale=0.5)
+    plain, shape = jax.jit(function, compiler_options=WITHOUT_GRAPHS), LONG._replace(rows=24)
+    inputs = [(random_operands(shape, variant.dtype, seed),) for seed in range(3)]
+    assert_same_bits(replayed(function, inputs), [plain(*operands) for operands in inputs])

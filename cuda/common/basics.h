@@ -85,6 +85,18 @@ JAXOPS_HD inline int LowestBit(uint32_t bits) {
 #endif
 }
 
+// The index of the highest set bit. `bits` must not be 0.
+JAXOPS_HD inline int HighestBit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  // One instruction, where counting leading zeros takes two.
+  int bit;
+  asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(bits));
+  return bit;
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
+
 JAXOPS_HD inline int CountBits(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);

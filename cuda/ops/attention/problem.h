@@ -15,9 +15,15 @@ namespace jaxops::attention {
 // A side of a window that has no limit. It exceeds any offset plus any position.
 inline constexpr int64_t kNoWindow = 1ll << 33;
 
-// Maps a row of the problem to a row of an operand. The division is slow, and only an operand that
-// vmap does not map needs it.
-JAXOPS_HD constexpr int Wrap(int row, int rows) { return row < rows ? row : row % rows; }
+// Maps a row of the problem to a row of an operand: row % rows. Only an operand that vmap does not
+// map needs the loop. A division would take three times its code in dozens of places, and a short
+// kernel would spend microseconds on fetching the instructions that it jumps to.
+JAXOPS_HD inline int Wrap(int row, int rows) {
+  if (rows <= 1) return 0;
+  JAXOPS_UNROLL_BY(1)
+  while (row >= rows) row -= rows << Max(HighestBit(row) - HighestBit(rows) - 1, 0);
+  return row;
+}
 
 // A view of a (rows, tokens, heads, dims) array. An operand that vmap does not map has fewer rows
 // than the problem, and its rows repeat. A slot is the storage of one token of one row.
@@ -71,8 +77,7 @@ struct PairwiseArray {
 
   JAXOPS_HD int64_t Matrix(int row, int rows_per_element, int head) const {
     const int element = elements > 1 ? row / rows_per_element : 0;
-    return (int64_t{element} * rows + (rows > 1 ? Wrap(row, rows) : 0)) * heads +
-           (heads > 1 ? head : 0);
+    return (int64_t{element} * rows + Wrap(row, rows)) * heads + (heads > 1 ? head : 0);
   }
 };
 

@@ -9,13 +9,6 @@
 namespace jaxops::masks {
 namespace {
 
-// One instruction, where counting leading zeros takes two.
-__device__ int HighestBit(uint32_t bits) {
-  int bit;
-  asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(bits));
-  return bit;
-}
-
 // The offsets of up to kRound true elements, indexed by rank.
 class OffsetList {
  public:

@@ -1,6 +1,9 @@
 """The backward pass that long sequences take on Hopper, whose blocks add to the same sums."""
 
 import functools
+import pathlib
+import shutil
+import subprocess
 
 import jax
 import numpy as np
@@ -29,6 +32,17 @@ def check(operands, **options):
     assert_within(run_in_a_batch(operands, **options), oracles.expect(operands, **options))
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+def test_ptxas_keeps_its_matmuls_asynchronous(tmp_path):
+    """The kernel has few registers to spare. Without them, ptxas only prints a remark."""
+    cuda = pathlib.Path(__file__).parents[3] / "cuda"
+    options = ["-std=c++20", "--extended-lambda", "-gencode=arch=compute_90a,code=sm_90a", "-cubin"]
+    source = cuda / "ops/attention/prefill/hopper_single_pass.cu"
+    command = ["nvcc", *options, f"-I{cuda}", source, "-o", tmp_path / "kernel.cubin"]
+    said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=True)
+    assert b"serialized" not in said.stdout
+
+
 @on(GPU[0])
 def test_only_long_sequences_in_a_batch_reserve_its_sums(variant):
     def scratch_per_query_byte(**changes):
@@ -38,6 +52,7 @@ def test_only_long_sequences_in_a_batch_reserve_its_sums(variant):
 
     assert scratch_per_query_byte() < 1
     assert scratch_per_query_byte(rows=64, keys=384) < 1
+    assert scratch_per_query_byte(rows=24, queries=16, heads=128) < 1
     assert 2 < scratch_per_query_byte(rows=24) < 3
 
 
@@ -53,8 +68,8 @@ def test_each_band(variant, offset):
     "shape",
     [
         Shape(1, 4100, 1024, 1, 1, 72),
-        Shape(1, 1, 2048, 128, 2, 128, 40),
-        Shape(1, 65, 3001, 33, 1, 8, 96),
+        Shape(1, 256, 2048, 8, 2, 128, 40),
+        Shape(1, 257, 3001, 7, 1, 8, 96),
         Shape(2, 1024, 1024, 4, 1, 128),
     ],
     ids=str,
@@ -98,6 +113,13 @@ def test_one_key_has_nearly_all_the_weight(variant, dominant):
         query[:] = 1.5 * key[:, np.random.default_rng(1).integers(1101, size=query.shape[1:3]), 0]
     gradients = {name: x for name, x in run_in_a_batch(operands).items() if name.startswith("d_")}
     assert_within(gradients, oracles.expect(operands))
+
+
+@on_hopper_kernels
+def test_the_gradient_of_a_bias_when_copies_of_a_token_share_the_weight(variant):
+    operands = with_bias(LONG._replace(heads=2), variant.dtype)
+    operands["bias"][..., :2], operands["value"][:, 1] = 14, operands["value"][:, 0]
+    assert_within({"d_bias": run_in_a_batch(operands)["d_bias"]}, oracles.expect(operands))
 
 
 @on(GPU[0])

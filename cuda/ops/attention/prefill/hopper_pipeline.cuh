@@ -51,7 +51,7 @@ class HopperPipeline {
     TileScheduler scheduler(gpu, pass.problem, pass.packed_tiles, kKeysOuter, kConfig.outer_rows(),
                             max_blocks);
     if (kConfig.writers > 0) scheduler.Stagger(StepsPerKeyTile(pass.problem, kStep), max_blocks);
-    // The single backward pass clears the counter with the rest of its scratch memory.
+    // In the single backward pass, the kernel of the statistics clears the counter.
     const bool clears_counter = kConfig.writers == 0 && scheduler.max_work_tiles() > max_blocks;
     if (clears_counter) ClearAhead(gpu, pass.counter, 1);
     static_assert(sizeof(Storage) <= 227 << 10);

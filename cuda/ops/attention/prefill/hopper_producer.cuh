@@ -129,7 +129,9 @@ class Producer {
     for (int index = kIsOrdered ? Broadcast(NextWorkIndex(scheduler)) : blockIdx.x;;
          outer = outer.Next(), work_cursor = work_cursor.Next()) {
       const bool is_end = index >= work_tiles;
-      const WorkTile work = is_end ? WorkTile{} : scheduler.Locate(pass_.problem, index);
+      const WorkTile work = is_end       ? WorkTile{}
+                            : kIsOrdered ? scheduler.LocateStaggered(pass_.problem, index)
+                                         : scheduler.Locate(pass_.problem, index);
       Steps steps(pass_, work);
       Step next;
       bool more = !is_end && steps.Next(next);

@@ -65,14 +65,12 @@ __global__ __launch_bounds__(QuerySums::kThreads) void FinishQueriesKernel(
   const DominantKey dominant[] = {all_dominant[token(0)], all_dominant[token(1)]};
   BackwardStats* const stats[] = {&gradients.Stats(work.row, work.head, token(0)),
                                   &gradients.Stats(work.row, work.head, token(1))};
-  float errors[2] = {};
-  if (Uniform(dominant[0].exists() || dominant[1].exists())) {
+  const BackwardStats old[] = {*stats[0], *stats[1]};
+  const float errors[] = {d_score_sums.x - old[0].d_score_sum, d_score_sums.y - old[1].d_score_sum};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!dominant[i].exists()) continue;
-      errors[i] = (i ? d_score_sums.y : d_score_sums.x) - stats[i]->d_score_sum;
+  for (int i = 0; i < 2; ++i) {
+    if (dominant[i].exists())
       AddKey<T>(d_query, i, problem, work, dominant[i].key, -errors[i] * dominant[i].weight);
-    }
   }
   __syncwarp();
   d_query.ForEach([&](float& x, int i, int) {
@@ -83,8 +81,11 @@ __global__ __launch_bounds__(QuerySums::kThreads) void FinishQueriesKernel(
   for (int i = 0; i < 2; ++i) {
     StoreRow<T>(d_query, i, out,
                 token(i) < out.tokens ? out.At(out.Slot(work.row, token(i)), work.head) : nullptr);
-    if (dominant[i].weight == 0 || Lane() % kQuad > 0) continue;
-    stats[i]->delta += errors[i];
+    if (token(i) >= work.band.outer_end || Lane() % kQuad > 0) continue;
+    // A smaller sum may be nothing but what float16 has lost of each dS to underflow.
+    if (!kIsFp16<T> || fabsf(errors[i]) > seen.size() * 0x1p-25f)
+      stats[i]->delta = old[i].delta + errors[i];
+    if (dominant[i].weight == 0) continue;
     all_dominant[token(i)].weight = dominant[i].exists() ? -errors[i] * dominant[i].weight : 0;
     sums.HasDominantKey(problem, work.row, work.head / problem.group(), dominant[i].key) = true;
   }

@@ -79,20 +79,19 @@ bool QueryMaySeeNothing(const Problem& problem) {
          problem.window.present() || problem.left < problem.query.tokens - problem.keys;
 }
 
-// The single pass has more to do before and after its main loop, so it needs long rows. Its tiles
-// of keys must also fill the GPU. Under a window, they would not reach the same queries at the same
-// time, and would miss the L2 cache.
-bool SuitsSinglePass(const AttentionPass& pass) {
-  const Problem& problem = pass.problem;
-  constexpr int kMinKeys = 1024, kMinTiles = 192, kMinSteps = 16;
-  const int64_t tiles =
-      int64_t{problem.rows} * problem.key.heads * CeilDiv(problem.keys, QuerySums::kKeys);
+// docs/internals/attention.md gives the reasons for these limits.
+bool SuitsSinglePass(const Problem& problem) {
+  constexpr int kMinQueries = 256, kMinKeys = 1024, kMinTiles = 192, kMinSteps = 16;
+  const int dims = MaxHeadDims(problem);
+  const bool has_kernel = BytesOf(problem.query.type) == 2 && QuerySums::kDims / 2 < dims &&
+                          dims <= QuerySums::kDims && problem.softcap == 0;
   const bool sees_first_keys = problem.left == kNoWindow && !problem.window.present() &&
                                !problem.mask.present() && !problem.query_segments.present();
-  return sees_first_keys && problem.softcap == 0 && BytesOf(problem.query.type) == 2 &&
-         QuerySums::kDims / 2 < MaxHeadDims(problem) && MaxHeadDims(problem) <= QuerySums::kDims &&
-         problem.keys >= kMinKeys && tiles >= kMinTiles &&
-         StepsPerKeyTile(problem, QuerySums::kQueries) >= kMinSteps;
+  const bool is_long = problem.query.tokens >= kMinQueries && problem.keys >= kMinKeys &&
+                       StepsPerKeyTile(problem, QuerySums::kQueries) >= kMinSteps;
+  const int64_t tiles =
+      int64_t{problem.rows} * problem.key.heads * CeilDiv(problem.keys, QuerySums::kKeys);
+  return has_kernel && sees_first_keys && is_long && tiles >= kMinTiles;
 }
 
 // Lays out the scratch memory. Given an empty arena, it only measures the size.
@@ -111,7 +110,7 @@ struct BackwardPlan {
                   HeadsOf(op.d_key),
                   HeadsOf(op.d_value),
                   scratch.take<BackwardStats>(op.d_query.batch * op.d_query.size(0, 3))} {
-    if (SuitsSinglePass(pass)) query_sums.emplace(pass.problem, scratch);
+    if (SuitsSinglePass(pass.problem)) query_sums.emplace(pass.problem, scratch);
     if (!QueryMaySeeNothing(pass.problem)) return;
     Heads& copy = gradients.d_out;
     copy.rows = pass.problem.rows;
@@ -178,10 +177,10 @@ void AttentionBackward::Run(const Gpu& gpu, Arena scratch) const {
   if (QueryMaySeeNothing(problem))
     ForEachWithGroup(gpu, count, CopyCotangents{plan.gradients, numbering, HeadsOf(d_out)});
   const bool uses_hopper = UsesHopperKernels(gpu, problem) && plan.gradients.d_out.is_aligned();
-  // The query gradient runs first, because it computes the statistics that the other kernels read.
   if (uses_hopper && plan.query_sums) {
     SinglePassBackward(gpu, plan.pass, plan.gradients, *plan.query_sums);
   } else if (uses_hopper) {
+    // The query gradient runs first, because it computes the statistics that the others read.
     HopperQueryGradient(gpu, plan.pass, plan.gradients);
     HopperKeyValueGradient(gpu, plan.pass, plan.gradients);
   } else {

@@ -63,9 +63,8 @@ class TileScheduler {
                                         : CeilDiv(pair_bytes * problem.keys, problem.group());
     const int64_t wanted =
         Max(kCachedBytes / streamed, CeilDiv(kMinRounds * multiprocessors, Max(tiles_, 1)));
+    section_heads_ = Min(RoundUp(wanted, keys_outer ? 1 : problem.group()), heads);
     heads_ = heads;
-    last_ =
-        others_ = {static_cast<int>(Min(RoundUp(wanted, keys_outer ? 1 : problem.group()), heads))};
   }
 
   // In the single backward pass, each tile of a head follows the one before it. If it starts too
@@ -75,10 +74,10 @@ class TileScheduler {
   void Stagger(int64_t steps_per_tile, int multiprocessors) {
     constexpr double kLag = 2.5;
     const double heads = kLag * multiprocessors / steps_per_tile;
-    others_.heads = Clamp<double>(std::round(heads), 1, heads_);
-    last_.heads =
-        Clamp<int64_t>(CeilDiv(kMinRounds * multiprocessors, tiles_), others_.heads, heads_);
-    last_.run = Clamp<double>(std::round(last_.heads / heads), 1, tiles_);
+    section_heads_ = Clamp<double>(std::round(heads), 1, heads_);
+    last_heads_ =
+        Clamp<int64_t>(CeilDiv(kMinRounds * multiprocessors, tiles_), section_heads_, heads_);
+    last_run_ = Clamp<double>(std::round(last_heads_ / heads), 1, tiles_);
   }
 
   JAXOPS_HD int max_work_tiles() const { return heads_ * tiles_; }
@@ -91,33 +90,40 @@ class TileScheduler {
       const auto [row, first] = packed_.firsts[from_end / heads_];
       return {row, from_end % heads_, {first, first + tile_}, problem.BandOf(row)};
     }
-    const int in_others = from_end / tiles_ - last_.heads;
-    const Section section = in_others < 0 ? last_ : others_;
-    const int first_head =
-        in_others < 0 ? 0 : last_.heads + in_others / section.heads * section.heads;
-    const int heads = Min(section.heads, heads_ - first_head),
+    const int first_head = from_end / (section_heads_ * tiles_) * section_heads_;
+    const int heads = Min(section_heads_, heads_ - first_head),
               in_section = from_end - first_head * tiles_;
-    const int before_run = in_section / (heads * section.run) * section.run,
-              run = Min(section.run, tiles_ - before_run),
-              in_runs = in_section - before_run * heads;
-    const int head = first_head + in_runs / run, row = head / row_heads_,
-              rank = before_run + in_runs % run;
-    const int first = (keys_outer_ ? tiles_ - 1 - rank : rank) * tile_;
-    const Band band = problem.BandOf(row);
-    return {row, head % row_heads_, {first, first + tile_}, keys_outer_ ? band.Transposed() : band};
+    return At(problem, first_head + in_section % heads, in_section / heads);
+  }
+
+  // Replaces Locate after a call of Stagger.
+  JAXOPS_HD WorkTile LocateStaggered(const Problem& problem, int index) const {
+    const int from_end = max_work_tiles() - 1 - index,
+              before_last = from_end / tiles_ - last_heads_;
+    const bool is_last = before_last < 0;
+    const int first_head =
+        is_last ? 0 : last_heads_ + before_last / section_heads_ * section_heads_;
+    const int heads = is_last ? last_heads_ : Min(section_heads_, heads_ - first_head),
+              full_run = is_last ? last_run_ : 1, in_section = from_end - first_head * tiles_;
+    const int first_rank = in_section / (heads * full_run) * full_run,
+              run = Min(full_run, tiles_ - first_rank), in_runs = in_section - first_rank * heads;
+    return At(problem, first_head + in_runs / run, first_rank + in_runs % run);
   }
 
  private:
   // Each block should get this many tiles of a section.
   static constexpr int64_t kMinRounds = 3;
 
-  struct Section {
-    int heads, run = 1;  // A head gives out `run` tiles before the next head's turn.
-  };
+  // `head` counts the heads of all rows, and `rank` the tiles from that with the least work.
+  JAXOPS_HD WorkTile At(const Problem& problem, int head, int rank) const {
+    const int row = head / row_heads_, first = (keys_outer_ ? tiles_ - 1 - rank : rank) * tile_;
+    const Band band = problem.BandOf(row);
+    return {row, head % row_heads_, {first, first + tile_}, keys_outer_ ? band.Transposed() : band};
+  }
 
   bool keys_outer_;
-  int tile_, tiles_, row_heads_, heads_;
-  Section last_, others_;
+  int tile_, tiles_, row_heads_, heads_, section_heads_;
+  int last_heads_ = 0, last_run_ = 0;  // Of the last section, if staggered.
   PackedTiles packed_;
 };
 

@@ -6,6 +6,7 @@
 // of two rows, and `thread_row` (0 or 1) selects one of them.
 #pragma once
 
+#include "common/gpu/tanh.cuh"
 #include "ops/attention/rows.cuh"
 
 namespace jaxops::attention {
@@ -75,6 +76,27 @@ __device__ void ForEachPair(Fragment<kColumns>& scores, const Problem& problem,
   });
 }
 
+// Scores are mostly far below the cap, so with kHasFastPath a warp checks for that first. The
+// result is the same.
+template <bool kHasFastPath, int kColumns, class OnCapDerivative>
+__device__ void ApplySoftcap(Fragment<kColumns>& scores, const Scoring& scoring,
+                             OnCapDerivative on_cap_derivative) {
+  float largest = 0;
+  scores.ForEach([&](float& score, int, int) {
+    score = __fmul_rn(score, scoring.scale_over_cap), largest = fmaxf(largest, fabsf(score));
+  });
+  if (kHasFastPath && !Uniform(largest >= kSmallTanhLimit)) {
+    scores.ForEach([](float& score, int, int) { score = SmallTanh(score); });
+  } else {
+    scores.ForEach([](float& score, int, int) { score = Tanh(score); });
+  }
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    on_cap_derivative(i, 1 - scores.at[i] * scores.at[i]);
+    scores.at[i] = __fmul_rn(scoring.cap, scores.at[i]);
+  }
+}
+
 // If there is a softcap, this calls on_cap_derivative(i, its derivative at element i). No
 // multiplication is contracted into an FMA, so that all kernels round alike.
 template <class T, bool kKeysOuter, int kColumns, class OnCapDerivative>
@@ -82,12 +104,7 @@ __device__ void ApplyScoreMod(Fragment<kColumns>& scores, const Problem& problem
                               const Scoring& scoring, const RowCoords& coords, int origin,
                               OnCapDerivative on_cap_derivative) {
   if (scoring.cap > 0) {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      const float tanh = tanhf(__fmul_rn(scores.at[i], scoring.scale_over_cap));
-      scores.at[i] = __fmul_rn(scoring.cap, tanh);
-      on_cap_derivative(i, 1 - tanh * tanh);
-    }
+    ApplySoftcap<kIsHalf<T> && kColumns >= 64>(scores, scoring, on_cap_derivative);
   } else {
     scores.ForEach([&](float& score, int, int) { score = __fmul_rn(score, scoring.scale); });
   }

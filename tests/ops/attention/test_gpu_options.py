@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 from jaxops._ops.attention import primitives
+from jaxops._ops.attention.reference import NO_LIMIT, Inputs
+from jaxops._ops.attention.split_tokens import attend_split
+from jaxops._ops.distances.row_sharding import RowSharding
 from tests.support import attention_oracles as oracles
 from tests.support.attention_checks import (
+    CPU_FLOAT32,
     GPU,
     Shape,
     assert_within,
@@ -126,3 +130,23 @@ def test_wide_float32_heads_need_much_shared_memory(
     assert (
         "compute capability 8.0, 9.0 or 10.x, got 264" in reason if is_refused else reason is None
     )
+
+
+@on(CPU_FLOAT32[0], GPU[0], GPU[4])
+def test_a_ring_of_one_device(variant):
+    """The public function would skip the ring. Its two chunks need only one GPU to test."""
+    devices = jax.devices(variant.platform)[:1]
+    mesh = jax.make_mesh((1,), ("t",), (jax.sharding.AxisType.Auto,), devices=devices)
+    operands = random_operands(Shape(2, 601, 601, 4, 2, 128), variant.dtype)
+    options = {"scale": 0.1, "softcap": 0.0, "left": NO_LIMIT, "right": 0, "dropout_rate": 0.0}
+    in_ring = functools.partial(
+        attend_split, RowSharding(mesh, ("t",), True), "native", (*options.items(),)
+    )
+
+    @jax.jit
+    def run(query, key, value, d_out):
+        out, pull_back = jax.vjp(lambda *qkv: in_ring(Inputs(*qkv))[0], query, key, value)
+        names = "out", "d_query", "d_key", "d_value"
+        return dict(zip(names, [out, *pull_back(d_out)], strict=True))
+
+    assert_within(run(**operands), oracles.expect(operands, scale=0.1, is_causal=True))

@@ -52,7 +52,7 @@ def test_only_long_sequences_in_a_batch_reserve_its_sums(variant):
 
     assert scratch_per_query_byte() < 1
     assert scratch_per_query_byte(rows=64, keys=384) < 1
-    assert scratch_per_query_byte(rows=24, queries=16, heads=128) < 1
+    assert scratch_per_query_byte(rows=24, queries=130, heads=16) < 1
     assert 2 < scratch_per_query_byte(rows=24) < 3
 
 

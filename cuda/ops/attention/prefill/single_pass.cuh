@@ -69,7 +69,7 @@ struct QuerySums {
   }
 };
 
-// It takes aligned half-precision heads of up to kDims, with no mask, segments or softcap.
+// It takes aligned half-precision heads of up to kDims, with no mask, segments, window or softcap.
 void SinglePassBackward(const Gpu&, const AttentionPass&, const Gradients&, const QuerySums&);
 
 // The kernel between the statistics and the epilogue.

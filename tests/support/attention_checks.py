@@ -148,10 +148,9 @@ def run_in_a_batch(operands, **options):
 
     queries = np.stack([operands["query"]] * 24)
     results = jit_arrays(run_copies, options | {"implementation": "native"})(queries, operands)
-    first, *others = (
-        {name: x[i] for name, x in jax.device_get(results).items()} for i in range(24)
-    )
-    assert_same_bits(others, [first] * 23)
+    on_host = jax.device_get(results).items()
+    first, *others = ({name: x[i] for name, x in on_host} for i in range(len(queries)))
+    assert_same_bits(others, [first] * len(others))
     return first
 
 

@@ -180,7 +180,7 @@ class SplitAttention : SplitTask {
       CopyWordAsyncOrZero(SharedAddress(ScalesIn(keys) + is_value * kStep + Lane()), scale, exists);
   }
 
-  // One instruction, where the compiler would multiply 64 bits.
+  // A 32-bit multiplication, where the compiler would multiply 64 bits.
   __device__ static const char* Advance(const char* address, uint32_t count, uint32_t stride) {
     asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(stride));
     return address;

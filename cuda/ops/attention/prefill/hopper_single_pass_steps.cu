@@ -94,7 +94,7 @@ __global__ __launch_bounds__(QuerySums::kThreads) void FinishQueriesKernel(
 }
 
 // Adds the changes of dS times their queries to a tile of dK. The block lists the queries whose
-// dominant key it has, and multiplies them in batches. That takes no longer if they all share one
+// dominant key it has, and multiplies them in batches. One block has them all if they share a
 // key, as they do in the heads of language models that attend to the first token.
 template <class T>
 class KeyCorrection {

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <tuple>
+
+namespace jaxops::kmeans {
+
+using Bindings = std::tuple<>;
+
+}  // namespace jaxops::kmeans

@@ -115,6 +115,41 @@ def test_one_key_has_nearly_all_the_weight(variant, dominant):
     assert_within(gradients, oracles.expect(operands))
 
 
+def with_equal_values(dtype, kind):
+    """In the second of three KV heads, the keys that have the weight have nearly equal values."""
+    operands = random_operands(LONG._replace(heads=6, key_heads=3), dtype)
+    query, key, value = operands["query"][:, :, 2:4], operands["key"], operands["value"]
+    if kind == "offset":
+        value[:, :, 1] += 32
+    else:
+        query[..., -1], key[:, 0, 1, -1] = 4, 48
+        key[:, :kind, 1], value[:, :kind, 1] = key[:, :1, 1], value[:, :1, 1]
+    return operands
+
+
+@on_hopper_kernels
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("kind", [2, 3, 200, "offset"])
+def test_the_key_gradient_when_its_terms_nearly_cancel(variant, kind, is_causal):
+    """One call alone takes two passes, which correct delta for every key."""
+    operands = with_equal_values(variant.dtype, kind)
+    exact = oracles.expect(operands, is_causal=is_causal)["d_key"].value
+    in_batch = run_in_a_batch(operands, is_causal=is_causal)["d_key"]
+    alone = run_attention("native", operands, is_causal=is_causal)["d_key"]
+    single, two = (np.linalg.norm(np.float64(x) - exact, axis=(1, 3)) for x in (in_batch, alone))
+    np.testing.assert_array_less(single, 2 * two)
+
+
+@on(GPU[0])
+def test_only_the_heads_that_need_it_are_computed_again(variant):
+    """The second kernel is that of the two passes, and sums dV in another order."""
+    if jax.devices("gpu")[0].compute_capability != "9.0":
+        pytest.skip("only Hopper takes the single pass")
+    operands = with_equal_values(variant.dtype, "offset")
+    same = run_in_a_batch(operands)["d_value"] == run_attention("native", operands)["d_value"]
+    assert same.all((0, 1, 3)).tolist() == [False, True, False]
+
+
 @on_hopper_kernels
 def test_the_gradient_of_a_bias_when_copies_of_a_token_share_the_weight(variant):
     operands = with_bias(LONG._replace(heads=2), variant.dtype)

@@ -28,14 +28,14 @@ constexpr PipelineConfig SinglePassConfig(bool is_general) {
           .writers = kWriters};
 }
 
-// A slice of dQ, and eight more columns that all hold the sums of dS.
+// A slice of dQ, and eight more columns that hold the two sums of dS in turn.
 using SliceFragment = Fragment<QuerySums::kSliceDims + 8>;
 
 template <class Pipeline>
 struct Storage {
   typename Pipeline::Memory pipeline;
   Panels<kKeys, kQueries> d_scores[2];  // Transposed.
-  Panels<16, kPanelColumns> ones;
+  Panels<16, kPanelColumns> signs;      // For any 16 keys. The even columns are all ones.
   QuerySums::Slice slices[kSlices];
   Barrier empty[kSlices], full[kWriters];
 
@@ -44,8 +44,11 @@ struct Storage {
   // The block must synchronize afterwards.
   template <class T>
   __device__ void Init() {
-    for (int i = threadIdx.x; i < sizeof ones / sizeof(T); i += blockDim.x)
-      reinterpret_cast<T*>(ones.bytes)[i] = RoundTo<T>(1.0f);
+    constexpr int kNegativeKeys = 0b1001'1010'0110'0110;
+    for (int i = threadIdx.x; i < sizeof signs / sizeof(T); i += blockDim.x) {
+      const bool is_negative = i % 2 && kNegativeKeys >> i / kPanelColumns & 1;
+      reinterpret_cast<T*>(signs.bytes)[i] = RoundTo<T>(is_negative ? -1.0f : 1.0f);
+    }
     if (threadIdx.x < kSlices) empty[threadIdx.x].Init(1);
     if (threadIdx.x < kWriters) full[threadIdx.x].Init(kWarpgroupThreads);
     FenceProxyAsync();
@@ -102,19 +105,19 @@ class QueryTerms {
  public:
   static constexpr int kParts = 4;
 
-  // Starts multiplying dS by this warpgroup's half of the keys, and by a panel of ones.
+  // Starts multiplying dS by this warpgroup's half of the keys, and by the panel of signs.
   __device__ void Start(SliceFragment& slice, const Pipeline& pipeline) const {
     using Keys = Panels<kKeys, QuerySums::kDims>;
     const uint32_t keys =
         SharedAddress(pipeline.outer(0).bytes) + pipeline.warpgroup() * Keys::kPanelBytes;
     slice.ForEach([](float& x, int, int) { asm volatile("" : "=f"(x)); });
     const auto in_scores = storage().d_scores[previous_].Describe();
-    const typename Keys::Descriptors in_keys(keys, SharedAddress(storage().ones.bytes) - keys);
+    const typename Keys::Descriptors in_keys(keys, SharedAddress(storage().signs.bytes) - keys);
     FenceWgmma();
     IssueTransposed<T, false>(slice, in_scores(0, 0), in_keys(0, 0));
 #pragma unroll
     for (int key = 16; key < kKeys; key += 16) {
-      // The stride to the next panel shrinks, so that all keys share the same ones.
+      // The stride to the next panel shrinks, so that all keys share the same signs.
       const uint64_t nearer = key * kPanelRowBytes / 16 << 16;
       IssueTransposed<T, true>(slice, in_scores(key, 0), in_keys(key, 0) - nearer);
     }
@@ -136,7 +139,7 @@ class QueryTerms {
     to.d_query[2 * part][thread] = {at[0], at[1], at[2], at[3]};
     to.d_query[2 * part + 1][thread] = {at[4], at[5], at[6], at[7]};
     if (part == kParts - 1 && thread % kQuad == 0)
-      to.d_score_sums[thread / kQuad] = {at[8], at[10]};
+      to.d_score_sums[thread / kQuad] = {at[8], at[9], at[10], at[11]};
   }
 
   // Makes the stores visible to wgmma and TMA, and hands the slice to a writer if it is one.
@@ -161,7 +164,7 @@ template <class Warp>
 __device__ void NoteDominantKeys(Fragment<kQueries>& weights, const Warp& warp,
                                  const QuerySums& sums, int row, const Step& step) {
   if (!HasDominantWeight(weights)) return;
-  DominantKey* first = sums.DominantKeys(row, step.head) + step.origin + FirstFragmentColumn();
+  DominantTerm* first = sums.DominantTerms(row, step.head) + step.origin + FirstFragmentColumn();
   const int keys[] = {warp.position(0), warp.position(1)};
   weights.ForEach([&](float weight, int thread_row, int column) {
     // As two words, because pairs of registers would spill.

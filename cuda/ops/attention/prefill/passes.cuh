@@ -23,7 +23,9 @@ struct AttentionPass {
   Scoring scoring;
   BlockMask block_mask;
   int* counter;  // The atomic counter from which persistent kernels take their work tiles.
+  bool counter_is_zero = false;
   PackedTiles packed_tiles;
+  HeadList only_heads;  // If it is set, the Hopper kernels skip all others.
 
   AttentionPass(const Problem& problem, bool is_backward, Arena& scratch)
       : problem(problem),

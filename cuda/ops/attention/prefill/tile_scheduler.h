@@ -43,6 +43,12 @@ struct PackedTiles {
   void List(const Gpu&, const Problem&, int tile) const;
 };
 
+// Some of the heads of all rows, in any order. Only the device knows how many there are.
+struct HeadList {
+  int* count = nullptr;
+  int* heads = nullptr;
+};
+
 class TileScheduler {
  public:
   // For packed rows, this launches the kernel that lists their tiles.
@@ -80,8 +86,13 @@ class TileScheduler {
     last_run_ = Clamp<double>(std::round(last_heads_ / heads), 1, tiles_);
   }
 
+  // Leaves out the other heads, if there is a list.
+  void RestrictTo(HeadList list) { listed_ = list; }
+
   JAXOPS_HD int max_work_tiles() const { return heads_ * tiles_; }
-  JAXOPS_HD int work_tiles() const { return heads_ * (packed_.count ? *packed_.count : tiles_); }
+  JAXOPS_HD int work_tiles() const {
+    return head_count() * (packed_.count ? *packed_.count : tiles_);
+  }
 
   JAXOPS_HD WorkTile Locate(const Problem& problem, int index) const {
     // Sections are counted from the end, so that the last one is full.
@@ -91,9 +102,9 @@ class TileScheduler {
       return {row, from_end % heads_, {first, first + tile_}, problem.BandOf(row)};
     }
     const int first_head = from_end / (section_heads_ * tiles_) * section_heads_;
-    const int heads = Min(section_heads_, heads_ - first_head),
-              in_section = from_end - first_head * tiles_;
-    return At(problem, first_head + in_section % heads, in_section / heads);
+    const int heads = Min(section_heads_, head_count() - first_head),
+              in_section = from_end - first_head * tiles_, head = first_head + in_section % heads;
+    return At(problem, listed_.count ? listed_.heads[head] : head, in_section / heads);
   }
 
   // Replaces Locate after a call of Stagger.
@@ -114,6 +125,8 @@ class TileScheduler {
   // Each block should get this many tiles of a section.
   static constexpr int64_t kMinRounds = 3;
 
+  JAXOPS_HD int head_count() const { return listed_.count ? *listed_.count : heads_; }
+
   // `head` counts the heads of all rows, and `rank` the tiles from that with the least work.
   JAXOPS_HD WorkTile At(const Problem& problem, int head, int rank) const {
     const int row = head / row_heads_, first = (keys_outer_ ? tiles_ - 1 - rank : rank) * tile_;
@@ -125,6 +138,7 @@ class TileScheduler {
   int tile_, tiles_, row_heads_, heads_, section_heads_;
   int last_heads_ = 0, last_run_ = 0;  // Of the last section, if staggered.
   PackedTiles packed_;
+  HeadList listed_;
 };
 
 }  // namespace jaxops::attention

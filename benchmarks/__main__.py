@@ -20,6 +20,7 @@ from benchmarks import (
     embedding,
     fusion,
     harness,
+    kmeans,
     llama,
     masks,
     metrics,
@@ -346,6 +347,7 @@ def main() -> None:
     table |= row_workloads(2**power // 4096) | linear_workloads(8192 if harness.on_gpu() else 4096)
     table |= llama_workloads() | optimized_workloads() | metrics.workloads() | sampling.workloads()
     table |= pairwise.workloads() | radius.workloads() | search_kinds.workloads()
+    table |= kmeans.workloads(options.fashion)
     chosen = [name for name in table if any(word in name for word in options.only or [""])]
     if not chosen:
         parser.error("no workload has such a name. There are:\n  " + "\n  ".join(table))

@@ -16,6 +16,7 @@ from jaxops._ops.attention.cache import KVCache
 from jaxops._ops.attention.cached import cached_attention
 from jaxops._ops.attention.dot_product import dot_product_attention
 from jaxops._ops.distances.pairwise import pairwise_distances
+from jaxops._ops.kmeans.fit import KMeansResult, kmeans
 from jaxops._ops.knn.farthest import farthest_points
 from jaxops._ops.knn.neighbors import Neighbors, RadiusNeighbors
 from jaxops._ops.knn.radius import radius_neighbors
@@ -44,6 +45,7 @@ __all__ = [
     "Device",
     "FuzzyGraph",
     "Info",
+    "KMeansResult",
     "KVCache",
     "Launch",
     "Neighbors",
@@ -65,6 +67,7 @@ __all__ = [
     "fuzzy_graph",
     "info",
     "kernel",
+    "kmeans",
     "knn",
     "linear",
     "masked_count",

@@ -4,7 +4,7 @@
 
 #include "common/slicer.h"
 #include "ops/knn/approximate/copies.h"
-#include "ops/knn/filter/group_sort.h"
+#include "ops/knn/label_sort.h"
 
 namespace jaxops::knn::approximate {
 namespace {
@@ -12,18 +12,12 @@ namespace {
 // The shortest lists that a probe can fill.
 constexpr int kMinLength = 4;
 
-// A thread of the sort counts a chunk of the items. A GPU needs many threads, and so more counts.
-int ChunkFor(const Partition& partition, int64_t items) {
-  const int64_t counts = partition.leaves.capacity * (Device::kPlatform == Platform::kGpu ? 8 : 1);
-  return Max<int64_t>(CeilDiv(items * (partition.leaves.count + 1), counts), 128);
-}
-
 struct Scratch {
   uint16_t* workspace;
   Entry* rankings;
   Entry* sample_rankings;
   int32_t* training_rows;
-  GroupSort training_sort, sort;
+  LabelSort training_sort, sort;
   Copies copies;
   int64_t end;
 
@@ -36,9 +30,9 @@ struct Scratch {
         Max(partition.query_count * plan.batch, partition.max_ranked * kMinLength));
     sample_rankings = scratch.take<Entry>(plan.samples * plan.batch);
     training_rows = scratch.take<int32_t>(plan.training_rows);
-    training_sort = GroupSort::Take(scratch, plan.training_rows, plan.leaves + 1,
-                                    ChunkFor(partition, plan.training_rows));
-    sort = GroupSort::Take(scratch, rows, plan.leaves + 1, ChunkFor(partition, rows));
+    training_sort =
+        LabelSort::Take(scratch, Device::kPlatform, plan.training_rows, plan.leaves + 1);
+    sort = LabelSort::Take(scratch, Device::kPlatform, rows, plan.leaves + 1);
     copies = Copies::Take(scratch, rows, plan.leaves);
     end = scratch.used();
   }
@@ -90,23 +84,13 @@ void ResetFloors(const Device& device, float* floors, Mask mask, int64_t count) 
 
 // Fills in the members from sort.labels, in the order of the items.
 template <class RowOfItem>
-void SortMembers(const Device& device, Condition condition, Leaves leaves, GroupSort sort,
-                 int64_t items, RowOfItem row_of_item) {
-  ForEachIf(device, condition, sort.count_slots(items),
-            [=] JAXOPS_HD(int64_t i) { sort.counts[i] = 0; });
-  ForEachIf(device, condition, CeilDiv(items, sort.chunk),
-            [=] JAXOPS_HD(int64_t i) { sort.CountChunk(i, items); });
-  ForEachIf(device, condition, sort.groups,
-            [=] JAXOPS_HD(int64_t leaf) { sort.AddUpChunks(leaf, items); });
-  ForEachIf(device, condition, sort.groups, [=] JAXOPS_HD(int64_t leaf) {
-    int32_t before = 0;
-    for (int other = 0; other < leaf; ++other) before += sort.sizes[other];
-    leaves.starts[leaf] = before;
-  });
-  ForEachIf(device, condition, items, [=] JAXOPS_HD(int64_t item) {
-    const int32_t leaf = sort.labels[item];
-    leaves.members[leaves.starts[leaf] + sort.rank(item)] =
-        leaf < leaves.count ? static_cast<int32_t>(row_of_item(item)) : -1;
+void SortMembers(const Device& device, Condition condition, Leaves leaves, LabelSort sort,
+                 RowOfItem row_of_item) {
+  sort.starts = leaves.starts;
+  SortByLabel(device, condition, sort);
+  ForEachIf(device, condition, sort.items, [=] JAXOPS_HD(int64_t item) {
+    leaves.members[sort.position(item)] =
+        sort.labels[item] < leaves.count ? static_cast<int32_t>(row_of_item(item)) : -1;
   });
 }
 
@@ -200,15 +184,14 @@ void TrainCentres(const Device& device, const Partition& partition, const Sides<
   });
   SampleRows(device, data.points, sides.data_mask, Purpose::kTraining, plan.training_rows, sample);
   const Lists nearest{scratch.rankings, kMinLength};
-  const GroupSort sort = scratch.training_sort;
+  const LabelSort sort = scratch.training_sort;
   for (int round = 0; round < plan.training_rounds; ++round) {
     PackRoot(device, partition, false);
     RankLeaves(device, {}, partition, scratch, data, sample, plan.training_rows, nearest, false);
     ForEach(device, plan.training_rows, [=] JAXOPS_HD(int64_t item) {
       sort.labels[item] = nearest[item]->row < 0 ? leaves.count : nearest[item]->row;
     });
-    SortMembers(device, {}, leaves, sort, plan.training_rows,
-                [=] JAXOPS_HD(int64_t item) { return sample[item]; });
+    SortMembers(device, {}, leaves, sort, [=] JAXOPS_HD(int64_t item) { return sample[item]; });
     constexpr int kPart = Device::kPlatform == Platform::kGpu ? 1 : 32, kMaxRows = 256;
     ForEach(device, elements / kPart, [=] JAXOPS_HD(int64_t i) {
       const int64_t leaf = i * kPart / leaves.depth, first = i * kPart % leaves.depth;
@@ -288,14 +271,14 @@ void FillLeaves(const Device& device, Condition condition, const Partition& part
   Checkpoint(device, 0.7);
   // The members of a leaf are in random order, so that sorted input is no slower.
   const Shuffle shuffle(rows);
-  const GroupSort sort = scratch.sort;
+  const LabelSort sort = scratch.sort;
   ForEachIf(device, condition, rows, [=] JAXOPS_HD(int64_t item) {
     const int32_t leaf = rankings[shuffle(item)]->row;
     sort.labels[item] = leaf < 0 ? leaves.count : leaf;
   });
   ThinCopies(device, condition, scratch.copies, sides.data, shuffle, sort.labels, leaves.count,
              4 * partition.plan.list_length + 32);
-  SortMembers(device, condition, leaves, sort, rows, shuffle);
+  SortMembers(device, condition, leaves, sort, shuffle);
   PackLeaves(device, Packing<T>{leaves, sides.data, sides.is_dot, condition});
 
   if (sides.is_symmetric) {

@@ -15,10 +15,7 @@ struct GroupSort {
   int32_t *sizes, *first_tiles;
 
   static GroupSort Take(Arena& scratch, int64_t items, int groups) {
-    return Take(scratch, items, groups, Max(groups, 128));
-  }
-
-  static GroupSort Take(Arena& scratch, int64_t items, int groups, int chunk) {
+    const int chunk = Max(groups, 128);
     return {groups,
             chunk,
             scratch.take<int32_t>(items),

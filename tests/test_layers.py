@@ -22,6 +22,7 @@ ALLOWED = {
 }
 # The other folders of cuda/ that a folder may include. All may include common/, and ffi/ anything.
 NATIVE_ALLOWED = {
+    "ops/hdbscan": {"ops/distances", "ops/knn", "ops/top_k", "ops/umap"},
     "ops/knn": {"ops/distances", "ops/top_k"},
     "ops/masks": {"ops/slices"},
     "ops/sparse": {"ops/distances", "ops/knn", "ops/top_k"},

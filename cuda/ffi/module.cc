@@ -83,6 +83,7 @@ NB_MODULE(_jaxops_core, module) {
   });
   module.def("instruction_set", [] { return ActiveInstructionSet().name; });
   AddJit(module), AddTracing(module), AddCancellationToken(module);
+  hdbscan::AddExtractClusters(module);
   module.attr("constants") = Constants();
   module.attr("full_version") = kFullVersion;
   module.attr("version") = JAXOPS_VERSION;

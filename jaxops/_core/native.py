@@ -35,6 +35,7 @@ INCLUDE_FOLDER = Path(_jaxops_core.__file__).parent / "_jaxops_include"
 """The headers that JIT-compiled kernels may include."""
 
 cancellation_token = _jaxops_core.CancellationToken.with_id
+extract_clusters = _jaxops_core.extract_clusters
 
 _REINSTALL = (
     "reinstall with `JAXOPS_CUDA=ON pip install --force-reinstall --no-deps .`, or pass "

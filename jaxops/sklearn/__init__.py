@@ -1,4 +1,4 @@
-"""scikit-learn estimators for UMAP and nearest neighbours. They need the ``sklearn`` extra."""
+"""scikit-learn estimators for UMAP, neighbours and clusters. They need the ``sklearn`` extra."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -9,11 +9,13 @@ for _needed in ("sklearn", "tqdm"):
             name=_needed,
         )
 
+from jaxops.sklearn._hdbscan.estimator import HDBSCAN  # noqa: E402
 from jaxops.sklearn._neighbors import KNeighborsTransformer, NearestNeighbors  # noqa: E402
 from jaxops.sklearn._predictors import KNeighborsClassifier, KNeighborsRegressor  # noqa: E402
 from jaxops.sklearn._umap.estimator import UMAP  # noqa: E402
 
 __all__ = [
+    "HDBSCAN",
     "UMAP",
     "KNeighborsClassifier",
     "KNeighborsRegressor",

@@ -11,7 +11,9 @@ from jaxops._core.checks import Checks
 NumPyArray = np.ndarray[Any, Any]
 
 
-def nearest_stored(check: Checks, matrix: Any, k: int, *, exclude_self: bool) -> tuple[Any, Any]:
+def nearest_stored(
+    check: Checks, matrix: Any, k: int, *, exclude_self: bool, setting: str = "n_neighbors"
+) -> tuple[Any, Any]:
     """The ``k`` smallest stored distances in each row of a CSR matrix, and their columns."""
     rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
     kept = rows != matrix.indices if exclude_self else slice(None)
@@ -21,7 +23,7 @@ def nearest_stored(check: Checks, matrix: Any, k: int, *, exclude_self: bool) ->
         raise check.value_error(
             f"each row of the sparse precomputed X must store {k} neighbors"
             f"{' besides itself' if exclude_self else ''}, and row {counts.argmin()} has "
-            f"{counts.min()}; store more, or lower n_neighbors"
+            f"{counts.min()}; store more, or lower {setting}"
         )
     order = np.lexsort((columns, distances, rows))
     chosen = order[(np.cumsum(counts) - counts)[:, None] + np.arange(k)]

@@ -1,0 +1,1 @@
+"""The stages of HDBSCAN. docs/internals/hdbscan.md describes them."""

@@ -21,6 +21,7 @@ from jaxops._ops.knn.neighbors import Neighbors, RadiusNeighbors
 from jaxops._ops.knn.radius import radius_neighbors
 from jaxops._ops.knn.recall import estimate_recall
 from jaxops._ops.knn.search import knn
+from jaxops._ops.leiden.communities import leiden
 from jaxops._ops.masks.count import masked_count, masked_prefix_sum
 from jaxops._ops.masks.fill import masked_fill
 from jaxops._ops.masks.select import Selection, flatnonzero, masked_scatter, masked_select, nonzero
@@ -66,6 +67,7 @@ __all__ = [
     "info",
     "kernel",
     "knn",
+    "leiden",
     "linear",
     "masked_count",
     "masked_fill",

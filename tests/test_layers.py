@@ -23,6 +23,7 @@ ALLOWED = {
 # The other folders of cuda/ that a folder may include. All may include common/, and ffi/ anything.
 NATIVE_ALLOWED = {
     "ops/knn": {"ops/distances", "ops/top_k"},
+    "ops/leiden": {"ops/umap"},
     "ops/masks": {"ops/slices"},
     "ops/sparse": {"ops/distances", "ops/knn", "ops/top_k"},
     "fuse": {"ops/attention", "ops/transformer"},

@@ -95,6 +95,7 @@ inline nanobind::dict Constants() {
   constants["attention"] = attention::Constants();
   constants["distances"] = distances::Constants();
   constants["knn"] = knn::Constants();
+  constants["leiden"] = leiden::Constants();
   constants["masks"] = masks::Constants();
   constants["transformer"] = transformer::Constants();
   constants["umap"] = umap::Constants();

@@ -26,8 +26,7 @@ struct LeidenBinding {
 inline nanobind::dict Constants() {
   nanobind::dict constants;
   constants["total_bits"] = kTotalBits;
-  constants["visits_per_vertex"] = kVisitsPerVertex;
-  constants["spare_visits"] = kSpareVisits;
+  constants["rounds_per_level"] = kRoundsPerLevel;
   constants["turn_bits"] = kTurnBits;
   constants["tolerance_bits"] = kToleranceBits;
   return constants;

@@ -6,8 +6,9 @@ namespace jaxops::leiden {
 // All weights together are at most about 2^kTotalBits, which leaves room for a few such terms.
 inline constexpr int kTotalBits = 60;
 
-// Local moving hands over to the next level after this many visits.
-inline constexpr int kVisitsPerVertex = 3, kSpareVisits = 1024;
+// Later moves only creep along the borders of communities. They are left to the next level, which
+// makes them in larger steps, and to the next iteration.
+inline constexpr int kRoundsPerLevel = 64;
 
 // Refinement gives the vertices their turns in 2^kTurnBits groups.
 inline constexpr int kTurnBits = 3;

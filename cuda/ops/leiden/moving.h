@@ -99,10 +99,8 @@ JAXOPS_HD void MoveVertices(auto& team, Level level, Modularity modularity, uint
   team.ForEach(level.vertices,
                [&](int64_t v) { AtomicAdd(w.volumes[g.communities[v]], g.strengths[v]); });
   const Worklist worklist(team, level);
-  // Late moves only creep along the borders. The next level makes them in larger steps.
-  int64_t visits = int64_t{kVisitsPerVertex} * level.vertices + kSpareVisits;
   // A round takes one in 2^backoff of the waiting vertices.
-  for (uint32_t number = 0, backoff = 0; visits > 0; ++number) {
+  for (uint32_t number = 0, backoff = 0; number < kRoundsPerLevel; ++number) {
     const MovingRound round{w, g, modularity, worklist, Hash(salt, number)};
     const VertexList list =
         worklist.Take(team, [&](int32_t v) { return Hash(round.salt, v) <= ~0u >> backoff; });
@@ -114,7 +112,6 @@ JAXOPS_HD void MoveVertices(auto& team, Level level, Modularity modularity, uint
     });
     const int64_t votes = team.Sum(list.size, [&](int64_t i) { return round.Apply(list[i]); });
     backoff = Clamp<int>(backoff + (votes > 0 ? 1 : -1), 0, 31);
-    visits -= list.size;
   }
 }
 

@@ -17,9 +17,9 @@ from jaxops._core import native
 from jaxops._core.integers import scramble
 from jaxops._ops.umap.edges import edge_sources
 
-_TOTAL_BITS, _VISITS_PER_VERTEX, _SPARE_VISITS, _TURN_BITS, _TOLERANCE_BITS = (
+_TOTAL_BITS, _ROUNDS_PER_LEVEL, _TURN_BITS, _TOLERANCE_BITS = (
     native.CONSTANTS["leiden"][name]
-    for name in ("total_bits", "visits_per_vertex", "spare_visits", "turn_bits", "tolerance_bits")
+    for name in ("total_bits", "rounds_per_level", "turn_bits", "tolerance_bits")
 )
 _NONE = np.iinfo(np.int32).min
 _LOWEST = np.iinfo(np.int64).min
@@ -109,7 +109,7 @@ def _iterate(first: _Level, communities: Array, salt: Array) -> Array:
 
     def descend(depth: Array, labels: Array, communities: Array) -> tuple[Any, ...]:
         level = first.merged(labels)
-        communities = _move(level, labels.max() + 1, communities, _hash(salt, 2 * depth))
+        communities = _move(level, communities, _hash(salt, 2 * depth))
         parts = lowest(_refine(level, communities, _hash(salt, 2 * depth + 1)))
         numbers = jnp.cumsum(parts == vertices, dtype=np.int32) - 1
         communities = vertices.at[numbers[parts]].set(numbers[lowest(communities)])
@@ -118,16 +118,14 @@ def _iterate(first: _Level, communities: Array, salt: Array) -> Array:
     return _repeat(descend, vertices, communities)[0]
 
 
-def _move(level: _Level, count: Array, communities: Array, salt: Array) -> Array:
+def _move(level: _Level, communities: Array, salt: Array) -> Array:
     sources, neighbors, _, strengths, _ = level
     vertices = level.vertices
 
     def by_community(names: Array, where: Array) -> Array:
         return _sums(names, jnp.where(where, strengths, 0), 2 * len(names))
 
-    def round_(
-        number: Array, own: Array, pending: Array, backoff: Array, visits: Array
-    ) -> tuple[Any, ...]:
+    def round_(number: Array, own: Array, pending: Array, backoff: Array) -> tuple[Any, ...]:
         round_salt, volumes = _hash(salt, number), by_community(own, jnp.array(True))
         order = _hash(round_salt, vertices)
         taken = pending & (order <= ~np.uint32(0) >> backoff.astype(np.uint32))
@@ -150,17 +148,14 @@ def _move(level: _Level, count: Array, communities: Array, salt: Array) -> Array
         refused = proposes & ~moves
         disturbed = level.row_sums(moves[neighbors] & (own[sources] != targets[neighbors])) > 0
         step = jnp.where(2 * refused.sum() > moves.sum(), 1, -1)
-        visits -= taken.sum()
         return (
-            (taken.any() | (backoff > 0)) & (visits > 0),
+            (taken.any() | (backoff > 0)) & (number + 1 < _ROUNDS_PER_LEVEL),
             jnp.where(moves, targets, own),
             pending & ~taken | refused | disturbed,
             jnp.clip(backoff + step, 0, 31),
-            visits,
         )
 
-    visits = _VISITS_PER_VERTEX * count.astype(np.int64) + _SPARE_VISITS
-    return _repeat(round_, communities, vertices < count, jnp.int64(0), visits)[0]
+    return _repeat(round_, communities, jnp.ones_like(vertices, bool), jnp.int64(0))[0]
 
 
 def _refine(level: _Level, communities: Array, salt: Array) -> Array:

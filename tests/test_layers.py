@@ -25,6 +25,7 @@ NATIVE_ALLOWED = {
     "ops/kmeans": {"ops/distances", "ops/knn"},
     "ops/hdbscan": {"ops/distances", "ops/knn", "ops/top_k", "ops/umap"},
     "ops/knn": {"ops/distances", "ops/top_k"},
+    "ops/leiden": {"ops/umap"},
     "ops/masks": {"ops/slices"},
     "ops/sparse": {"ops/distances", "ops/knn", "ops/top_k"},
     "fuse": {"ops/attention", "ops/transformer"},

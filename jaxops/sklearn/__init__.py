@@ -9,8 +9,8 @@ for _needed in ("sklearn", "tqdm"):
             name=_needed,
         )
 
-from jaxops.sklearn._kmeans import KMeans  # noqa: E402
 from jaxops.sklearn._hdbscan.estimator import HDBSCAN  # noqa: E402
+from jaxops.sklearn._kmeans import KMeans  # noqa: E402
 from jaxops.sklearn._neighbors import KNeighborsTransformer, NearestNeighbors  # noqa: E402
 from jaxops.sklearn._predictors import KNeighborsClassifier, KNeighborsRegressor  # noqa: E402
 from jaxops.sklearn._umap.estimator import UMAP  # noqa: E402

@@ -62,7 +62,7 @@ HARD_DATA = {
 }
 
 
-@functools.partial(jax.jit, static_argnames=["k", "max_iter", "implementation"])
+@functools.partial(jax.jit, static_argnames=["k", "max_iter", "tol", "implementation"])
 def fit(x, k, key=KEY, init=None, **options):
     return jo.kmeans(x, k, key, init="k-means++" if init is None else init, **options)
 
@@ -73,7 +73,7 @@ def test_labels_are_exact_and_no_cluster_is_empty(any_gpu, rows, dims, k):
     for seed, make in enumerate(HARD_DATA.values()):
         rng = np.random.default_rng(seed)
         x = np.float32(make(rng, rng.normal(size=(rows, dims))))
-        result = fit(x, k, max_iter=3)
+        result = fit(x, k, max_iter=12, tol=0)
         assert_consistent(result, x)
         assert sizes(result).all(), list(HARD_DATA)[seed]
 

@@ -3,7 +3,8 @@
 // compared in float64 with the centres that the products could not rule out.
 #pragma once
 
-#include "ops/kmeans/bounds.h"
+#include "ops/kmeans/distance_bounds.h"
+#include "ops/kmeans/margins.h"
 #include "ops/kmeans/rows.h"
 #include "ops/knn/filter/centring.h"
 
@@ -12,13 +13,20 @@ namespace jaxops::kmeans {
 using knn::kTileRows;
 
 // Rows or centres in 16 bits, padded to whole tiles in each element of the batch. A GPU has float16
-// in the layout of knn::Format. A CPU has int16, with a pair of dimensions of 32 rows side by side.
+// in the layout of knn::Format. A CPU has int16: the rows one after another, and the centres in
+// panels, which have a pair of dimensions of each of their centres side by side.
 struct Rounded {
+  static constexpr int kPanel = 32;
+
   int64_t positions, depth;
   uint16_t* elements;
   Lengths* lengths;
   float* units;   // On a CPU, the value of an int16 of 1.
   float* biases;  // For centres, half the squared length, or inf.
+
+  uint16_t* in_panel(int64_t centre) const {
+    return elements + centre / kPanel * kPanel * depth + centre % kPanel * 2;
+  }
 
   JAXOPS_HD Rounded of(int64_t element) const {
     const int64_t first = element * positions;
@@ -91,7 +99,9 @@ struct Screen {
   CentreExtremes* extremes;
   ErrorModel model;
   OpenRows open;
+  DistanceBounds bounds;
   int32_t* labels;  // (batch, count)
+  bool has_bounds;  // Whether they and the labels are those of the previous assignment.
   Condition condition;
 
   JAXOPS_HD Margins margins(int64_t element, int64_t row) const {
@@ -104,6 +114,7 @@ struct Assignment {
   Rows<T> rows;
   Screen screen;
   knn::CentringScratch centring;
+  T* previous_centres;  // On a CPU.
 
   static Assignment Take(Arena& scratch, Platform platform, Rows<T> rows, int64_t max_centres,
                          int32_t* labels) {
@@ -129,9 +140,13 @@ struct Assignment {
              ErrorModel::Of(dims),
              {scratch.take<OpenRows::Counts>(1), capacity, scratch.take<int64_t>(capacity),
               scratch.take<Marks>(capacity * OpenRows::kMarks)},
+             DistanceBounds::Take(scratch, is_gpu ? 0 : batch, count, dims, max_centres,
+                                  Rounded::kPanel),
              labels,
+             false,
              {}},
-            knn::CentringScratch::Take(scratch, dims, batch)};
+            knn::CentringScratch::Take(scratch, dims, batch),
+            scratch.take<T>(is_gpu ? 0 : batch * max_centres * dims)};
   }
 
   // After RoundRows.
@@ -148,9 +163,11 @@ struct Assignment {
 template <class D, class T>
 void RoundRows(const D& device, const Assignment<T>& assignment);
 
-// Fills in the labels. A centre that is not finite gets no rows.
+// Fills in the labels. A centre that is not finite gets no rows. It is faster on a CPU if these are
+// the centres of the previous call, which `have_moved`, and the labels are still that call's.
 template <class D, class T>
-void Assign(const D& device, Condition, const Assignment<T>& assignment, Points<T> centres);
+void Assign(const D& device, Condition, const Assignment<T>& assignment, Points<T> centres,
+            bool have_moved = false);
 
 // The kernels of those two.
 template <class T>

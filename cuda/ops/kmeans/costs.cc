@@ -10,7 +10,7 @@ void ComputeCosts(const D& device, Condition condition, const Costs& costs,
   const Rows<T> rows = assignment.rows;
   ForEachItemInGroups(
       device, condition, rows.batch, rows.points.count,
-      [=] JAXOPS_HD(int64_t element, int64_t row) {
+      [=] JAXOPS_DEVICE(int64_t element, int64_t row) {
         const int32_t label = centres.count > 0 ? assignment.label(element, row) : kExcluded;
         double squares = assignment.takes_part(element, row);
         if (label != kExcluded) {
@@ -25,7 +25,7 @@ void ComputeCosts(const D& device, Condition condition, const Costs& costs,
       });
   for (int level = 1; level < costs.levels; ++level) {
     ForEachItemInGroups(device, condition, rows.batch, costs.width(level),
-                        [=] JAXOPS_HD(int64_t element, int64_t node) {
+                        [=] JAXOPS_DEVICE(int64_t element, int64_t node) {
                           const int64_t first = node * Costs::kChildren;
                           const double* children = costs.at(element, level - 1) + first;
                           const int count =

@@ -8,8 +8,10 @@ namespace jaxops::kmeans {
 
 #ifdef __CUDACC__
 using Group = GpuThreadGroup;
+#define JAXOPS_DEVICE __device__
 #else
 using Group = CpuThreadGroup;
+#define JAXOPS_DEVICE
 #endif
 
 template <class Body>
@@ -17,7 +19,7 @@ struct InBatch {
   Divider items;
   Body body;
 
-  JAXOPS_HD void operator()(int64_t i) const {
+  JAXOPS_DEVICE void operator()(int64_t i) const {
     const auto [element, item] = items.Divide(i);
     body(element, item);
   }
@@ -27,7 +29,7 @@ template <class Body>
 struct InGroup {
   InBatch<Body> body;
 
-  JAXOPS_HD void operator()(int64_t i) const { body(i / Group::kSize); }
+  JAXOPS_DEVICE void operator()(int64_t i) const { body(i / Group::kSize); }
 };
 
 // Calls body(element, item).

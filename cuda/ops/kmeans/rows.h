@@ -55,6 +55,9 @@ JAXOPS_HD double PartialSquares(const T* a, const T* b, int64_t dims, int lane, 
   return sum;
 }
 
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
 template <class T, class Group>
 JAXOPS_HD double SquaredDistance(const T* a, const T* b, int64_t dims, Group group) {
   return group.Sum(PartialSquares(a, b, dims, group.rank(), Group::kSize));

@@ -60,9 +60,9 @@ class Margins {
   JAXOPS_HD Margins(Lengths row, CentreExtremes centres, ErrorModel model)
       : length_(row.rounded), moved_(row.residual + model.floor), gamma_(model.gamma) {
     farthest_ = length_ + centres.shortest() + 2 * (moved_ + model.floor);
-    const float reach = 1.25f * (length_ + farthest_);
-    is_bounded_ = reach < kLimit / 2 && gamma_ < 1 / 16.f && centres.roundoff() < 1 / 64.f;
-    longest_ = Min(centres.longest(), reach);
+    reach_ = 1.25f * (length_ + farthest_);
+    is_bounded_ = reach_ < kLimit / 2 && gamma_ < 1 / 16.f && centres.roundoff() < 1 / 64.f;
+    longest_ = Min(centres.longest(), reach_);
     centre_moved_ = centres.roundoff() * longest_ + model.floor;
   }
 
@@ -72,12 +72,27 @@ class Margins {
   // It holds for any lowest score.
   JAXOPS_HD float widest() const { return Within(farthest_ * (1 + gamma_)); }
 
-  JAXOPS_HD float after(float lowest) const {
-    const float squares = 2 * (lowest + ScoreError(longest_)) + length_ * length_ * (1 + gamma_);
-    return Within(std::sqrt(Max(squares, 0.f)));
+  JAXOPS_HD float after(float lowest) const { return Within(RoundedDistance(lowest, 1)); }
+
+  // An upper bound on the true distance of the nearest centre, given the score of any centre.
+  float AtMost(float score) const {
+    return (Min(RoundedDistance(score, 1), farthest_) + moved_ + centre_moved_) * (1 + gamma_);
+  }
+
+  // A lower bound on the true distance of a centre that has at least this score.
+  float AtLeast(float score) const {
+    const float beyond_reach = 0.9f * reach_ - length_;
+    return Min(RoundedDistance(score, -1), beyond_reach) * (1 - gamma_) - moved_ - centre_moved_;
   }
 
  private:
+  // Errs upwards if `side` is 1, and downwards if it is -1.
+  JAXOPS_HD float RoundedDistance(float score, float side) const {
+    const float squares =
+        2 * (score + side * ScoreError(longest_)) + length_ * length_ * (1 + side * gamma_);
+    return std::sqrt(Max(squares, 0.f));
+  }
+
   JAXOPS_HD float ScoreError(float centre) const {
     return gamma_ * centre * (length_ + centre / 2) + 0x1p-100f;
   }
@@ -91,7 +106,8 @@ class Margins {
     return 2.01f * (1 + gamma_) * error;
   }
 
-  float length_, moved_, gamma_, farthest_, longest_, centre_moved_;
+  // No centre whose length exceeds reach_ can be the nearest, or have the lowest score.
+  float length_, moved_, gamma_, farthest_, reach_, longest_, centre_moved_;
   bool is_bounded_;
 };
 

@@ -16,6 +16,15 @@ constexpr int kBlockRows = 128;
 // The squared distance of a row from a centre, in an element of the batch.
 using Distance = std::function<double(int64_t element, int64_t row, int32_t centre)>;
 
+// GCC would build `value - Vector{}` lane by lane here.
+template <class T, class Vector>
+void Repeat(T value, Vector& vector) {
+  T lanes[sizeof(Vector) / sizeof(T)];
+#pragma omp simd
+  for (size_t i = 0; i < std::size(lanes); ++i) lanes[i] = value;
+  memcpy(&vector, lanes, sizeof lanes);
+}
+
 template <int kBytes>
 float LowestLane(const Simd<float, kBytes>& vector) {
   if constexpr (kBytes == 2 * sizeof(float)) {
@@ -150,12 +159,13 @@ class BlockLabelling {
       sums[r][0] = sums[r][1] = Ints{};
     }
     const uint16_t* panel = centres_.in_panel(centre);
-    for (int64_t j = 0; j < rows_.depth; j += 2) {
+    for (int64_t j = 0, depth = rows_.depth; j < depth; j += 2) {
       const Ints* pairs = reinterpret_cast<const Ints*>(panel + j * Rounded::kPanel);
       const Ints left = pairs[0], right = pairs[1];
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
-        const Ints repeated = LoadAligned<int32_t>(rows[r] + j) - Ints{};
+        Ints repeated;
+        Repeat(LoadAligned<int32_t>(rows[r] + j), repeated);
         AddPairProducts(sums[r][0], left, repeated);
         AddPairProducts(sums[r][1], right, repeated);
       }
@@ -181,7 +191,8 @@ class BlockLabelling {
     float lowest = lowest_score();
     if (lowest <= row.threshold) {
       row.lowest = Min(row.lowest, lowest), row.threshold = row.lowest + row.margin;
-      const Floats limits = row.threshold - Floats{}, infinite = kInfinity<float> - Floats{};
+      Floats limits, infinite;
+      Repeat(row.threshold, limits), Repeat(kInfinity<float>, infinite);
       const uint32_t failing = LanesBelow(limits, scores[0]) | LanesBelow(limits, scores[1])
                                                                    << kLanes;
       for (uint32_t lanes = ~failing & LowBits(kWidth); lanes != 0; lanes &= lanes - 1) {

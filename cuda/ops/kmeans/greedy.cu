@@ -1,9 +1,11 @@
-// A block makes the choices of one element of the batch, and each of its warps runs one trial.
+// A block makes the choices of one element of the batch, and four of its warps run each trial.
 #include "common/gpu/launch.cuh"
 #include "ops/kmeans/greedy.h"
 
 namespace jaxops::kmeans {
 namespace {
+
+constexpr int kParts = 4, kThreads = kTrials * kParts * kWarp;
 
 // It orders as the value does, which must not be negative.
 __device__ uint64_t Keyed(float value, int candidate) {
@@ -11,13 +13,15 @@ __device__ uint64_t Keyed(float value, int candidate) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTrials* kWarp) GreedyKernel(const Greedy<T> job) {
+__global__ void __launch_bounds__(kThreads) GreedyKernel(const Greedy<T> job) {
   constexpr int kWidth = kSampleStep / kWarp;
   using Values = Vector<T, kWidth>;
   __shared__ Vector<float, kWidth> shares[kMaxSamples / kWidth];
-  __shared__ uint64_t gains[kTrials];
+  __shared__ float gains[kTrials][kParts];
+  __shared__ int candidates[kTrials];
   const int64_t element = blockIdx.x;
-  const int trial = threadIdx.x / kWarp, vectors = job.samples / kWidth;
+  const int trial = threadIdx.x / (kParts * kWarp), in_trial = threadIdx.x % (kParts * kWarp);
+  const int vectors = job.samples / kWidth;
   const auto lowered = [&](int candidate, int i) {
     const Values distances = reinterpret_cast<const Values*>(job.distances(element, candidate))[i],
                  inverses = reinterpret_cast<const Values*>(job.inverses(element))[i];
@@ -36,16 +40,18 @@ __global__ void __launch_bounds__(kTrials* kWarp) GreedyKernel(const Greedy<T> j
     const int candidate =
         GroupReduce(best, kWarp, [](uint64_t a, uint64_t b) { return Max(a, b); });
     float gain = 0;
-#pragma unroll 8
-    for (int i = Lane(); i < vectors; i += kWarp) {
+#pragma unroll 4
+    for (int i = in_trial; i < vectors; i += kParts * kWarp) {
       const auto after = lowered(candidate, i);
       for (int j = 0; j < kWidth; ++j) gain += shares[i].at[j] - after.at[j];
     }
     gain = GroupSum(gain, kWarp);
-    if (Lane() == 0) gains[trial] = Keyed(gain, candidate);
+    if (Lane() == 0) gains[trial][in_trial / kWarp] = gain;
+    if (in_trial == 0) candidates[trial] = candidate;
     __syncthreads();
     best = 0;
-    for (const uint64_t other : gains) best = Max(best, other);
+    for (int t = 0; t < kTrials; ++t)
+      best = Max(best, Keyed(gains[t][0] + gains[t][1] + gains[t][2] + gains[t][3], candidates[t]));
     const int winner = best;
     if (threadIdx.x == 0) job.choices[element * job.count + choice] = winner;
 #pragma unroll 4
@@ -57,7 +63,7 @@ __global__ void __launch_bounds__(kTrials* kWarp) GreedyKernel(const Greedy<T> j
 
 template <class T>
 void ChooseGreedily(const Gpu& gpu, const Greedy<T>& greedy) {
-  Launch(gpu, {greedy.batch, kTrials * kWarp}, GreedyKernel<T>, greedy);
+  Launch(gpu, {greedy.batch, kThreads}, GreedyKernel<T>, greedy);
 }
 
 template void ChooseGreedily(const Gpu&, const Greedy<float>&);

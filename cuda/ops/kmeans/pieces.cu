@@ -1,55 +1,75 @@
-// Sums the pieces of the clusters on a GPU. A thread takes one column of one chunk.
-#include "ops/kmeans/loops.h"
+// Sums the pieces of the clusters on a GPU. A warp takes up to 128 columns of one chunk.
+#include "common/gpu/launch.cuh"
 #include "ops/kmeans/means.h"
 
 namespace jaxops::kmeans {
 namespace {
 
+constexpr int kLaneColumns = 4, kWarpColumns = kLaneColumns * kWarp;
+constexpr int kRowsAtOnce = 4;  // Their loads overlap.
+
 template <class T>
-struct SumColumn {
-  static constexpr int kAtOnce = 8;  // Loads that overlap.
-
-  Means<T> means;
-  Divider columns;
-
-  __device__ void operator()(int64_t element, int64_t i) const {
-    const auto [chunk, j] = columns.Divide(i);
-    const T* column = means.rows.at(element, 0) + j;
-    const int64_t dims = means.rows.points.dims;
-    means.ForEachPiece(element, chunk, [&](int32_t cluster, const int32_t* members, int count) {
-      const double origin = means.origin(element, cluster)[j];
-      double sum = 0, total_weight = 0;
-      for (int first = 0; first < count; first += kAtOnce) {
-        T values[kAtOnce], weights[kAtOnce];
+__device__ void SumPiece(const Means<T>& means, int64_t element, int64_t first_column,
+                         const T* origin, const int32_t* members, int count, double* piece) {
+  const int64_t dims = means.rows.points.dims;
+  // A lane past the last column repeats it, so that the loads need no branch.
+  int64_t columns[kLaneColumns];
+  double origins[kLaneColumns], sums[kLaneColumns] = {}, total_weight = 0;
 #pragma unroll
-        for (int m = 0; m < kAtOnce; ++m) {
-          const int32_t row = __ldg(members + Min(first + m, count - 1));
-          values[m] = __ldg(column + row * dims);
-          if (means.rows.weights.data) weights[m] = __ldg(means.rows.weights[element] + row);
-        }
+  for (int c = 0; c < kLaneColumns; ++c)
+    columns[c] = Min(first_column + c * kWarp + Lane(), dims - 1), origins[c] = origin[columns[c]];
+  const T* rows = means.rows.at(element, 0);
+  for (int first = 0; first < count; first += kWarp) {
+    const int32_t own_row = members[Min(first + Lane(), count - 1)];
+    const double own_weight = first + Lane() < count ? means.rows.weight(element, own_row) : 0;
+    total_weight += own_weight;
+    for (int lane = 0; lane < Min(count - first, kWarp); lane += kRowsAtOnce) {
+      T values[kRowsAtOnce][kLaneColumns];
 #pragma unroll
-        for (int m = 0; m < kAtOnce; ++m) {
-          if (first + m >= count) break;
-          if (!means.rows.weights.data) {
-            sum += values[m] - origin;
-          } else {
-            sum += weights[m] * (values[m] - origin), total_weight += weights[m];
-          }
-        }
+      for (int r = 0; r < kRowsAtOnce; ++r) {
+        const T* row = rows + __shfl_sync(kAllLanes, own_row, lane + r) * dims;
+#pragma unroll
+        for (int c = 0; c < kLaneColumns; ++c) values[r][c] = __ldg(row + columns[c]);
       }
-      double* piece = means.piece(element, chunk, cluster);
-      piece[j] = sum;
-      if (j == 0) piece[dims] = means.rows.weights.data ? total_weight : count;
+#pragma unroll
+      for (int r = 0; r < kRowsAtOnce; ++r) {
+        const double weight = __shfl_sync(kAllLanes, own_weight, lane + r);
+#pragma unroll
+        for (int c = 0; c < kLaneColumns; ++c) sums[c] += weight * (values[r][c] - origins[c]);
+      }
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kLaneColumns; ++c) {
+    if (first_column + c * kWarp + Lane() < dims) piece[columns[c]] = sums[c];
+  }
+  total_weight = GroupSum(total_weight, kWarp);
+  if (first_column + Lane() == 0) piece[dims] = total_weight;
+}
+
+template <class T>
+__global__ void __launch_bounds__(4 * kWarp, 6)
+    SumPiecesKernel(Condition condition, const __grid_constant__ Means<T> means, int64_t warps,
+                    Divider slabs, Divider chunks) {
+  if (!condition.holds()) return;
+  for (int64_t i = GlobalThread() / kWarp; i < warps; i += GlobalThreads() / kWarp) {
+    const auto [chunk_in_batch, slab] = slabs.Divide(i);
+    const auto [element, chunk] = chunks.Divide(chunk_in_batch);
+    means.ForEachPiece(element, chunk, [&](int32_t cluster, const int32_t* members, int count) {
+      SumPiece(means, element, slab * kWarpColumns, means.origin(element, cluster), members, count,
+               means.piece(element, chunk, cluster));
     });
   }
-};
+}
 
 }  // namespace
 
 template <class T>
 void SumPieces(const Gpu& gpu, Condition condition, const Means<T>& means) {
-  const int64_t dims = means.rows.points.dims, items = means.chunks() * dims;
-  ForEachItem(gpu, condition, means.rows.batch, items, SumColumn<T>{means, Divider(dims)});
+  const int64_t slabs = CeilDiv(means.rows.points.dims, kWarpColumns);
+  const int64_t warps = means.rows.batch * means.chunks() * slabs;
+  Launch(gpu, GridIf(condition, WarpGrid(warps, 0)), SumPiecesKernel<T>, condition, means, warps,
+         Divider(slabs), Divider(means.chunks()));
 }
 
 template void SumPieces(const Gpu&, Condition, const Means<float>&);

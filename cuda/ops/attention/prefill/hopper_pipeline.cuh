@@ -51,7 +51,7 @@ class HopperPipeline {
     TileScheduler scheduler(gpu, pass.problem, pass.packed_tiles, kKeysOuter, kConfig.outer_rows(),
                             max_blocks);
     if (kConfig.writers > 0) scheduler.Stagger(StepsPerKeyTile(pass.problem, kStep), max_blocks);
-    scheduler.RestrictTo(pass.only_heads);
+    scheduler.RestrictTo(pass.only_heads, pass.problem);
     const bool clears_counter = !pass.counter_is_zero && scheduler.max_work_tiles() > max_blocks;
     if (clears_counter) ClearAhead(gpu, pass.counter, 1);
     static_assert(sizeof(Storage) <= 227 << 10);

@@ -98,10 +98,9 @@ __global__ __launch_bounds__(QuerySums::kThreads) void FinishQueriesKernel(
                 token(i) < out.tokens ? out.At(out.Slot(work.row, token(i)), work.head) : nullptr);
     if (token(i) >= work.band.outer_end || Lane() % kQuad > 0) continue;
     // A smaller sum may be nothing but what float16 has lost of each dS to underflow.
-    if (!kIsFp16<T> || fabsf(errors[i]) > seen.size() * 0x1p-25f) {
+    if (!kIsFp16<T> || fabsf(errors[i]) > seen.size() * 0x1p-25f)
       stats[i]->delta = old[i].delta + errors[i];
-      norms.error += double{errors[i]} * errors[i] * other_weights[i];
-    }
+    norms.error += double{errors[i]} * errors[i] * other_weights[i];
     norms.d_scores += signed_sums[i] * signed_sums[i];
     if (dominant[i].weight == 0) continue;
     terms[token(i)].change = {dominant[i].key,
@@ -122,19 +121,24 @@ void SinglePassBackward(const Gpu& gpu, const AttentionPass& pass, const Gradien
   const int64_t rows = problem.rows, query_tiles = rows * sums.heads * sums.query_tiles;
   const int64_t queries = problem.result_slots() * sums.heads;
   Clear(gpu, sums.counters, sums.zeroed_bytes);
-  AttentionPass all_heads = pass, inaccurate_heads = pass;
-  all_heads.counter = sums.counters, inaccurate_heads.counter = sums.counters + 1;
-  all_heads.counter_is_zero = inaccurate_heads.counter_is_zero = true;
-  inaccurate_heads.only_heads = sums.inaccurate_heads;
+  const auto over = [&](HeadList heads, int kernel) {
+    AttentionPass own = pass;
+    own.only_heads = heads, own.counter = sums.counters + kernel, own.counter_is_zero = true;
+    return own;
+  };
   WithHalf(problem.query.type, [&]<class T>(T) {
     Launch(gpu, {CeilDiv(queries, kQueries), kQueries * kQuad}, StatsKernel<T>, pass, gradients,
            QueryNumbering(problem), queries);
-    HopperSinglePass(gpu, all_heads, gradients, sums);
+    HopperSinglePass(gpu, over({}, 0), gradients, sums);
     Launch(gpu, {query_tiles, QuerySums::kThreads, 0, true}, FinishQueriesKernel<T>, pass,
            gradients, sums);
   });
   CorrectKeys(gpu, pass, gradients, sums);
-  HopperKeyValueGradient(gpu, inaccurate_heads, gradients);
+  // In float16, underflow blurs the errors that were measured. This kernel measures them in
+  // float32.
+  if (problem.query.type == FloatType::kFloat16)
+    HopperQueryGradient(gpu, over(sums.inaccurate_heads, 1), gradients);
+  HopperKeyValueGradient(gpu, over(sums.inaccurate_heads, 2), gradients);
 }
 
 }  // namespace jaxops::attention

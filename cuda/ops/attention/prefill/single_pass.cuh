@@ -51,8 +51,8 @@ struct QuerySums {
   SquaredNorms* norms;        // (rows, query heads, query tiles, kWarps)
   HeadList inaccurate_heads;  // KV heads.
   // The rest starts as zeros, and so does the length of that list.
-  int* counters;  // Of the work tiles of the main kernel, and of the inaccurate heads.
-  int* terms;     // How many terms each slice has so far.
+  int* counters;                 // Of the work tiles of the three persistent kernels.
+  int* terms;                    // How many terms each slice has so far.
   DominantTerm* dominant_terms;  // (rows, query heads, queries)
   bool* has_dominant_key;        // (rows, KV heads, key tiles)
   int64_t zeroed_bytes;
@@ -66,7 +66,7 @@ struct QuerySums {
     norms = scratch.take<SquaredNorms>(rows * heads * query_tiles * kWarps);
     inaccurate_heads.heads = scratch.take<int>(rows * problem.key.heads);
     const int64_t before = scratch.used();
-    counters = scratch.take<int>(2);
+    counters = scratch.take<int>(3);
     inaccurate_heads.count = scratch.take<int>(1);
     terms = scratch.take<int>(count);
     dominant_terms = scratch.take<DominantTerm>(rows * heads * query_tiles * kQueries);

@@ -43,7 +43,7 @@ struct PackedTiles {
   void List(const Gpu&, const Problem&, int tile) const;
 };
 
-// Some of the heads of all rows, in any order. Only the device knows how many there are.
+// Some of the KV heads of all rows, in any order. Only the device knows how many there are.
 struct HeadList {
   int* count = nullptr;
   int* heads = nullptr;
@@ -86,8 +86,10 @@ class TileScheduler {
     last_run_ = Clamp<double>(std::round(last_heads_ / heads), 1, tiles_);
   }
 
-  // Leaves out the other heads, if there is a list.
-  void RestrictTo(HeadList list) { listed_ = list; }
+  // Leaves out the other KV heads and their query heads, if there is a list.
+  void RestrictTo(HeadList list, const Problem& problem) {
+    listed_ = list, per_listed_ = keys_outer_ ? 1 : problem.group();
+  }
 
   JAXOPS_HD int max_work_tiles() const { return heads_ * tiles_; }
   JAXOPS_HD int work_tiles() const {
@@ -104,7 +106,7 @@ class TileScheduler {
     const int first_head = from_end / (section_heads_ * tiles_) * section_heads_;
     const int heads = Min(section_heads_, head_count() - first_head),
               in_section = from_end - first_head * tiles_, head = first_head + in_section % heads;
-    return At(problem, listed_.count ? listed_.heads[head] : head, in_section / heads);
+    return At(problem, listed_.count ? ListedHead(head) : head, in_section / heads);
   }
 
   // Replaces Locate after a call of Stagger.
@@ -125,7 +127,11 @@ class TileScheduler {
   // Each block should get this many tiles of a section.
   static constexpr int64_t kMinRounds = 3;
 
-  JAXOPS_HD int head_count() const { return listed_.count ? *listed_.count : heads_; }
+  JAXOPS_HD int head_count() const { return listed_.count ? *listed_.count * per_listed_ : heads_; }
+
+  JAXOPS_HD int ListedHead(int i) const {
+    return listed_.heads[i / per_listed_] * per_listed_ + i % per_listed_;
+  }
 
   // `head` counts the heads of all rows, and `rank` the tiles from that with the least work.
   JAXOPS_HD WorkTile At(const Problem& problem, int head, int rank) const {
@@ -139,6 +145,7 @@ class TileScheduler {
   int last_heads_ = 0, last_run_ = 0;  // Of the last section, if staggered.
   PackedTiles packed_;
   HeadList listed_;
+  int per_listed_ = 1;
 };
 
 }  // namespace jaxops::attention

@@ -55,10 +55,15 @@ def test_few_rows(device, rows, dims):
 
 
 @pytest.mark.parametrize(
-    ("dims", "metric"), [(2, "euclidean"), (17, "euclidean"), (17, "manhattan")]
+    ("dims", "metric"), [(2, "euclidean"), (16, "euclidean"), (17, "manhattan")]
 )
 def test_several_levels_tiles_and_chunks(device, dims, metric):
+    """In 16 dimensions the tree opens so many leaves that it gives way to the scan."""
     check_spanning_tree(islands(2100, dims, count=25), 4, metric)
+
+
+def test_the_widest_tree(device):
+    check_spanning_tree(islands(330, 16), 4, "cosine")
 
 
 def test_precomputed_distances_with_gaps(device):

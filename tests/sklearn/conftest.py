@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 from jaxops.sklearn import _programs, _searching
@@ -19,3 +20,17 @@ def recall_targets(monkeypatch):
     for module in (_searching, placing, stages):
         monkeypatch.setattr(module, "run", run)
     return targets
+
+
+@pytest.fixture
+def compilations():
+    """Grows by one for each program that XLA compiles."""
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    _programs._program.cache_clear()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

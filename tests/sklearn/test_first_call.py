@@ -24,20 +24,6 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-@pytest.fixture
-def compilations():
-    """Grows by one for each program that XLA compiles."""
-    events = []
-
-    def listen(event, *_, **__):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    _programs._program.cache_clear()
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_padding_is_bounded_and_row_counts_share_few_sizes():
     counts = np.unique(np.geomspace(1, 2e9, 20_000).astype(int))
     capacities = np.array([capacity_for(int(rows)) for rows in counts])

@@ -1,14 +1,12 @@
 """Long calls: progress, cancellation, running out of memory, and the program cache."""
 
 import _thread
-import contextlib
 import gc
 import io
 import re
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +18,7 @@ import jaxops as jo
 from jaxops._core import host_memory, native
 from jaxops.sklearn import UMAP, KNeighborsTransformer, NearestNeighbors, _programs
 from tests.support.compare import assert_same_bits
+from tests.support.interrupts import interrupted_within
 
 ENDLESS = 2**31 - 1
 X = np.random.default_rng(0).normal(size=(150, 6)).astype(np.float32)
@@ -30,29 +29,6 @@ pytestmark = pytest.mark.usefixtures("ctrl_c_is_handled")
 
 def normal(*shape):
     return np.random.default_rng(1).standard_normal(shape, np.float32)
-
-
-@contextlib.contextmanager
-def interrupted_within(op):
-    """Sends Ctrl-C once the op has made progress, and checks that no work is left running."""
-    token, finished = native.cancellation_token(0), threading.Event()
-    token.reset()
-
-    def press():
-        while not finished.wait(0.001):
-            if token.op == f"jaxops_{op}" and token.fraction > 0:
-                return _thread.interrupt_main()
-
-    threading.Thread(target=press).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            yield
-    finally:
-        finished.set()
-    for thread in threading.enumerate():
-        if thread.name == "jaxops" and thread.is_alive():
-            thread.join(60)
-            assert not thread.is_alive()
 
 
 def test_ctrl_c_cancels_a_layout_and_keeps_the_previous_fit(device):

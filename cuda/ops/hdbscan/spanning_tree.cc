@@ -3,6 +3,7 @@
 #include "ops/hdbscan/spanning_tree.h"
 
 #include "common/slicer.h"
+#include "common/transfer.h"
 #include "ops/hdbscan/boruvka.h"
 #include "ops/hdbscan/scan_search.h"
 #include "ops/hdbscan/sort.h"
@@ -22,11 +23,19 @@ constexpr double kListFraction = 0.4;  // Of the op's progress.
 // Longer lists settle more rows. They pay where a search compares a row with all others.
 constexpr int64_t kSpareInTree = 2, kSpareInScan = 22;
 
-bool UsesTree(const SpanningTree& op) {
+bool TreeSupports(const SpanningTree& op) {
   knn::SearchShape shape{};
   shape.metric = op.metric, shape.real_bytes = op.data.dtype.bytes, shape.batch = 1;
   shape.rows = op.data.dim(0), shape.dims = op.data.dim(1), shape.k = op.min_samples + kSpareInTree;
   return knn::TreeSupports(shape);
+}
+
+// Whether the data decides between the two methods. The tree prunes well only if the rows' own
+// dimension is low, but with millions of rows it wins regardless, and needs far less scratch.
+bool ScanMayBeatTree(const SpanningTree& op) {
+  const int64_t capacity = op.data.dim(0);
+  return TraitsOf(op.metric).filter && op.data.dim(1) > 10 && capacity >= 1 << 12 &&
+         capacity <= 1 << 21;
 }
 
 template <class T>
@@ -119,7 +128,8 @@ struct ByTree {
 
   int64_t Bytes() const { return storage.end; }
 
-  void Run(const Device& device) const {
+  // Returns false if it leaves the rows to the scan.
+  bool Run(const Device& device) const {
     const Boruvka<T>& boruvka = builder.boruvka;
     const Points<T> points = builder.ScaledPoints(device);
     const knn::Tree<C>& tree = storage.tree;
@@ -140,10 +150,29 @@ struct ByTree {
       knn::TraverseTree(
           device, knn::Traversal<T, C>{lists, tree, true, false, true, nullptr, first, count});
     };
+    if (ScanMayBeatTree(builder.op) && OpensManyLeaves(device, lists)) return false;
     Slicer(300.0 * boruvka.k * tree.dims)
         .Run(PartOf(device, 0, kListFraction), tree.positions, find_lists);
     builder.Begin(device);
     builder.Finish(device, TreeSearch<T, C>{boruvka.forest, lists.metric, tree, cores, components});
+    return true;
+  }
+
+  // Searches for a few runs of rows, whose diagnostics count the leaves that they open.
+  bool OpensManyLeaves(const Device& device, const knn::Search<T>& lists) const {
+    constexpr int kRuns = 8, kRunRows = 16;
+    // How many rows the scan compares in the time that the tree takes for a leaf.
+    constexpr int kRowsPerLeaf = Device::kPlatform == Platform::kGpu ? 1000 : 400;
+    int64_t leaves = 0;
+    for (int run = 0; run < kRuns; ++run) {
+      const int32_t first = builder.op.rows * run / kRuns;
+      const int32_t count = Min<int64_t>(kRunRows, builder.op.rows - first);
+      knn::TraverseTree(device, knn::Traversal<T, C>{lists, storage.tree, false, false, true, nullptr, first, count});
+      int32_t found[kRunRows];
+      CopyToHost(device, found, lists.candidates + first, count * sizeof(int32_t));
+      for (int i = 0; i < count; ++i) leaves += knn::kTreeSearched - found[i];
+    }
+    return leaves * kRowsPerLeaf > builder.op.rows * kRuns * kRunRows;
   }
 };
 
@@ -187,14 +216,11 @@ struct ByScan {
   }
 };
 
-// Calls `f` with the method, laid out for `rows`. Unit vectors need float64 coordinates.
-template <class F>
-auto WithMethod(const SpanningTree& op, Arena scratch, int64_t rows, F f) {
-  return WithReal(op.data.dtype, [&]<class T>(T) {
-    if (!UsesTree(op)) return f(ByScan<T>(scratch, op, rows));
-    if (NormalizesRows(op.metric)) return f(ByTree<T, double>(scratch, op, rows));
-    return f(ByTree<T, T>(scratch, op, rows));
-  });
+// Calls `f` with the tree's method, laid out for `rows`. Unit vectors need float64 coordinates.
+template <class T, class F>
+auto WithTree(const SpanningTree& op, Arena scratch, int64_t rows, F f) {
+  if (NormalizesRows(op.metric)) return f(ByTree<T, double>(scratch, op, rows));
+  return f(ByTree<T, T>(scratch, op, rows));
 }
 
 }  // namespace
@@ -203,7 +229,12 @@ int64_t SpanningTree::ScratchBytes(const Device&) const {
   if (cores.batch != 1 || data.dim(0) > knn::kMaxTreePositions) {
     throw std::invalid_argument("the spanning tree takes one problem of at most 2^30 rows");
   }
-  return WithMethod(*this, {}, data.dim(0), [](const auto& method) { return method.Bytes(); });
+  return WithReal(data.dtype, [&]<class T>(T) {
+    const auto scan_bytes = [&] { return ByScan<T>({}, *this, data.dim(0)).Bytes(); };
+    if (!TreeSupports(*this)) return scan_bytes();
+    const int64_t bytes = WithTree<T>(*this, {}, data.dim(0), [](auto tree) { return tree.Bytes(); });
+    return ScanMayBeatTree(*this) ? Max(bytes, scan_bytes()) : bytes;
+  });
 }
 
 void SpanningTree::Run(const Device& device, Arena scratch) const {
@@ -211,7 +242,11 @@ void SpanningTree::Run(const Device& device, Arena scratch) const {
   if (rows < fewest || rows > data.dim(0) || min_samples < 1 || SumsProducts(metric)) {
     throw std::invalid_argument("the rows, min_samples or the metric are out of range");
   }
-  WithMethod(*this, scratch, rows, [&](const auto& method) { method.Run(device); });
+  WithReal(data.dtype, [&]<class T>(T) {
+    const auto run = [&](auto tree) { return tree.Run(device); };
+    if (TreeSupports(*this) && WithTree<T>(*this, scratch, rows, run)) return;
+    ByScan<T>(scratch, *this, rows).Run(device);
+  });
 }
 
 }  // namespace jaxops::hdbscan

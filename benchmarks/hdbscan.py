@@ -4,6 +4,7 @@ Run ``python -m benchmarks.hdbscan [workloads]``. A workload is ``set:rows:colum
 """
 
 import argparse
+import importlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,14 +63,9 @@ def contenders(x: Any, metric: str) -> Iterator[tuple[str, Any]]:
     if len(x) * x.size <= MAX_QUADRATIC_TERMS and metric != "cosine":
         yield "scikit-learn", sklearn.cluster.HDBSCAN(**settings, metric=metric, copy=True)
     settings["min_samples"] -= 1  # The others do not count a row among its own samples.
-    if harness.installed("fast_hdbscan") and metric == "euclidean":
-        import fast_hdbscan
-
-        yield "fast-hdbscan", fast_hdbscan.HDBSCAN(**settings)
-    if harness.installed("cuml") and metric == "euclidean":
-        import cuml
-
-        yield "cuml", cuml.HDBSCAN(**settings)
+    for peer in ("fast_hdbscan", "cuml"):
+        if harness.installed(peer) and metric == "euclidean":
+            yield peer, importlib.import_module(peer).HDBSCAN(**settings)
 
 
 def timed(call: Callable[[Any], Any], x: Any) -> tuple[float, Any]:

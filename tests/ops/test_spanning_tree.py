@@ -25,6 +25,13 @@ def test_hard_data(device, kind, dims):
     check_spanning_tree(hard_data.make(kind, 280, dims), 4)
 
 
+def test_a_distance_that_two_methods_round_differently(device):
+    """The screen cannot resolve these clusters, so the scan computes its candidates again."""
+    rng = np.random.default_rng(0)
+    x = 1e3 * rng.normal(size=(10, 70)).repeat(40, axis=0) + 1e-3 * rng.normal(size=(400, 70))
+    check_spanning_tree(x, 4)
+
+
 @pytest.mark.each_instruction_set
 @each_method
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -116,7 +116,8 @@ struct Forest {
     f(Edge<T>::Of(row, link), exits[components[link.row]]);
   }
 
-  // Stores what the row now knows, and lowers the limits with it.
+  // Stores what the row now knows, and lowers the limits with it. Within a round a candidate must
+  // only get lighter, so that some row still holds the edge that set a limit.
   JAXOPS_HD void Record(int32_t row, RowState<T> state) const {
     states[row] = state;
     AtBothEnds(row, [](Edge<T> edge, Exit<T>& exit) { exit.weight.Lower(edge.weight); });

@@ -175,9 +175,11 @@ void ScanExactly(const Device& device, Scan<T> scan, int64_t first, int64_t coun
   }
   ForEachWithLanes(device, 0, count * scan.chunks, ReduceChunk<T>{scan, scan.searchers + first});
   ForEach(device, count, [=] JAXOPS_HD(int64_t i) {
-    Link<T> best = Link<T>::None();
+    const int32_t row = scan.searchers[first + i];
+    // The scan may round the candidate's distance up.
+    Link<T> best = scan.forest.states[row].candidate;
     for (int c = 0; c < scan.chunks; ++c) best = Min(best, scan.partial[i * scan.chunks + c]);
-    scan.forest.Record(scan.searchers[first + i], {best, best.weight, true});
+    scan.forest.Record(row, {best, best.weight, true});
   });
 }
 

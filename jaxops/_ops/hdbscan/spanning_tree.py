@@ -1,5 +1,6 @@
 """The minimum spanning tree of mutual reachability."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,13 +89,14 @@ def _prim(
 
     def add(_: Any, state: Any) -> Any:
         """Adds ``row``, and updates the lightest link from the tree to each row outside of it."""
-        row, outside, (weights, distances, sources) = state
+        row, outside, links = state
+        weights, distances, sources = links
         outside &= index != row
         d = data[row] if is_precomputed else distance(metric, data[row][None], data)
         w = jnp.maximum(d, jnp.maximum(scaled, scaled[row]))
         is_nearer = (d < distances) | ((d == distances) & (row < sources))
         wins = outside & (w < jnp.inf) & ((w < weights) | ((w == weights) & is_nearer))
-        links = [jnp.where(wins, *x) for x in ((w, weights), (d, distances), (row, sources))]
+        links = jax.tree.map(functools.partial(jnp.where, wins), [w, d, row], links)
         first = outside
         for key in as_edges(*links):
             first &= key == key.min(where=first, initial=INT32_MAX if key.dtype == "i" else jnp.inf)

@@ -39,7 +39,7 @@ def _medoid(x: HostArray, weights: HostArray, metric: AnyMetric) -> int:
         sum(np.asarray(run(_weighted_sums, tile, *others, metric=metric)) for others in columns)
         for tile in tiles
     ]
-    return int(np.ravel(sums)[:count].argmin())
+    return int(np.hstack(sums)[:count].argmin())
 
 
 def _weighted_sums(x: Array, y: Array, weights: Array, *, metric: AnyMetric) -> Array:

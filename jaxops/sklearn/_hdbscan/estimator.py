@@ -118,7 +118,11 @@ class HDBSCAN(ClusterMixin, Estimator):  # type: ignore[misc]
     def dbscan_clustering(self, cut_distance: float, min_cluster_size: int = 5) -> HostArray:
         """The labels of DBSCAN without border points, for a radius just below ``cut_distance``."""
         check_is_fitted(self, "labels_")
-        cut = np.inf if cut_distance == np.inf else self._check.real("cut_distance", cut_distance)
+        cut = (
+            np.inf
+            if np.array_equal(cut_distance, np.inf)
+            else self._check.real("cut_distance", cut_distance)
+        )
         min_cluster_size = self._check.integer("min_cluster_size", min_cluster_size, 1)
 
         def labels_at_cut() -> HostArray:

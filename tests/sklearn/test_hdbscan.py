@@ -23,6 +23,7 @@ from jaxops.sklearn import HDBSCAN
 from jaxops.sklearn._hdbscan import centers
 from tests.support.compare import assert_same_bits
 from tests.support.interrupts import interrupted_within
+from tests.support.processes import ROOT
 
 
 def nested(rows, dims=2, seed=0):
@@ -269,6 +270,16 @@ def test_a_pickle_predicts_the_same_and_names_only_the_public_class(device):
         assert_same_clusters(restored, fitted)
         assert_same_bits(restored.approximate_predict(NEW), fitted.approximate_predict(NEW))
         assert_same_bits(restored.dbscan_clustering(0.5), fitted.dbscan_clustering(0.5))
+
+
+def test_a_stored_pickle_still_loads(device):
+    """The file holds ``HDBSCAN(4, 3).fit(x)``. Never replace it."""
+    x, new = np.split(np.sin(np.arange(120.0) ** 2).reshape(60, 2).round(4), [45])
+    stored = pickle.loads((ROOT / "tests/data/hdbscan-5.pickle").read_bytes())
+    fitted = HDBSCAN(4, 3).fit(x)
+    assert_same_clusters(stored, fitted)
+    assert_same_bits(stored.predict(new), fitted.predict(new))
+    assert_same_bits(stored.dbscan_clustering(0.3), fitted.dbscan_clustering(0.3))
 
 
 def test_new_row_counts_and_settings_compile_nothing(device, compilations):

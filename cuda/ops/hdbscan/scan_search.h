@@ -31,8 +31,7 @@ struct ScanSearch {
              distances::Points<T> points)
       : forest(forest), metric(metric), points(points), screens(TraitsOf(metric).filter), screen{} {
     const int64_t rows = forest.rows;
-    // The first term is a whole tile of ComputeDistances. Neither lets the block shrink with
-    // `rows`.
+    // At least one tile of ComputeDistances. Fewer rows never need more, so padding is safe.
     const int64_t elements = Max(64 * rows, Min<int64_t>(rows * rows, 1 << 24));
     block_queries = elements / rows, chunks = CeilDiv(rows, kChunk);
     searchers = scratch.take<int32_t>(rows), searcher_count = scratch.take<int32_t>(1);

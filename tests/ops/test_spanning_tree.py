@@ -95,8 +95,7 @@ def test_the_reference_breaks_ties_as_the_kernel_does(device):
     assert_same_bits(reference, native)
 
 
-@pytest.mark.parametrize("dims", [3, 20])
-def test_threads_do_not_change_the_tree(device, dims):
-    rows = (20_000 if dims == 3 else 4000) * (1 if device.platform == "cpu" else 15)
-    x = islands(rows, dims, count=60).round(1)
-    assert_same_bits(build(x, 4), build(x, 4))
+def test_the_tree_and_the_scan_agree_on_many_rows(device):
+    """Columns of zeros change only the method. Rounding makes ties, which threads must not break."""
+    x = np.round(8 * islands(8000 if device.platform == "cpu" else 300_000, 3, count=20))
+    assert_same_bits(build(np.pad(x, ((0, 0), (0, 17))), 4), build(x, 4))

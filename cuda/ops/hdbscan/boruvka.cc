@@ -53,20 +53,19 @@ void ReadStaleLists(const Device& device, Boruvka<T> b) {
   });
 }
 
-// The weights of the exits are known. This breaks their ties.
 template <class T>
 void ChooseExits(const Device& device, Forest<T> forest) {
-  ForEach(device, forest.rows, [=] JAXOPS_HD(int32_t row) {
-    forest.AtBothEnds(row, [](Edge<T> edge, Exit<T>& exit) {
-      if (edge.weight == exit.weight.get()) exit.distance.Lower(edge.distance);
+  for (int field = 0; field < 3; ++field) {
+    ForEach(device, forest.rows, [=] JAXOPS_HD(int32_t row) {
+      forest.AtBothEnds(row, [&](Edge<T> edge, int32_t root) {
+        Exit<T>& exit = forest.exits[root];
+        if (field == 0) return exit.weight.Lower(edge.weight);
+        if (edge.weight != exit.weight.get()) return;
+        if (field == 1) return exit.distance.Lower(edge.distance);
+        if (edge.distance == exit.distance.get()) exit.ends.Lower(edge.ends);
+      });
     });
-  });
-  ForEach(device, forest.rows, [=] JAXOPS_HD(int32_t row) {
-    forest.AtBothEnds(row, [](Edge<T> edge, Exit<T>& exit) {
-      const bool ties = edge.weight == exit.weight.get() && edge.distance == exit.distance.get();
-      if (ties) exit.ends.Lower(edge.ends);
-    });
-  });
+  }
 }
 
 template <class T>

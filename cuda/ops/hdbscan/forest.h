@@ -65,9 +65,12 @@ class AtomicMinimum {
   Bits<T> complement_;
 };
 
-// The lightest edge that leaves a component. Each field takes a pass of its own.
+// The lightest edge that leaves a component.
 template <class T>
 struct Exit {
+  // It falls during the searches, also by candidates that their rows then replace.
+  AtomicMinimum<T> limit{kInfinity<T>};
+  // These are chosen from the final candidates, each in a pass of its own.
   AtomicMinimum<T> weight{kInfinity<T>}, distance{kInfinity<T>};
   AtomicMinimum<uint64_t> ends{kLargest<uint64_t>};
 };
@@ -99,28 +102,27 @@ struct Forest {
   }
 
   // No heavier edge can be the exit of the row's component.
-  JAXOPS_HD T Limit(int32_t row) const { return exits[components[row]].weight.get(); }
+  JAXOPS_HD T Limit(int32_t row) const { return exits[components[row]].limit.get(); }
 
   JAXOPS_HD bool MustSearch(int32_t row, T limit) const {
     const RowState<T>& state = states[row];
     return !state.is_settled && state.floor <= limit && state.floor < kInfinity<T>;
   }
 
-  // Calls f(edge, exit) for the components at both ends of the row's candidate. Two methods may
+  // Calls f(edge, root) for the components at both ends of the row's candidate. Two methods may
   // round a distance differently, but exits that are chosen from one set of edges close no cycle.
   template <class F>
   JAXOPS_HD void AtBothEnds(int32_t row, F f) const {
     const Link<T> link = states[row].candidate;
     if (!link.exists()) return;
-    f(Edge<T>::Of(row, link), exits[components[row]]);
-    f(Edge<T>::Of(row, link), exits[components[link.row]]);
+    f(Edge<T>::Of(row, link), components[row]);
+    f(Edge<T>::Of(row, link), components[link.row]);
   }
 
-  // Stores what the row now knows, and lowers the limits with it. Within a round a candidate must
-  // only get lighter, so that some row still holds the edge that set a limit.
+  // Stores what the row now knows, and lowers the limits with it.
   JAXOPS_HD void Record(int32_t row, RowState<T> state) const {
     states[row] = state;
-    AtBothEnds(row, [](Edge<T> edge, Exit<T>& exit) { exit.weight.Lower(edge.weight); });
+    AtBothEnds(row, [&](Edge<T> edge, int32_t root) { exits[root].limit.Lower(edge.weight); });
   }
 };
 

@@ -96,6 +96,6 @@ def test_the_reference_breaks_ties_as_the_kernel_does(device):
 
 
 def test_the_tree_and_the_scan_agree_on_many_rows(device):
-    """Columns of zeros change only the method. Rounding makes ties, which threads must not break."""
+    """Columns of zeros change only the method. Rounding makes ties for threads to race on."""
     x = np.round(8 * islands(8000 if device.platform == "cpu" else 300_000, 3, count=20))
     assert_same_bits(build(np.pad(x, ((0, 0), (0, 17))), 4), build(x, 4))

@@ -25,6 +25,13 @@ def test_hard_data(device, kind, dims):
     check_spanning_tree(hard_data.make(kind, 280, dims), 4)
 
 
+def test_a_distance_that_two_methods_round_differently(device):
+    """The screen cannot resolve these clusters, so the scan computes its candidates again."""
+    rng = np.random.default_rng(0)
+    x = 1e3 * rng.normal(size=(10, 70)).repeat(40, axis=0) + 1e-3 * rng.normal(size=(400, 70))
+    check_spanning_tree(x, 4)
+
+
 @pytest.mark.each_instruction_set
 @each_method
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -55,10 +62,15 @@ def test_few_rows(device, rows, dims):
 
 
 @pytest.mark.parametrize(
-    ("dims", "metric"), [(2, "euclidean"), (17, "euclidean"), (17, "manhattan")]
+    ("dims", "metric"), [(2, "euclidean"), (16, "euclidean"), (17, "manhattan")]
 )
 def test_several_levels_tiles_and_chunks(device, dims, metric):
+    """In 16 dimensions the tree opens so many leaves that it gives way to the scan."""
     check_spanning_tree(islands(2100, dims, count=25), 4, metric)
+
+
+def test_the_widest_tree(device):
+    check_spanning_tree(islands(330, 16), 4, "cosine")
 
 
 def test_precomputed_distances_with_gaps(device):
@@ -83,8 +95,7 @@ def test_the_reference_breaks_ties_as_the_kernel_does(device):
     assert_same_bits(reference, native)
 
 
-@pytest.mark.parametrize("dims", [3, 20])
-def test_threads_do_not_change_the_tree(device, dims):
-    rows = (20_000 if dims == 3 else 4000) * (1 if device.platform == "cpu" else 15)
-    x = islands(rows, dims, count=60).round(1)
-    assert_same_bits(build(x, 4), build(x, 4))
+def test_the_tree_and_the_scan_agree_on_many_rows(device):
+    """Columns of zeros change only the method. Rounding makes ties for threads to race on."""
+    x = np.round(8 * islands(8000 if device.platform == "cpu" else 300_000, 3, count=20))
+    assert_same_bits(build(np.pad(x, ((0, 0), (0, 17))), 4), build(x, 4))

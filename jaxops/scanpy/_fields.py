@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import scanpy
 
 from jaxops._core.checks import Checks
@@ -19,6 +20,20 @@ def graph_keys(key_added: str | None) -> dict[str, str]:
     """The entries of ``uns[key_added]`` that name the graph's matrices in ``obsp``."""
     prefix = "" if key_added is None else f"{key_added}_"
     return {f"{name}_key": prefix + name for name in ("connectivities", "distances")}
+
+
+def stored_graph(check: Checks, adata: Any, key: str) -> tuple[str, dict[str, Any]]:
+    """The key of the weights in ``obsp``, and the parameters of their search."""
+    if key not in adata.uns:
+        raise check.value_error(f"adata has no uns[{key!r}]; run jaxops.scanpy.neighbors first")
+    entry = graph_keys(None if key == "neighbors" else key) | dict(adata.uns[key])
+    if (name := entry["connectivities_key"]) not in adata.obsp:
+        raise check.value_error(f"adata has no obsp[{name!r}]; run jaxops.scanpy.neighbors again")
+    # Old files hold each parameter as an array of one element.
+    return name, {
+        parameter: x.item() if isinstance(x, np.ndarray) and x.size == 1 else x
+        for parameter, x in adata.uns[key].get("params", {}).items()
+    }
 
 
 def representation_key(adata: Any, use_rep: str | None, n_pcs: int | None) -> str | None:

@@ -8,12 +8,11 @@ import scipy.sparse
 from jaxops._core.checks import Checks
 from jaxops._ops.umap.adjacency import check_weights
 from jaxops._ops.umap.arguments import DEFAULT_EPOCHS, check_layout
-from jaxops.scanpy._fields import check_adata, graph_keys
+from jaxops.scanpy._fields import check_adata, stored_graph
 from jaxops.scanpy._layout import lay_out
+from jaxops.scanpy._seed import draw_seed
 from jaxops.scanpy._start import read_start
 from jaxops.sklearn._background import interruptibly
-
-_SEEDS = 2**32
 
 
 def umap(
@@ -69,8 +68,8 @@ def umap(
         negative_sample_rate=negative_sample_rate,
         repulsion_strength=check.real("gamma", gamma),
     )
-    seed = _seed(check, random_state if rng is None else np.random.default_rng(rng))
-    name, params = _stored_graph(check, adata, neighbors_key or "neighbors")
+    seed = draw_seed(check, random_state, rng)
+    name, params = stored_graph(check, adata, neighbors_key or "neighbors")
     start = read_start(check, adata, init_pos, params, dims, seed)
     weights = interruptibly(lambda: _undirected(check, f"obsp[{name!r}]", adata.obsp[name]))
     # With its reverse edges, a cell has about one and a half edges for each neighbour.
@@ -84,28 +83,6 @@ def umap(
     adata.obsm["X_umap" if key_added is None else key_added] = embedding
     adata.uns["umap" if key_added is None else key_added] = {"params": recorded}
     return adata if copy else None
-
-
-def _seed(check: Checks, source: Any) -> int:
-    if isinstance(source, np.random.Generator):
-        return int(source.integers(_SEEDS))
-    if source is None or isinstance(source, np.random.RandomState):
-        return int((source or np.random).randint(_SEEDS, dtype=np.uint32))
-    return check.integer("random_state", source, 0, _SEEDS - 1)
-
-
-def _stored_graph(check: Checks, adata: Any, key: str) -> tuple[str, dict[str, Any]]:
-    """The key of the weights in ``obsp``, and the parameters of their search."""
-    if key not in adata.uns:
-        raise check.value_error(f"adata has no uns[{key!r}]; run jaxops.scanpy.neighbors first")
-    entry = graph_keys(None if key == "neighbors" else key) | dict(adata.uns[key])
-    if (name := entry["connectivities_key"]) not in adata.obsp:
-        raise check.value_error(f"adata has no obsp[{name!r}]; run jaxops.scanpy.neighbors again")
-    # Old files hold each parameter as an array of one element.
-    return name, {
-        parameter: x.item() if isinstance(x, np.ndarray) and x.size == 1 else x
-        for parameter, x in adata.uns[key].get("params", {}).items()
-    }
 
 
 def _undirected(check: Checks, name: str, matrix: Any) -> scipy.sparse.csr_matrix:

@@ -8,7 +8,16 @@ import os
 import jax
 import pytest
 
-from tests.support.hostile import aimed, attention, caches, embeddings, masks, neighbors, rows
+from tests.support.hostile import (
+    aimed,
+    attention,
+    caches,
+    embeddings,
+    graphs,
+    masks,
+    neighbors,
+    rows,
+)
 from tests.support.hostile.draws import Draw
 from tests.support.hostile.problems import run
 
@@ -27,7 +36,7 @@ WITH_HOPPER_KERNELS = [
 OTHERS = [
     *[neighbors.top_k, neighbors.pairwise_distances, neighbors.farthest_points],
     *[neighbors.radius_neighbors, neighbors.knn_in_a_box],
-    *[embeddings.fuzzy_graph, embeddings.umap_transform],
+    *[embeddings.fuzzy_graph, embeddings.umap_transform, graphs.leiden],
     *[masks.masked_fill, masks.masked_count, masks.masked_prefix_sum, masks.masked_select],
     *[masks.masked_scatter, masks.flatnonzero, masks.nonzero, masks.slice_assign, masks.take],
     *[rows.rms_norm, rows.add_rms_norm, rows.swiglu, rows.rope, rows.linear, rows.quantize],

@@ -1,5 +1,7 @@
 """Runs scanpy with the estimators on its bundled cells, and tests examples/single_cell.py."""
 
+import re
+
 import matplotlib.image
 import numpy as np
 import pytest
@@ -65,7 +67,9 @@ def test_the_example_maps_new_cells_near_cells_of_their_type(device, cells, spar
 def test_the_example_runs_without_arguments(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     single_cell.main([])
-    assert "560 cells, mapped 140 more" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "560 cells, mapped 140 more" in printed
+    assert re.search(r"(?s)UMAP +[\d.]+ s.*Leiden +[\d.]+ s.*Found \d+ clusters", printed)
     picture = matplotlib.image.imread("cells.png")
     for half in np.array_split(picture, 2, axis=1):
         assert (np.ptp(half[..., :3], axis=2) > 0.3).sum() > 2000, "few coloured pixels"
@@ -94,6 +98,9 @@ def test_the_example_matches_genes_by_name(files, tmp_path):
     single_cell.embed(cells, new, 0)
     nearest = oracles.knn(cells.obsm["X_umap"], 1, new.obsm["X_umap"])[1][:, 0]
     assert files[nearest].tolist() == files[80:].tolist()
+    single_cell.cluster(cells, new, 0.5, 0)
+    clusters = [*cells.obs["leiden"], *new.obs["leiden"]]
+    assert clusters == files.astype(str).tolist()
     single_cell.main([*arguments, "--out", "plots/kinds.pdf"])
     assert (tmp_path / "plots/kinds.pdf").read_bytes().startswith(b"%PDF")
 

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import jaxops as jo
 from tests.support import (
     attention_oracles,
     cache_oracle,
+    communities,
     mask_oracles,
     oracles,
     transformer_oracles,
@@ -124,6 +126,18 @@ def short_transform(new, x, embedding, key, implementation):
 def make_transform(rng):
     x, key = make_umap(rng)
     return *normal((12, 3))(rng), x, x[:, :2], key
+
+
+def leiden(weights, indptr, indices, key, implementation):
+    return jo.leiden(jo.FuzzyGraph(indptr, indices, weights), key, implementation=implementation)
+
+
+def make_cliques(rng):
+    """All draws have the same edges, since vmap mixes their operands. Some weights are 0."""
+    edges = scipy.sparse.csr_matrix(np.ones((16, 16)))
+    groups = rng.permutation(np.repeat(np.arange(4), [3, 4, 4, 5]))
+    weights = np.float32(groups[:, None] == groups).ravel()
+    return weights, edges.indptr, edges.indices, rng.integers(2**32, size=2, dtype=np.uint32)
 
 
 def data_movement_case(name, target, make, default="native", call=None, **options):
@@ -303,6 +317,15 @@ CASES = [
         expect=None,
         differentiable=False,
         tolerance=2e-3,
+    ),
+    Case(
+        "leiden",
+        ("leiden",),
+        leiden,
+        make_cliques,
+        lambda weights, *_: communities.ranked(weights.reshape(16, 16).argmax(1)),
+        differentiable=None,
+        tolerance=0,
     ),
     data_movement_case("fill", "masked_fill", with_mask((8, 1), (8, 5), ()), "xla", mask_second),
     data_movement_case("count", "masked_count", with_mask((8, 5))),

@@ -14,6 +14,7 @@ BYTES = X.astype(np.uint8)
 KEY = np.zeros(2, np.uint32)
 KEYS = jax.random.split(jax.random.key(0))
 NEIGHBORS = jo.Neighbors(X, X.astype(np.int32))
+GRAPH = jo.FuzzyGraph(np.int32([0, 1, 2]), np.int32([1, 0]), np.float32([1, 1]))
 Q, KV = np.zeros((2, 5, 4, 3), np.float32), np.zeros((2, 5, 2, 3), np.float32)
 IDS = np.zeros((2, 5), np.int32)
 CACHE = jo.KVCache(KV, KV, IDS[:, 0])
@@ -33,6 +34,10 @@ def within(radius=1.0, data=X, size=2, **options):
 
 def transform(new=X, x=X, embedding=X, key=KEY, **options):
     return lambda: jo.umap_transform(new, x, embedding, key, **options)
+
+
+def cluster(resolution=1.0, **parts):
+    return lambda: jo.leiden(GRAPH._replace(**parts), KEY, resolution=resolution)
 
 
 def attend(query=Q, key=KV, value=KV, **options):
@@ -165,6 +170,14 @@ ERRORS = [
     (lambda: jo.umap(X, KEY, labels=X[:, 0]), TypeError, "umap: labels.*got float32.*number"),
     (lambda: jo.umap(X, KEY, labels=IDS[0]), ValueError, r"umap: labels.*\(6,\), got \(5,\)"),
     (lambda: jo.fuzzy_graph(NEIGHBORS, target_weight=2), ValueError, "target_weight.*1, got 2"),
+    (lambda: jo.leiden(NEIGHBORS, KEY), TypeError, "leiden: graph.*got Neighbors.*fuzzy_graph"),
+    (lambda: jo.leiden(GRAPH, 0), TypeError, "leiden: key.*got 0"),
+    (cluster(-1), ValueError, "leiden: resolution.*at least 0, got -1"),
+    (cluster(1e39), ValueError, r"leiden: resolution is 1e\+39, too large"),
+    (cluster(X[0]), ValueError, r"leiden: resolution.*\(3,\).*vmap"),
+    (cluster(indptr=IDS), ValueError, r"leiden: graph.*got \(2, 5\).*vmap"),
+    (cluster(indices=X[0]), TypeError, "leiden: graph.indices.*got float32"),
+    (cluster(weights=X[0]), ValueError, r"leiden: graph.weights.*\(2,\), got \(3,\)"),
     (transform(new=X.T), ValueError, r"umap_transform: new.*\(3, 6\).*x.*columns"),
     (transform(embedding=X[:5]), ValueError, "umap_transform: embedding has 5 rows.*x has 6"),
     (transform(embedding=X[0]), ValueError, r"umap_transform: embedding.*\(3,\)"),

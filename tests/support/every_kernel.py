@@ -17,6 +17,7 @@ from tests.support import (
     attention_oracles,
     awkward_buffers,
     cache_checks,
+    communities,
     hard_data,
     llama_models,
     oracles,
@@ -424,6 +425,14 @@ def transformer(rng):
                 assert_close(found, transformer_oracles.quantize(x, narrow))
 
 
+def leiden(rng):
+    # The hubs' tables are a warp's and a block's, each in shared and in global memory.
+    for matrix in (communities.with_hubs(rng, 7001, [7000, 1500, 300]), communities.chain(37)):
+        found = communities.cluster(matrix)
+        with jax.default_device(jax.devices("cpu")[0]):
+            np.testing.assert_array_equal(found, communities.cluster(matrix))
+
+
 def own(rng):
     for function, operands, expected in own_kernels.examples(rng).values():
         assert_close(function(*operands), expected)
@@ -466,7 +475,7 @@ FAMILIES = {
     for group in [
         (fuse, transformer, wide_attention, short_decoding, caches, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
-        (single_pass, pairwise, screens, differences, top_k, masks, slices),
+        (single_pass, pairwise, screens, differences, top_k, masks, slices, leiden),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

@@ -8,7 +8,7 @@ import scipy.sparse
 from jaxops._core.checks import Checks
 
 # Relative to the largest weight. Kernels of float32 distances differ by less in the two directions.
-_ROUNDING = 1e-4
+ROUNDING = 1e-4
 
 
 def check_weights(check: Checks, name: str, matrix: Any) -> scipy.sparse.csr_matrix:
@@ -42,7 +42,7 @@ def check_symmetric(check: Checks, name: str, weights: Any) -> scipy.sparse.csr_
     if not difference.nnz:
         return weights
     worst = difference.data.argmax()
-    if difference.data[worst] > _ROUNDING * weights.data.max():
+    if difference.data[worst] > ROUNDING * weights.data.max():
         i, j = difference.row[worst], difference.col[worst]
         raise check.value_error(
             f"{name} must be symmetric, and has {weights[i, j]:.6g} at [{i}, {j}] but "

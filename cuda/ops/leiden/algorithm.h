@@ -9,9 +9,10 @@
 //   ForEachRow(level, list, f)    calls f(vertex, row, group) in every thread of a group
 //
 // A group has rank(), size(), Sum(x) and Max(x). That of a chunk also has an inclusive
-// PrefixSum(x). That of a row has Tally(row, key_of, visit), which adds up the row's weights by
-// key_of(neighbor, weight), except for kNone. When it has read them all, one of the threads calls
-// visit(index, key, sum) for each key, with indices from 0. It returns the number of keys.
+// PrefixSum(x). That of a row has Prefetch(address), and Tally(row, key_of, visit), which adds up
+// the row's weights by key_of(neighbor, weight), except for kNone. When it has read them all, one
+// of the threads calls visit(index, key, sum) for each key, with indices from 0. It returns the
+// number of keys.
 #pragma once
 
 #include "ops/leiden/aggregation.h"

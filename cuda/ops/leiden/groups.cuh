@@ -62,6 +62,7 @@ struct Group : Threads {
 
   __device__ static int64_t Sum(int64_t x) { return Threads::Reduce(x, Plus{}); }
   __device__ static int64_t Max(int64_t x) { return Threads::Reduce(x, Larger{}); }
+  __device__ static void Prefetch(const void*) {}  // Other warps hide the latency.
 
   // The sums are in a hash table with linear probing. It is in shared memory if it fits.
   __device__ int64_t Tally(Row row, auto key_of, auto visit) const {

@@ -22,10 +22,13 @@ class RowThread : public OneThread {
  public:
   explicit RowThread(const Graph& graph) : graph_(graph) {}
 
+  void Prefetch(const void* address) const { __builtin_prefetch(address); }
+
   int64_t Tally(Row row, auto key_of, auto visit) {
     // A sparse table makes collisions rare.
     const uint64_t slots = std::bit_ceil<uint64_t>(jaxops::Max<int64_t>(2 * row.size(), 512));
-    if (table_.size() < slots) table_.resize(slots), edges_.resize(slots / 2), used_.resize(slots / 2);
+    if (table_.size() < slots)
+      table_.resize(slots), edges_.resize(slots / 2), used_.resize(slots / 2);
     Entry *const table = table_.data(), *const edges = edges_.data(), **const used = used_.data();
 
     int64_t kept = 0, keys = 0;

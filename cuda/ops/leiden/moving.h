@@ -29,6 +29,7 @@ struct MovingRound {
         row,
         [&](int32_t u, Weight weight) {
           const int32_t community = g.communities[u];
+          group.Prefetch(w.volumes + community);
           inside += (community == own) & (u != v) ? weight : 0;
           return community == own ? kNone : community;
         },

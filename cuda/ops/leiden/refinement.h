@@ -33,6 +33,7 @@ JAXOPS_HD bool Refine(auto& team, Level level, Modularity modularity, uint32_t s
           row,
           [&](int32_t u, Weight) {
             const int32_t part = w.parts[u];
+            group.Prefetch(w.volumes + part);
             return (g.communities[u] == community) & (u != v) ? part : kNone;
           },
           [&](int64_t, int32_t part, Weight weight) {

@@ -6,7 +6,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._core.batches import in_mesh_of
 from jaxops._core.checks import Checks
 from jaxops._core.floats import compute_dtype
 from jaxops._core.integers import saturated
@@ -43,9 +42,8 @@ def leiden(
     check.implementation(implementation)
     graph, key = _check_graph(check, graph), check.random_key("key", key)
     resolution = _check_resolution(check, resolution)
-    with in_mesh_of(graph, key, resolution):
-        iterations = jnp.int32(UNTIL_CONVERGED)
-        return find_communities(graph, seed_of(key), resolution, iterations, implementation)
+    iterations = jnp.asarray(UNTIL_CONVERGED, np.int32)
+    return find_communities(graph, seed_of(key), resolution, iterations, implementation)
 
 
 def find_communities(

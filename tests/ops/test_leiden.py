@@ -59,10 +59,11 @@ def test_no_two_communities_gain_by_merging(device, resolution):
 def test_each_iteration_keeps_or_raises_modularity(device):
     graph, run = jo.FuzzyGraph.from_scipy(PLANTED), jax.jit(op.find_communities)
     found = [run(graph, seed_of(KEY), np.float32(2), np.int32(n)) for n in range(1, 12)]
-    gains = np.diff([modularity(PLANTED, labels, 2) for labels in found])
+    values = [modularity(PLANTED, labels, 2) for labels in found]
+    gains = np.diff(values) / values[1:]
     assert gains.min() > -1e-12
-    assert gains[0] > 2**-10
-    last = 1 + np.argmax(gains <= 2**-10)
+    assert gains[0] > 2**-9
+    last = 1 + np.argmax(gains <= 2**-9)
     np.testing.assert_array_equal(cluster(PLANTED, resolution=2), found[last])
 
 

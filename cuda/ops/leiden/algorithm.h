@@ -71,7 +71,7 @@ JAXOPS_HD void FindCommunities(auto& team, const Problem& p, const Workspace& w)
     communities = last.vertices;
     if (*p.iterations > 0) continue;
     const Weight loss = Loss(team, last, modularity);
-    if (loss >= last_loss - (total >> kToleranceBits)) break;
+    if (loss >= last_loss - (std::abs(total - loss) >> kToleranceBits)) break;
     last_loss = loss;
   }
   RankBySize(team, w, communities, p.vertices, p.labels);

@@ -14,7 +14,7 @@ inline constexpr int kRoundsPerLevel = 64;
 inline constexpr int kTurnBits = 3;
 
 // Unless their number is given, iterations end when one raises modularity by at most
-// 2^-kToleranceBits.
-inline constexpr int kToleranceBits = 10;
+// 2^-kToleranceBits of its size.
+inline constexpr int kToleranceBits = 9;
 
 }  // namespace jaxops::leiden

@@ -67,7 +67,7 @@ def reference(
             last = level.merged(labels)
             expected = jnp.minimum(last.expected(*[last.strengths] * 2), 4 * last.strengths)
             loss = (last.row_sums(jnp.array(True)) + expected).sum()
-            has_gained = loss < last_loss - (total >> _TOLERANCE_BITS)
+            has_gained = loss < last_loss - (abs(total - loss) >> _TOLERANCE_BITS)
             return jnp.where(iterations > 0, number + 1 < iterations, has_gained), labels, loss
 
         labels, _ = _repeat(iterate, level.vertices, jnp.int64(~_LOWEST))

@@ -44,7 +44,7 @@ JAXOPS_HD Weight Loss(auto& team, Level level, Modularity modularity) {
   const Weight cut = SumOverEdges(team, level, [&](int32_t v, int64_t edge) {
     return g.neighbors[edge] == v ? 0 : g.weights[edge];
   });
-  // Only a vertex of the input can expect more than its strength, which no iteration changes.
+  // The limit prevents overflow at huge resolutions, where it affects vertices that stay alone.
   return cut + team.Sum(level.vertices, [&](int64_t v) {
     return Min(modularity.Expected(g.strengths[v], g.strengths[v]), 4 * g.strengths[v]);
   });

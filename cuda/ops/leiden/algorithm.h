@@ -9,9 +9,10 @@
 //   ForEachRow(level, list, f)    calls f(vertex, row, group) in every thread of a group
 //
 // A group has rank(), size(), Sum(x) and Max(x). That of a chunk also has an inclusive
-// PrefixSum(x). That of a row has Tally(row, key_of, visit), which adds up the row's weights by
-// key_of(neighbor, weight), except for kNone. When it has read them all, one of the threads calls
-// visit(index, key, sum) for each key, with indices from 0. It returns the number of keys.
+// PrefixSum(x). That of a row has Prefetch(address), and Tally(row, key_of, visit), which adds up
+// the row's weights by key_of(neighbor, weight), except for kNone. When it has read them all, one
+// of the threads calls visit(index, key, sum) for each key, with indices from 0. It returns the
+// number of keys.
 #pragma once
 
 #include "ops/leiden/aggregation.h"
@@ -43,7 +44,7 @@ JAXOPS_HD Weight Loss(auto& team, Level level, Modularity modularity) {
   const Weight cut = SumOverEdges(team, level, [&](int32_t v, int64_t edge) {
     return g.neighbors[edge] == v ? 0 : g.weights[edge];
   });
-  // Only a vertex of the input can expect more than its strength, which no iteration changes.
+  // The limit prevents overflow at huge resolutions, where it affects vertices that stay alone.
   return cut + team.Sum(level.vertices, [&](int64_t v) {
     return Min(modularity.Expected(g.strengths[v], g.strengths[v]), 4 * g.strengths[v]);
   });
@@ -70,7 +71,7 @@ JAXOPS_HD void FindCommunities(auto& team, const Problem& p, const Workspace& w)
     communities = last.vertices;
     if (*p.iterations > 0) continue;
     const Weight loss = Loss(team, last, modularity);
-    if (loss >= last_loss - (total >> kToleranceBits)) break;
+    if (loss >= last_loss - (std::abs(total - loss) >> kToleranceBits)) break;
     last_loss = loss;
   }
   RankBySize(team, w, communities, p.vertices, p.labels);

@@ -1,6 +1,7 @@
 """Graphs to cluster, and what every result of leiden must satisfy."""
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
@@ -24,7 +25,7 @@ def star(count):
 def cliques(sizes, weights=None):
     weights = np.ones(len(sizes)) if weights is None else weights
     blocks = [weight * (1 - np.eye(size)) for size, weight in zip(sizes, weights, strict=True)]
-    return scipy.sparse.csr_matrix(scipy.sparse.block_diag(blocks))
+    return scipy.sparse.csr_matrix(scipy.linalg.block_diag(*blocks))
 
 
 def planted(rng, count, degree, mixing, groups=30):

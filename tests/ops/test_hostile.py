@@ -12,6 +12,7 @@ from tests.support.hostile import (
     aimed,
     attention,
     caches,
+    clusters,
     embeddings,
     graphs,
     masks,
@@ -36,7 +37,7 @@ WITH_HOPPER_KERNELS = [
 OTHERS = [
     *[neighbors.top_k, neighbors.pairwise_distances, neighbors.farthest_points],
     *[neighbors.radius_neighbors, neighbors.knn_in_a_box],
-    *[embeddings.fuzzy_graph, embeddings.umap_transform, graphs.leiden],
+    *[embeddings.fuzzy_graph, embeddings.umap_transform, graphs.leiden, clusters.kmeans],
     *[masks.masked_fill, masks.masked_count, masks.masked_prefix_sum, masks.masked_select],
     *[masks.masked_scatter, masks.flatnonzero, masks.nonzero, masks.slice_assign, masks.take],
     *[rows.rms_norm, rows.add_rms_norm, rows.swiglu, rows.rope, rows.linear, rows.quantize],

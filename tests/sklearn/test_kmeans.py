@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
 from jaxops.sklearn import KMeans, _programs
+from tests.support.interrupts import interrupted_within
 
 X = load_digits().data + np.random.default_rng(0).uniform(size=(1797, 64))
 
@@ -46,6 +47,16 @@ def test_more_starts_keep_the_best_and_other_row_counts_compile_nothing(device):
     np.testing.assert_array_equal(KMeans(30, random_state=0).fit_predict(X), first.labels_)
     assert len(KMeans(30).fit_predict(X[:1234])) == 1234
     assert _programs._program.cache_info().misses == compiled
+
+
+@pytest.mark.usefixtures("ctrl_c_is_handled")
+def test_ctrl_c_cancels_a_fit_and_keeps_the_previous_one(device):
+    model = KMeans(10).fit(X)
+    labels, rows = model.labels_, 200_000 if device.platform == "cpu" else 4_000_000
+    x = np.random.default_rng(0).standard_normal((rows, 16), np.float32)
+    with interrupted_within("kmeans_iterations"):
+        model.set_params(n_clusters=2000, init=x[:2000], max_iter=10**9, tol=0).fit(x)
+    np.testing.assert_array_equal(model.predict(X), labels)
 
 
 def test_a_function_as_init_and_too_few_distinct_rows():

@@ -128,6 +128,26 @@ def make_transform(rng):
     return *normal((12, 3))(rng), x, x[:, :2], key
 
 
+def kmeans(x, key, implementation):
+    """Each row gets its center, since the implementations number the clusters differently.
+
+    Derivatives are tested on the first result, so that includes the inertia too.
+    """
+    centers, labels, inertia = jo.kmeans(x, 3, key, implementation=implementation)
+    return centers[labels] + 0.01 * inertia, inertia
+
+
+def make_blobs(rng):
+    x = rng.normal(size=(12, 2)) / 64 + np.tile([[0, 0], [0, 3], [3, 0]], (4, 1))
+    return np.float32(x), rng.integers(2**32, size=2, dtype=np.uint32)
+
+
+def blob_centers(x, _):
+    centers = np.tile(np.float64(x).reshape(4, 3, 2).mean(0), (4, 1))
+    inertia = np.square(x - centers).sum()
+    return centers + 0.01 * inertia, inertia
+
+
 def leiden(weights, indptr, indices, key, implementation):
     return jo.leiden(jo.FuzzyGraph(indptr, indices, weights), key, implementation=implementation)
 
@@ -318,6 +338,7 @@ CASES = [
         differentiable=False,
         tolerance=2e-3,
     ),
+    Case("kmeans", ("kmeans_seeding", "kmeans_iterations"), kmeans, make_blobs, blob_centers),
     Case(
         "leiden",
         ("leiden",),

@@ -425,6 +425,20 @@ def transformer(rng):
                 assert_close(found, transformer_oracles.quantize(x, narrow))
 
 
+def kmeans(rng):
+    """Tight clusters leave rows open, with and without marks, and the copies empty a cluster."""
+    for rows, dims, k, dtype in [(1100, 3, 400, "f4"), (300, 131, 9, "f8")]:
+        x = rng.normal(size=(2, rows, dims)).astype(dtype)
+        x[:, : rows // 2] = 1e-4 * x[:, : rows // 2] + 5
+        x[:, 1], x[1, -1, 0] = x[:, 0], np.nan
+        for init, weights in [("k-means++", None), (x[0, :k], rng.uniform(size=rows))]:
+            options = {"k": k, "key": jax.random.key(0), "init": init, "weights": weights}
+            found = jax.vmap(functools.partial(jo.kmeans, max_iter=2, **options))(x)
+            for one, centers, labels in zip(x, *jax.device_get(found[:2]), strict=True):
+                squares = np.square(np.float64(one[:-1, None]) - centers).sum(2)
+                np.testing.assert_array_equal(labels[:-1], squares.argmin(1))
+
+
 def leiden(rng):
     # The hubs' tables are a warp's and a block's, each in shared and in global memory.
     for matrix in (communities.with_hubs(rng, 7001, [7000, 1500, 300]), communities.chain(37)):
@@ -475,7 +489,8 @@ FAMILIES = {
     for group in [
         (fuse, transformer, wide_attention, short_decoding, caches, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
-        (single_pass, pairwise, screens, differences, top_k, masks, slices, leiden),
+        (single_pass, pairwise, screens, differences, top_k, masks, slices),
+        (kmeans, leiden),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

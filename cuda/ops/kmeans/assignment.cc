@@ -32,7 +32,7 @@ void FollowCentres(const Cpu& cpu, const Assignment<T>& assignment, const Screen
       const T* centre = centres.from(element)[c].values;
       T* previous = assignment.previous_centres + (element * centres.count + c) * centres.dims;
       if (screen.has_bounds) {
-        const double squares = SquaredDistance(centre, previous, centres.dims, CpuThreadGroup{});
+        const double squares = SquaredDistance(centre, previous, centres.dims);
         float& drift = bounds.drifts[element * centres.count + c];
         drift = IsFinite(squares) ? bounds.Raised(0x1p-100f, scale * std::sqrt(squares))
                                   : kInfinity<float>;

@@ -10,12 +10,12 @@ void ComputeCosts(const D& device, Condition condition, const Costs& costs,
   const Rows<T> rows = assignment.rows;
   ForEachItemInGroups(
       device, condition, rows.batch, rows.points.count,
-      [=] JAXOPS_DEVICE(int64_t element, int64_t row) {
+      [=] JAXOPS_ON_DEVICE(int64_t element, int64_t row) {
         const int32_t label = centres.count > 0 ? assignment.label(element, row) : kExcluded;
         double squares = assignment.takes_part(element, row);
         if (label != kExcluded) {
           squares = SquaredDistance(rows.at(element, row), centres.from(element)[label].values,
-                                    centres.dims, Group{});
+                                    centres.dims);
         }
         if (Group{}.rank() > 0) return;
         double& kept = costs.squares[element * rows.points.count + row];
@@ -25,7 +25,7 @@ void ComputeCosts(const D& device, Condition condition, const Costs& costs,
       });
   for (int level = 1; level < costs.levels; ++level) {
     ForEachItemInGroups(device, condition, rows.batch, costs.width(level),
-                        [=] JAXOPS_DEVICE(int64_t element, int64_t node) {
+                        [=] JAXOPS_ON_DEVICE(int64_t element, int64_t node) {
                           const int64_t first = node * Costs::kChildren;
                           const double* children = costs.at(element, level - 1) + first;
                           const int count =

@@ -86,7 +86,7 @@ void ScaleTolerance(const Device& device, const Fit<T> fit, double tolerance) {
   const Assignment<T> assignment = fit.assignment;
   const Means<T> all = fit.mean_of_all;
   ForEachItem(device, {}, fit.batch(), all.rows.points.count,
-              [=] JAXOPS_DEVICE(int64_t element, int64_t row) {
+              [=] JAXOPS_ON_DEVICE(int64_t element, int64_t row) {
                 assignment.label(element, row) =
                     assignment.takes_part(element, row) ? 0 : kExcluded;
               });
@@ -94,7 +94,7 @@ void ScaleTolerance(const Device& device, const Fit<T> fit, double tolerance) {
   ListMembers(device, {}, all, assignment.screen.labels);
   ComputeMeans(device, {}, all);
   ComputeCosts(device, {}, fit.costs, assignment, Points<T>{all.values, 1, fit.dims(), 1});
-  ForEach(device, fit.batch(), [=] JAXOPS_DEVICE(int64_t element) {
+  ForEach(device, fit.batch(), [=] JAXOPS_ON_DEVICE(int64_t element) {
     if (all.is_empty(element, 0)) return;
     fit.tolerances[element] =
         tolerance * fit.costs.total(element) / all.weights[element] / fit.dims();
@@ -106,20 +106,20 @@ void MoveCentres(const Device& device, const Fit<T> fit, int64_t step) {
   const Condition runs{&fit.needs(step).labels};
   const Means<T> means = fit.means;
   ForEachItemInGroups(device, runs, fit.batch(), means.clusters,
-                      [=] JAXOPS_DEVICE(int64_t element, int64_t cluster) {
+                      [=] JAXOPS_ON_DEVICE(int64_t element, int64_t cluster) {
                         const int64_t index = element * means.clusters + cluster, dims = fit.dims();
                         double shift = 0;
                         if (fit.moves(element) && !means.is_empty(element, cluster)) {
                           T *centre = fit.all_centres + index * dims,
                             *mean = means.values + index * dims;
-                          shift = SquaredDistance(centre, mean, dims, Group{});
+                          shift = SquaredDistance(centre, mean, dims);
                           JAXOPS_UNROLL_BY(8)
                           for (int64_t j = Group{}.rank(); j < dims; j += Group::kSize)
                             centre[j] = mean[j];
                         }
                         if (Group{}.rank() == 0) fit.shifts[index] = shift;
                       });
-  ForEachItemInGroups(device, runs, fit.batch(), 1, [=] JAXOPS_DEVICE(int64_t element, int64_t) {
+  ForEachItemInGroups(device, runs, fit.batch(), 1, [=] JAXOPS_ON_DEVICE(int64_t element, int64_t) {
     double shift = 0;
     int empty = 0;
     JAXOPS_UNROLL_BY(16)
@@ -136,7 +136,7 @@ void MoveCentres(const Device& device, const Fit<T> fit, int64_t step) {
 
 template <class T>
 void Conclude(const Device& device, const Fit<T> fit, int64_t step) {
-  ForEach(device, fit.batch(), [=] JAXOPS_DEVICE(int64_t element) {
+  ForEach(device, fit.batch(), [=] JAXOPS_ON_DEVICE(int64_t element) {
     if (element == 0) fit.needs(step + 2) = {};
     if (!fit.needs(step).labels) return;
     Course& course = fit.courses[element];
@@ -157,7 +157,7 @@ template <class T>
 void FillEmptyClusters(const Device& device, const Fit<T> fit, int64_t step) {
   ForEachItemInGroups(
       device, {&fit.needs(step).costs}, fit.batch(), fit.means.clusters,
-      [=] JAXOPS_DEVICE(int64_t element, int64_t cluster) {
+      [=] JAXOPS_ON_DEVICE(int64_t element, int64_t cluster) {
         if (!fit.outcomes[element].fills || !fit.means.is_empty(element, cluster)) return;
         const double draw = Uniform01(~*fit.seeds[element], fit.courses[element].steps, cluster);
         const T* row = fit.means.rows.at(element, fit.costs.Draw(element, draw));
@@ -184,7 +184,7 @@ void RunSteps(const Device& device, const Lloyd& op, const Fit<T> fit) {
   Clear(device, fit.tolerances, fit.batch() * sizeof(double));
   if (op.tolerance > 0 && op.max_iterations > 1) ScaleTolerance(device, fit, op.tolerance);
   Clear(device, fit.all_needs, kNeeds * sizeof(Needs));
-  ForEach(device, fit.batch(), [=] JAXOPS_DEVICE(int64_t element) {
+  ForEach(device, fit.batch(), [=] JAXOPS_ON_DEVICE(int64_t element) {
     AtomicStore(fit.needs(0).labels, true);
     fit.Request(element, 0);
   });
@@ -198,7 +198,7 @@ void RunSteps(const Device& device, const Lloyd& op, const Fit<T> fit) {
     Checkpoint(device, Min(1.0 * step / usual_steps, 1.0));
   }
   bool* const continues = op.continues.as<bool>();
-  ForEach(device, fit.batch(), [=] JAXOPS_DEVICE(int64_t element) {
+  ForEach(device, fit.batch(), [=] JAXOPS_ON_DEVICE(int64_t element) {
     continues[element] = !fit.courses[element].has_ended;
   });
 }

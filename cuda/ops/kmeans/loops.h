@@ -1,25 +1,16 @@
 // Parallel loops over the items of each element of a batch, for the drivers.
 #pragma once
 
-#include "common/divider.h"
-#include "common/driver.h"
+#include "ops/kmeans/rows.h"
 
 namespace jaxops::kmeans {
-
-#ifdef __CUDACC__
-using Group = GpuThreadGroup;
-#define JAXOPS_DEVICE __device__
-#else
-using Group = CpuThreadGroup;
-#define JAXOPS_DEVICE
-#endif
 
 template <class Body>
 struct InBatch {
   Divider items;
   Body body;
 
-  JAXOPS_DEVICE void operator()(int64_t i) const {
+  JAXOPS_ON_DEVICE void operator()(int64_t i) const {
     const auto [element, item] = items.Divide(i);
     body(element, item);
   }
@@ -29,7 +20,7 @@ template <class Body>
 struct InGroup {
   InBatch<Body> body;
 
-  JAXOPS_DEVICE void operator()(int64_t i) const { body(i / Group::kSize); }
+  JAXOPS_ON_DEVICE void operator()(int64_t i) const { body(i / Group::kSize); }
 };
 
 // Calls body(element, item).

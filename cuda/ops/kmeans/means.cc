@@ -9,14 +9,14 @@ void ListMembers(const D& device, Condition condition, const Means<T>& means,
                  const int32_t* labels) {
   const knn::LabelSort sort = means.sort;
   ForEachItem(device, condition, sort.batch, sort.items,
-              [=] JAXOPS_DEVICE(int64_t element, int64_t row) {
+              [=] JAXOPS_ON_DEVICE(int64_t element, int64_t row) {
                 const int32_t label = labels[element * sort.items + row];
                 const bool counts = label != kExcluded && means.rows.weight(element, row) > 0;
                 sort.of(element).labels[row] = counts ? label : means.clusters;
               });
   knn::SortByLabel(device, condition, sort);
   ForEachItem(device, condition, sort.batch, sort.items,
-              [=] JAXOPS_DEVICE(int64_t element, int64_t row) {
+              [=] JAXOPS_ON_DEVICE(int64_t element, int64_t row) {
                 means.members(element)[sort.of(element).position(row)] = row;
               });
 }
@@ -27,7 +27,7 @@ void ComputeMeans(const D& device, Condition condition, const Means<T>& means) {
   const int64_t dims = means.rows.points.dims;
   const Divider columns(dims);
   ForEachItemInGroups(device, condition, means.rows.batch, means.clusters * dims,
-                      [=] JAXOPS_DEVICE(int64_t element, int64_t i) {
+                      [=] JAXOPS_ON_DEVICE(int64_t element, int64_t i) {
                         const auto [cluster, j] = columns.Divide(i);
                         if (means.is_empty(element, cluster)) return;
                         const int32_t* starts = means.starts(element) + cluster;

@@ -20,8 +20,11 @@ struct Comparison {
     const auto [element, row] = per_element.Divide(index);
     if (!screen.centres.of(element).lengths[centre].takes_part()) return {};
     const int lane = Lane() & lanes - 1;
-    const double part = PartialSquares(rows.at(element, row), centres.from(element)[centre].values,
-                                       centres.dims, lane, lanes);
+    const T *x = rows.at(element, row), *y = centres.from(element)[centre].values;
+    double part = 0;
+#pragma unroll 8
+    for (int64_t j = lane; j < centres.dims; j += lanes)
+      part += distances::SquaredDifference{}(x[j], y[j]);
     return {GroupSum(part, lanes, LowBits(lanes) << Lane() - lane), centre};
   }
 };

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "common/divider.h"
+#include "ops/distances/row_loops.h"
 #include "ops/knn/search.h"
 
 namespace jaxops::kmeans {
 
 using distances::Points;
+using Group = distances::RowGroup;
 
 // The label of a row that is masked or not finite, or whose weight is not valid.
 inline constexpr int32_t kExcluded = -1;
@@ -36,31 +38,11 @@ struct Rows {
   }
 };
 
-// The share of one of `lanes` threads in a squared distance.
+// In every thread of the calling group.
 template <class T>
-JAXOPS_HD double PartialSquares(const T* a, const T* b, int64_t dims, int lane, int lanes) {
-  const auto square = [&](int64_t j) { return distances::SquaredDifference{}(a[j], b[j]); };
-  double sum = 0;
-  int64_t j = lane;
-#ifndef __CUDA_ARCH__
-  // A CPU has one thread, whose vectors hold these sums.
-  double sums[8] = {};
-  for (; j + 8 <= dims; j += 8) {
-    for (int i = 0; i < 8; ++i) sums[i] += square(j + i);
-  }
-  for (const double part : sums) sum += part;
-#endif
-  JAXOPS_UNROLL_BY(8)
-  for (; j < dims; j += lanes) sum += square(j);
-  return sum;
-}
-
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class T, class Group>
-JAXOPS_HD double SquaredDistance(const T* a, const T* b, int64_t dims, Group group) {
-  return group.Sum(PartialSquares(a, b, dims, group.rank(), Group::kSize));
+JAXOPS_ON_DEVICE double SquaredDistance(const T* a, const T* b, int64_t dims, Group group = {}) {
+  return distances::SumOver(group, dims,
+                            [&](int64_t j) { return distances::SquaredDifference{}(a[j], b[j]); });
 }
 
 // The nearest centre so far. Ties go to the lower index.

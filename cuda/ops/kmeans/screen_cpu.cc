@@ -261,7 +261,7 @@ void Label(const Cpu& cpu, const Screen& screen, const Rows<T>& rows, Points<T> 
   if (!screen.condition.holds()) return;
   LabelBlocks(cpu, screen, centres.count, [&](int64_t element, int64_t row, int32_t centre) {
     return SquaredDistance(rows.at(element, row), centres.from(element)[centre].values,
-                           centres.dims, CpuThreadGroup{});
+                           centres.dims);
   });
 }
 

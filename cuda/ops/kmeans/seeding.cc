@@ -88,7 +88,7 @@ template <class T>
 void DrawFirst(const Device& device, const Seeds<T> job) {
   ComputeCosts(device, {}, job.costs, job.assignment, job.centres(0, 0));
   ForEachItem(device, {}, job.assignment.rows.batch, job.dims(),
-              [=] JAXOPS_DEVICE(int64_t element, int64_t j) {
+              [=] JAXOPS_ON_DEVICE(int64_t element, int64_t j) {
                 const int64_t row = job.Draw(element, 0, 0);
                 job.centre(element, 0)[j] =
                     row < 0 ? kNaN<T> : job.assignment.rows.at(element, row)[j];
@@ -104,7 +104,7 @@ void RunRound(const Device& device, const Seeds<T> job, const SeedingRound round
            *const samples = sample.pairwise.y.template as<T>(), *const inverses = sample.inverses;
   int32_t* const choices = sample.choices;
   ForEachItemInGroups(
-      device, {}, rows.batch, round.samples, [=] JAXOPS_DEVICE(int64_t element, int64_t i) {
+      device, {}, rows.batch, round.samples, [=] JAXOPS_ON_DEVICE(int64_t element, int64_t i) {
         const int64_t row = job.Draw(element, round.first, i);
         const T* from = row < 0 ? job.centre(element, 0) : rows.at(element, row);
         for (int64_t j = Group{}.rank(); j < dims; j += Group::kSize) {
@@ -121,7 +121,7 @@ void RunRound(const Device& device, const Seeds<T> job, const SeedingRound round
       device, Greedy<T>{rows.batch, round.samples, round.candidates, round.first, round.count,
                         job.seeds, sample.pairwise.distances.template as<T>(), inverses, choices});
   ForEachItem(device, {}, rows.batch, round.count * dims,
-              [=] JAXOPS_DEVICE(int64_t element, int64_t i) {
+              [=] JAXOPS_ON_DEVICE(int64_t element, int64_t i) {
                 const int64_t choice =
                     element * round.candidates + choices[element * round.count + i / dims];
                 job.centre(element, round.first)[i] = candidates[choice * dims + i % dims];

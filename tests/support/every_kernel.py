@@ -427,11 +427,11 @@ def transformer(rng):
 
 def kmeans(rng):
     """Tight clusters leave rows open, with and without marks, and the copies empty a cluster."""
-    for rows, dims, k, dtype in [(1100, 3, 400, "f4"), (300, 131, 9, "f8")]:
-        x = rng.normal(size=(2, rows, dims)).astype(dtype)
-        x[:, : rows // 2] = 1e-4 * x[:, : rows // 2] + 5
+    for count, dims, k, dtype in [(1100, 3, 400, "f4"), (300, 131, 9, "f8")]:
+        x = rng.normal(size=(2, count, dims)).astype(dtype)
+        x[:, : count // 2] = 1e-4 * x[:, : count // 2] + 5
         x[:, 1], x[1, -1, 0] = x[:, 0], np.nan
-        for init, weights in [("k-means++", None), (x[0, :k], rng.uniform(size=rows))]:
+        for init, weights in [("k-means++", None), (x[0, :k], rng.uniform(size=count))]:
             options = {"k": k, "key": jax.random.key(0), "init": init, "weights": weights}
             found = jax.vmap(functools.partial(jo.kmeans, max_iter=2, **options))(x)
             for one, centers, labels in zip(x, *jax.device_get(found[:2]), strict=True):

@@ -25,7 +25,9 @@ struct LloydBinding {
   static Lloyd Bind(const Call& call) {
     if (call.result(1).size() * sizeof(int32_t) != sizeof(Course))
       throw std::invalid_argument("the course has the wrong size");
-    return {.x = call.operand(3),
+    return {.old_course = call.operand(1),
+            .old_centres = call.operand(2),
+            .x = call.operand(3),
             .weights = call.operand(4),
             .where = call.operand(5),
             .seed = call.operand(6),
@@ -35,8 +37,8 @@ struct LloydBinding {
             .continues = call.result(0),
             .course = call.result(1),
             .centres = call.result(2),
-            .labels = call.result(3),
-            .inertia = call.result(4)};
+            .inertia = call.result(3),
+            .labels = call.result(4)};
   }
 };
 

@@ -212,6 +212,10 @@ int64_t Lloyd::ScratchBytes(const Device&) const {
 }
 
 void Lloyd::Run(const Device& device, Arena scratch) const {
+  // XLA drops the aliases of a call that it shards.
+  if (course.data != old_course.data) Copy(device, course.data, old_course.data, course.bytes());
+  if (centres.data != old_centres.data)
+    Copy(device, centres.data, old_centres.data, centres.bytes());
   WithReal(x.dtype, [&]<class T>(T) { RunSteps(device, *this, Fit<T>::Take(*this, scratch)); });
 }
 

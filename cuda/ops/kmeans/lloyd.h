@@ -17,6 +17,7 @@ struct Course {
 };
 
 struct Lloyd {
+  Array old_course, old_centres;
   Array x;        // (rows, dims)
   Array weights;  // (rows), or absent
   Array where;    // (rows), or absent
@@ -29,8 +30,8 @@ struct Lloyd {
   Array continues;  // (), bool
   Array course;     // A Course, as int32.
   Array centres;    // (clusters, dims)
-  Array labels;     // (rows)
   Array inertia;    // ()
+  Array labels;     // (rows)
 
   int64_t ScratchBytes(const Cpu&) const;
   int64_t ScratchBytes(const Gpu&) const;

@@ -1,16 +1,19 @@
-"""The two ops of k-means, and the loop and the derivatives around them."""
+"""The ops of k-means, the loop around its kernel, and its derivatives."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import mlir
 
 from jaxops._core.floats import row_sums
-from jaxops._core.narrowing import x64_for
-from jaxops._core.primitive import Implementation, Op
+from jaxops._core.primitive import Implementation, Op, keywords, with_absent_operands
 from jaxops._ops.kmeans import reference
+
+_COURSE_FIELDS = 4
+"""Those of ``Course`` in cuda/ops/kmeans/lloyd.h. The first counts the iterations."""
 
 
 class Settings(NamedTuple):
@@ -39,7 +42,6 @@ def kmeans_plusplus(
     return _seeding(*operands, k=k, implementation=implementation)[0]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
 def lloyd(
     settings: Settings,
     x: Array,
@@ -49,50 +51,60 @@ def lloyd(
     seed: Array,
 ) -> Fit:
     """Lloyd's iterations from the given centers."""
+    return Fit(*_lloyd(centers, x, weights, where, seed, **settings._asdict()))
 
-    def run(course: Array, centers: Array) -> list[Array]:
+
+class _Lloyd(Op):
+    """Its native form is a loop around a kernel that runs some of the iterations."""
+
+    def _lower_kernel(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+        def loop(*given: Array) -> Sequence[Array]:
+            return _repeat_kernel(*with_absent_operands(given, params), **keywords(params))
+
+        return mlir.lower_fun(loop, multiple_results=True)(ctx, *operands)
+
+
+def _repeat_kernel(centers: Array, *others: Array | None, **options: Any) -> Sequence[Array]:
+    shared = (1,) * options["batch_rank"]
+
+    def run(course: Array, centers: Array) -> Sequence[Array]:
         # A call that is cancelled writes nothing, so it leaves this False and ends the loop.
-        operands = jnp.zeros((), bool), course, centers, x, weights, where, seed
-        return list(_iterations(*operands, **settings._asdict()))
+        continues = jnp.zeros(shared, bool)
+        return list(_iterations(continues, course, centers, *others, **options))
 
-    with x64_for(x):
-        state = run(jnp.zeros(4, jnp.int32), centers)
-        state = lax.while_loop(lambda state: state[0], lambda state: run(*state[1:3]), state)
-        _, course, centers, labels, inertia = state
-        return Fit(centers, inertia, labels, course[0])
-
-
-@lloyd.defjvp
-def _lloyd_jvp(settings: Settings, operands: Any, tangents: Any) -> tuple[Fit, Fit]:
-    """The labels are held fixed, and each center moves as the mean of its rows does."""
-    fit = lloyd(settings, *operands)
-    x, weights, _, where, _ = operands
-
-    def centers_of(x: Array, weights: Array | None, initial: Array) -> Array:
-        if settings.max_iter == 0:
-            return initial
-        rows, weights, _ = reference.effective_rows(x, weights, where)
-        return reference.means_of(rows, weights, fit.labels, jnp.zeros_like(initial))[0]
-
-    def inertia_of(x: Array, weights: Array | None, centers: Array) -> Array:
-        rows, weights, takes_part = reference.effective_rows(x, weights, where)
-        offsets = jnp.where(takes_part[:, None], rows - centers[fit.labels], 0)
-        return row_sums(weights * row_sums(jnp.square(offsets))[:, 0])[0]
-
-    with x64_for(x):
-        d_centers = jax.jvp(centers_of, operands[:3], tangents[:3])[1]
-        d_inertia = jax.jvp(inertia_of, (x, weights, fit.centers), (*tangents[:2], d_centers))[1]
-    return fit, Fit(d_centers, d_inertia, *map(jax.custom_derivatives.zero_from_primal, fit[2:]))
+    first = run(jnp.zeros((*shared, _COURSE_FIELDS), jnp.int32), centers)
+    last = lax.while_loop(lambda state: state[0].any(), lambda state: run(*state[1:3]), first)
+    _, course, centers, inertia, labels = last
+    return centers, inertia, labels, course[..., 0]
 
 
-def _results(
-    continues: Any, course: Any, centers: Any, x: Any, *_operands: Any, **_: Any
-) -> list[jax.ShapeDtypeStruct]:
-    labels, inertia = (
-        jax.ShapeDtypeStruct(x.shape[:1], jnp.int32),
-        jax.ShapeDtypeStruct((), x.dtype),
-    )
-    return [continues, course, centers, labels, inertia]
+def _with_labels_fixed(
+    results: Sequence[Array],
+    initial: Array,
+    x: Array,
+    weights: Array | None,
+    where: Array | None,
+    seed: Array,
+    *,
+    max_iter: int,
+    **_: Any,
+) -> list[Array]:
+    """Each center moves as the mean of its rows does."""
+    fit = Fit(*results)
+    x, weights, takes_part = reference.effective_rows(x, weights, where)
+    followed = reference.means_of(x, weights, fit.labels, fit.centers)[0] if max_iter else initial
+    centers = fit.centers + (followed - lax.stop_gradient(followed))
+    offsets = jnp.where(takes_part[:, None], x - centers[fit.labels], 0)
+    return [centers, row_sums(weights * row_sums(jnp.square(offsets))[:, 0])[0]]
+
+
+def _results(centers: Any, x: Any, *_operands: Any, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    shapes = ((), x.dtype), (x.shape[:1], jnp.int32), ((), jnp.int32)
+    return [centers, *(jax.ShapeDtypeStruct(*shape) for shape in shapes)]
+
+
+def _kernel_only(*_operands: Any, **_: Any) -> Any:
+    raise AssertionError("only the native form of the iterations calls their kernel")
 
 
 _seeding = Op(
@@ -100,9 +112,10 @@ _seeding = Op(
     results=lambda x, *_, k: [jax.ShapeDtypeStruct((k, x.shape[1]), x.dtype)],
     reference=reference.seeding,
 )
+_lloyd = _Lloyd("kmeans", results=_results, reference=reference.lloyd, recompute=_with_labels_fixed)
 _iterations = Op(
     "kmeans_iterations",
-    results=_results,
-    reference=reference.iterations,
+    results=lambda continues, course, *rest, **_: [continues, course, *_results(*rest)[:3]],
+    reference=_kernel_only,
     aliases={0: 0, 1: 1, 2: 2},
 )

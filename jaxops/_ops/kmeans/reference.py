@@ -51,9 +51,7 @@ def seeding(
     return [jnp.concatenate([first[None], others])]
 
 
-def iterations(
-    continues: Array,
-    course: Array,
+def lloyd(
     centers: Array,
     x: Array,
     weights: Array | None,
@@ -64,7 +62,7 @@ def iterations(
     tol: float,
     fills_empty_clusters: bool,
 ) -> list[Array]:
-    """Runs to the end, in the steps of cuda/ops/kmeans/lloyd.cc."""
+    """Takes the steps of cuda/ops/kmeans/lloyd.cc."""
     x, weights, takes_part = effective_rows(x, weights, where)
     mean = means_of(x, weights, jnp.zeros(len(x), jnp.int32), x[:1])[0][0]
     tolerance = tol * row_sums(weights * _squares(x, mean))[0] / (weights.sum() * x.shape[1])
@@ -91,18 +89,14 @@ def iterations(
         fills = may_fill & is_empty.any() & (costs.max() > 0)
         drawn = x[_draw(jax.random.fold_in(jax.random.key(~seed), steps), costs, len(before))]
         has_settled |= ~fills & (shift <= tolerance)
-        course = count + moves, has_settled, ~fills & ~(shift > 0), steps + 1
-        return (
-            course,
-            jnp.where((fills & is_empty)[:, None], drawn, after),
-            labels,
-            row_sums(costs)[0],
-        )
+        course = count + moves.astype(jnp.int32), has_settled, ~fills & ~(shift > 0), steps + 1
+        after = jnp.where((fills & is_empty)[:, None], drawn, after)
+        return course, after, row_sums(costs)[0], labels
 
-    start = (course[0], continues, continues, course[0]), centers
-    state = *start, jnp.zeros(len(x), jnp.int32), jnp.zeros((), x.dtype)
-    ended, *results = lax.while_loop(lambda state: ~state[0][2], step, state)
-    return [continues, jnp.stack([part.astype(jnp.int32) for part in ended]), *results]
+    course = jnp.int32(0), False, False, jnp.int32(0)
+    state = course, centers, jnp.zeros((), x.dtype), jnp.zeros(len(x), jnp.int32)
+    (count, *_), *results = lax.while_loop(lambda state: ~state[0][2], step, state)
+    return [*results, count]
 
 
 def _squares(rows: Array, others: Array) -> Array:

@@ -25,9 +25,9 @@ struct LloydBinding {
   static Lloyd Bind(const Call& call) {
     if (call.result(1).size() * sizeof(int32_t) != sizeof(Course))
       throw std::invalid_argument("the course has the wrong size");
-    return {.old_course = call.operand(1),
-            .old_centres = call.operand(2),
-            .x = call.operand(3),
+    return {.old_course = call.operand(2),
+            .old_centres = call.operand(3),
+            .x = call.operand(0),
             .weights = call.operand(4),
             .where = call.operand(5),
             .seed = call.operand(6),

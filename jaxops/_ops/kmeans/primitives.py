@@ -64,13 +64,16 @@ class _Lloyd(Op):
         return mlir.lower_fun(loop, multiple_results=True)(ctx, *operands)
 
 
-def _repeat_kernel(centers: Array, *others: Array | None, **options: Any) -> Sequence[Array]:
+def _repeat_kernel(
+    centers: Array, x: Array, *others: Array | None, **options: Any
+) -> Sequence[Array]:
     shared = (1,) * options["batch_rank"]
 
     def run(course: Array, centers: Array) -> Sequence[Array]:
         # A call that is cancelled writes nothing, so it leaves this False and ends the loop.
         continues = jnp.zeros(shared, bool)
-        return list(_iterations(continues, course, centers, *others, **options))
+        # XLA shards a call as its first operand is sharded.
+        return list(_iterations(x, continues, course, centers, *others, **options))
 
     first = run(jnp.zeros((*shared, _COURSE_FIELDS), jnp.int32), centers)
     last = lax.while_loop(lambda state: state[0].any(), lambda state: run(*state[1:3]), first)
@@ -115,7 +118,7 @@ _seeding = Op(
 _lloyd = _Lloyd("kmeans", results=_results, reference=reference.lloyd, recompute=_with_labels_fixed)
 _iterations = Op(
     "kmeans_iterations",
-    results=lambda continues, course, *rest, **_: [continues, course, *_results(*rest)[:3]],
+    results=lambda x, *state, **_: [*state[:2], *_results(state[2], x)[:3]],
     reference=_kernel_only,
-    aliases={0: 0, 1: 1, 2: 2},
+    aliases={1: 0, 2: 1, 3: 2},
 )

@@ -32,6 +32,7 @@ from tests.support.compare import assert_as_numpy, assert_close, assert_exact, a
 from tests.support.fuse_graphs import RandomGraph, assert_as_unfused
 from tests.support.gpu_isa import gpu_isa
 from tests.support.searching import sample, search
+from tests.support.spanning_trees import check_spanning_tree
 from tests.support.sparse_rows import sparse
 from tests.support.umap_kernels import umap_options
 
@@ -315,9 +316,13 @@ def single_pass(rng):
     shape = checks.Shape(1, 1003, 1025, 4, 1, 120)
     plain = checks.random_operands(shape, "bfloat16")
     plain["query"] *= 4
+    # Values that are nearly equal make it compute the head again.
+    offset = checks.random_operands(shape, "float16")
+    offset["value"] += 32
     lengths = {"query_seq_lengths": np.int32([70]), "key_value_seq_lengths": np.int32([300])}
     for operands, options in [
         (plain, lengths),
+        (offset, lengths),
         (checks.random_operands(shape, "float16") | SINKS, lengths | DROPOUT),
         (plain, {"is_causal": True, "query_offset": -800}),
     ]:
@@ -439,6 +444,24 @@ def kmeans(rng):
                 np.testing.assert_array_equal(labels[:-1], squares.argmin(1))
 
 
+def hdbscan(rng):
+    """Far-apart clusters make rows search: in the tree, in the screen, and in the exact scan."""
+    for count, dims, dtype, metric in [
+        (1100, 3, np.float32, "euclidean"),
+        (300, 5, np.float32, "cosine"),
+        (300, 2, np.float64, "manhattan"),
+        (2100, 16, np.float32, "euclidean"),
+        (300, 70, np.float64, "cosine"),
+        (300, 20, np.float32, "manhattan"),
+    ]:
+        x = 9 * rng.normal(size=(7, dims))[rng.integers(7, size=count)] + rng.normal(
+            size=(count, dims)
+        )
+        x[1, 0] = np.nan
+        check_spanning_tree(x.astype(dtype), 4, metric)
+    check_spanning_tree(oracles.distances(x[2:], x[2:], "euclidean"), 4, "precomputed")
+
+
 def leiden(rng):
     # The hubs' tables are a warp's and a block's, each in shared and in global memory.
     for matrix in (communities.with_hubs(rng, 7001, [7000, 1500, 300]), communities.chain(37)):
@@ -490,7 +513,7 @@ FAMILIES = {
         (fuse, transformer, wide_attention, short_decoding, caches, own, sparse, umap_options),
         (approximate, lean_filter, umap, pruning, tree, farthest, radius, knn, metrics),
         (single_pass, pairwise, screens, differences, top_k, masks, slices),
-        (kmeans, leiden),
+        (kmeans, hdbscan, leiden),
     ]
     for family in group
 } | {f"attention_{dims}": functools.partial(attention, dims) for dims in (20, 64, 128, 256)}

@@ -15,7 +15,8 @@ namespace {
 constexpr int kStepsPerGpuCall = 24;
 
 // What any element of the batch needs of a step. The others repeat their last one, to no effect.
-struct Needs {
+// A GPU stores a bool atomically by way of its whole word.
+struct alignas(4) Needs {
   bool labels, means, costs;
 };
 

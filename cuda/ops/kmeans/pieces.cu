@@ -1,16 +1,14 @@
-// Sums the pieces of the clusters on a GPU. A warp takes up to 128 columns of one chunk.
+// Sums the pieces of the clusters on a GPU. A warp takes 32 or 128 columns of one chunk.
 #include "common/gpu/launch.cuh"
 #include "ops/kmeans/means.h"
 
 namespace jaxops::kmeans {
 namespace {
 
-constexpr int kLaneColumns = 4, kWarpColumns = kLaneColumns * kWarp;
-constexpr int kRowsAtOnce = 4;  // Their loads overlap.
-
-template <class T>
+template <int kLaneColumns, class T>
 __device__ void SumPiece(const Means<T>& means, int64_t element, int64_t first_column,
                          const T* origin, const int32_t* members, int count, double* piece) {
+  constexpr int kRowsAtOnce = 16 / kLaneColumns;  // Their loads overlap.
   const int64_t dims = means.rows.points.dims;
   // A lane past the last column repeats it, so that the loads need no branch.
   int64_t columns[kLaneColumns];
@@ -47,7 +45,7 @@ __device__ void SumPiece(const Means<T>& means, int64_t element, int64_t first_c
   if (first_column + Lane() == 0) piece[dims] = total_weight;
 }
 
-template <class T>
+template <int kLaneColumns, class T>
 __global__ void __launch_bounds__(4 * kWarp, 6)
     SumPiecesKernel(Condition condition, const __grid_constant__ Means<T> means, int64_t warps,
                     Divider slabs, Divider chunks) {
@@ -56,8 +54,9 @@ __global__ void __launch_bounds__(4 * kWarp, 6)
     const auto [chunk_in_batch, slab] = slabs.Divide(i);
     const auto [element, chunk] = chunks.Divide(chunk_in_batch);
     means.ForEachPiece(element, chunk, [&](int32_t cluster, const int32_t* members, int count) {
-      SumPiece(means, element, slab * kWarpColumns, means.origin(element, cluster), members, count,
-               means.piece(element, chunk, cluster));
+      SumPiece<kLaneColumns>(means, element, slab * kLaneColumns * kWarp,
+                             means.origin(element, cluster), members, count,
+                             means.piece(element, chunk, cluster));
     });
   }
 }
@@ -66,9 +65,11 @@ __global__ void __launch_bounds__(4 * kWarp, 6)
 
 template <class T>
 void SumPieces(const Gpu& gpu, Condition condition, const Means<T>& means) {
-  const int64_t slabs = CeilDiv(means.rows.points.dims, kWarpColumns);
+  const bool is_wide = means.rows.points.dims > 3 * kWarp;
+  const int64_t slabs = CeilDiv(means.rows.points.dims, (is_wide ? 4 : 1) * kWarp);
   const int64_t warps = means.rows.batch * means.chunks() * slabs;
-  Launch(gpu, GridIf(condition, WarpGrid(warps, 0)), SumPiecesKernel<T>, condition, means, warps,
+  Launch(gpu, GridIf(condition, WarpGrid(warps, 0)),
+         is_wide ? SumPiecesKernel<4, T> : SumPiecesKernel<1, T>, condition, means, warps,
          Divider(slabs), Divider(means.chunks()));
 }
 

@@ -7,6 +7,18 @@ namespace {
 
 using Gemm = knn::TileGemm<knn::RowsAre::kQueries>;
 
+// The block's next rows come from DRAM while it multiplies. Long ones would crowd the L2 cache.
+__device__ void PrefetchTile(const Screen& screen, int64_t tile) {
+  constexpr int kLineElements = 64, kMaxDepth = 128;
+  if (tile * kTileRows >= screen.batch * screen.rows.positions) return;
+  const uint16_t* first = screen.rows.elements + tile * kTileRows * screen.rows.depth;
+  for (int i = threadIdx.x * kLineElements;
+       i < kTileRows * Min<int64_t>(screen.rows.depth, kMaxDepth);
+       i += Gemm::kThreads * kLineElements)
+    PrefetchToL2(first + i);
+  PrefetchToL2(screen.rows.lengths + tile * kTileRows + threadIdx.x);
+}
+
 __global__ void __launch_bounds__(Gemm::kThreads, 2)
     ScreenKernel(const __grid_constant__ Screen screen, Divider tiles) {
   if (!screen.condition.holds()) return;
@@ -18,6 +30,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, 2)
     const auto row_of = [&](int fragment) {
       return tile * kTileRows + Gemm::Products::first_row(fragment);
     };
+    PrefetchTile(screen, i + gridDim.x);
     RowCandidates<Gemm::Products::kFragments> candidates(screen, element, row_of);
     __syncthreads();
     Gemm::Run(

@@ -23,11 +23,12 @@ from jaxops._ops.distances.points import check_float64_holds, is_64_bit_integer
 from jaxops._ops.kmeans.fit import MAX_CLUSTERS, check_init, check_weights, first_centers
 from jaxops._ops.kmeans.primitives import Fit, Settings, lloyd
 from jaxops._ops.knn import local
-from jaxops.sklearn._background import to_host
+from jaxops.sklearn._background import interruptibly, to_host
 from jaxops.sklearn._device_rows import DeviceRows, pad_to
 from jaxops.sklearn._estimator import Estimator, ignored, integer_at_least, one_of
 from jaxops.sklearn._inputs import read_rows, to_numpy
 from jaxops.sklearn._programs import run
+from jaxops.sklearn._streaming.host_rows import HostRows
 
 _SEARCH = local.Search(1, Metric.EUCLIDEAN, local.Self.COMPETES, None)
 _LABELLING = Settings(max_iter=0, tol=0.0, fills_empty_clusters=False)
@@ -140,8 +141,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             check_is_fitted(self)
         if scipy.sparse.issparse(X):
             require_host_bytes(int(np.prod(X.shape)) * X.dtype.itemsize, "A dense copy of X")
-            X = X.toarray()
+            X = interruptibly(X.toarray)
         x, dtype = read_rows(self, X, _SEARCH, fitting=fitting, fits=lambda _: True)
+        if isinstance(x, HostRows):
+            raise MemoryError("jaxops: out of memory. KMeans needs a copy of X; pass fewer rows.")
         if not isinstance(x, DeviceRows):
             x = DeviceRows.unpadded(x) if isinstance(x, Array) else DeviceRows.copy_of(x, 1)
         if is_64_bit_integer(x.dtype):

@@ -13,6 +13,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from jaxops.sklearn import KMeans, _programs
 from tests.support.interrupts import interrupted_within
+from tests.support.processes import ROOT
 
 X = load_digits().data + np.random.default_rng(0).uniform(size=(1797, 64))
 
@@ -57,6 +58,17 @@ def test_ctrl_c_cancels_a_fit_and_keeps_the_previous_one(device):
     with interrupted_within("kmeans_iterations"):
         model.set_params(n_clusters=2000, init=x[:2000], max_iter=10**9, tol=0).fit(x)
     np.testing.assert_array_equal(model.predict(X), labels)
+
+
+def test_a_stored_pickle_still_loads(device):
+    """The file holds ``KMeans(4, init=x[:4]).fit(x)``. Never replace it."""
+    x, new = np.split(np.sin(np.arange(120.0) ** 2).reshape(60, 2).round(4), [45])
+    stored = pickle.loads((ROOT / "tests/data/kmeans-5.pickle").read_bytes())
+    peer = cluster.KMeans(4, init=x[:4]).fit(x)
+    assert stored.get_params().keys() == peer.get_params().keys()
+    np.testing.assert_array_equal(stored.labels_, peer.labels_)
+    np.testing.assert_array_equal(stored.predict(new), peer.predict(new))
+    np.testing.assert_allclose(stored.transform(new), peer.transform(new), rtol=1e-9)
 
 
 def test_a_function_as_init_and_too_few_distinct_rows():

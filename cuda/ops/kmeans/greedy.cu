@@ -1,11 +1,11 @@
-// A block makes the choices of one element of the batch, and four of its warps run each trial.
+// A block makes the choices of one element of the batch, and two of its warps run each trial.
 #include "common/gpu/launch.cuh"
 #include "ops/kmeans/greedy.h"
 
 namespace jaxops::kmeans {
 namespace {
 
-constexpr int kParts = 4, kThreads = kTrials * kParts * kWarp;
+constexpr int kParts = 2, kThreads = kTrials * kParts * kWarp;
 
 // It orders as the value does, which must not be negative.
 __device__ uint64_t Keyed(float value, int candidate) {
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) GreedyKernel(const Greedy<T> job) {
     __syncthreads();
     best = 0;
     for (int t = 0; t < kTrials; ++t)
-      best = Max(best, Keyed(gains[t][0] + gains[t][1] + gains[t][2] + gains[t][3], candidates[t]));
+      best = Max(best, Keyed(gains[t][0] + gains[t][1], candidates[t]));
     const int winner = best;
     if (threadIdx.x == 0) job.choices[element * job.count + choice] = winner;
 #pragma unroll 4

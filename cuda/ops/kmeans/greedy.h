@@ -10,7 +10,7 @@
 
 namespace jaxops::kmeans {
 
-inline constexpr int kTrials = 8, kMaxSamples = 8192, kSampleStep = 128;
+inline constexpr int kTrials = 16, kMaxSamples = 8192, kSampleStep = 128;
 
 template <class T>
 struct Greedy {

@@ -78,6 +78,15 @@ def test_labels_are_exact_and_no_cluster_is_empty(any_gpu, rows, dims, k):
         assert sizes(result).all(), list(HARD_DATA)[seed]
 
 
+def test_millions_of_rows_and_many_that_the_products_cannot_settle(device):
+    rng = np.random.default_rng(0)
+    x, _ = blobs(rng, [7000] * 2, 2, spread=1e5)
+    assert_consistent(fit(x, 500, init=x[:500], max_iter=1), x)
+    x, truth = blobs(rng, [1_500_000, 700_001], 1)
+    centers = np.sort(fit(x, 2).centers, axis=0)
+    assert_close(centers, np.sort([np.float64(x[truth == i]).mean(0) for i in (0, 1)], 0), 1e-7)
+
+
 @pytest.mark.each_instruction_set
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_rows_next_to_the_boundary_between_two_centers(any_gpu, x64, dtype):

@@ -434,7 +434,7 @@ def transformer(rng):
 
 def kmeans(rng):
     """Tight clusters leave rows open, with and without marks, and the copies empty a cluster."""
-    for count, dims, k, dtype in [(1100, 3, 400, "f4"), (300, 131, 9, "f8")]:
+    for count, dims, k, dtype in [(7001, 3, 700, "f4"), (300, 131, 9, "f8")]:
         x = rng.normal(size=(2, count, dims)).astype(dtype)
         x[:, : count // 2] = 1e-4 * x[:, : count // 2] + 5
         x[:, 1], x[1, -1, 0] = x[:, 0], np.nan

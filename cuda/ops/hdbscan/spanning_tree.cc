@@ -167,7 +167,8 @@ struct ByTree {
     for (int run = 0; run < kRuns; ++run) {
       const int32_t first = builder.op.rows * run / kRuns;
       const int32_t count = Min<int64_t>(kRunRows, builder.op.rows - first);
-      knn::TraverseTree(device, knn::Traversal<T, C>{lists, storage.tree, false, false, true, nullptr, first, count});
+      knn::TraverseTree(device, knn::Traversal<T, C>{lists, storage.tree, false, false, true,
+                                                     nullptr, first, count});
       int32_t found[kRunRows];
       CopyToHost(device, found, lists.candidates + first, count * sizeof(int32_t));
       for (int i = 0; i < count; ++i) leaves += knn::kTreeSearched - found[i];
@@ -232,7 +233,8 @@ int64_t SpanningTree::ScratchBytes(const Device&) const {
   return WithReal(data.dtype, [&]<class T>(T) {
     const auto scan_bytes = [&] { return ByScan<T>({}, *this, data.dim(0)).Bytes(); };
     if (!TreeSupports(*this)) return scan_bytes();
-    const int64_t bytes = WithTree<T>(*this, {}, data.dim(0), [](auto tree) { return tree.Bytes(); });
+    const int64_t bytes =
+        WithTree<T>(*this, {}, data.dim(0), [](auto tree) { return tree.Bytes(); });
     return ScanMayBeatTree(*this) ? Max(bytes, scan_bytes()) : bytes;
   });
 }

@@ -33,8 +33,8 @@ void ComputeMeans(const D& device, Condition condition, const Means<T>& means) {
                         const int32_t* starts = means.starts(element) + cluster;
                         double sum = 0, weight = 0;
                         JAXOPS_UNROLL_BY(8)
-                        for (int chunk = starts[0] / means.kChunk + Group{}.rank();
-                             chunk <= (starts[1] - 1) / means.kChunk; chunk += Group::kSize) {
+                        for (int chunk = starts[0] / means.chunk_rows + Group{}.rank();
+                             chunk <= (starts[1] - 1) / means.chunk_rows; chunk += Group::kSize) {
                           const double* piece = means.piece(element, chunk, cluster);
                           sum += piece[j], weight += piece[dims];
                         }

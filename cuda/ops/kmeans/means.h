@@ -12,10 +12,8 @@ namespace jaxops::kmeans {
 
 template <class T>
 struct Means {
-  static constexpr int kChunk = 128;
-
   Rows<T> rows;
-  int clusters;
+  int clusters, chunk_rows;
   knn::LabelSort sort;  // Its last group has the rows that are excluded or have no weight.
   int32_t* all_members;
   double* pieces;   // (batch, chunks + clusters, dims + 1). The last column sums the weights.
@@ -24,16 +22,19 @@ struct Means {
 
   static Means Take(Arena& scratch, Platform platform, Rows<T> rows, int clusters) {
     const int64_t batch = rows.batch, count = rows.points.count, dims = rows.points.dims;
+    // A few threads add up a cluster's pieces, so there must not be too many.
+    const int chunk_rows = RoundUp(CeilDiv(count, 1 << 14), 128);
     return {rows,
             clusters,
+            chunk_rows,
             knn::LabelSort::Take(scratch, platform, count, clusters + 1, batch),
             scratch.take<int32_t>(batch * count),
-            scratch.take<double>(batch * (CeilDiv(count, kChunk) + clusters) * (dims + 1)),
+            scratch.take<double>(batch * (CeilDiv(count, chunk_rows) + clusters) * (dims + 1)),
             scratch.take<double>(batch * clusters),
             scratch.take<T>(batch * clusters * dims)};
   }
 
-  JAXOPS_HD int64_t chunks() const { return CeilDiv(rows.points.count, kChunk); }
+  JAXOPS_HD int64_t chunks() const { return CeilDiv(rows.points.count, chunk_rows); }
   JAXOPS_HD int32_t* members(int64_t element) const { return all_members + element * sort.items; }
   JAXOPS_HD const int32_t* starts(int64_t element) const { return sort.of(element).starts; }
 
@@ -52,8 +53,8 @@ struct Means {
   // Calls visit(cluster, members, count) for each piece of a chunk.
   template <class Visit>
   JAXOPS_HD void ForEachPiece(int64_t element, int64_t chunk, Visit visit) const {
-    const int32_t end = Min<int64_t>((chunk + 1) * kChunk, starts(element)[clusters]);
-    for (int32_t begin = chunk * kChunk; begin < end;) {
+    const int32_t end = Min<int64_t>((chunk + 1) * chunk_rows, starts(element)[clusters]);
+    for (int32_t begin = chunk * chunk_rows; begin < end;) {
       const int32_t cluster = sort.of(element).labels[members(element)[begin]];
       const int32_t next = Min(starts(element)[cluster + 1], end);
       visit(cluster, members(element) + begin, next - begin);

@@ -37,7 +37,17 @@ __device__ Nearest OfWarp(Nearest nearest) {
   return nearest;
 }
 
-// A block takes a row without marks, and a group of lanes takes one with marks.
+// The nearest of all centres, in every lane of a warp. `threads` share them, and this is `thread`.
+template <class T>
+__device__ Nearest AmongAll(const Comparison<T>& job, int64_t index, int thread, int threads) {
+  Nearest nearest;
+  for (int centre = thread / job.lanes; centre < job.centres.count; centre += threads / job.lanes)
+    nearest.Offer(job.Of(index, centre));
+  return OfWarp(nearest);
+}
+
+// A group of lanes takes a row with marks. A warp takes one without, as long as all warps get one,
+// and blocks share the last of them.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     OpenRowsKernel(const __grid_constant__ Comparison<T> job) {
@@ -47,13 +57,15 @@ __global__ void __launch_bounds__(kThreads)
   if (!screen.condition.holds()) return;
   const OpenRows& open = screen.open;
   const OpenRows::Counts counts = *open.counts;
-  for (uint64_t i = gridDim.x - 1 - blockIdx.x; i < counts.unmarked; i += gridDim.x) {
+  const uint64_t warps = GlobalThreads() / kWarp, for_warps = counts.unmarked / warps * warps;
+  for (uint64_t i = GlobalThread() / kWarp; i < for_warps; i += warps) {
     const int64_t index = open.rows[open.capacity - 1 - i];
-    Nearest nearest;
-    for (int centre = threadIdx.x / job.lanes; centre < job.centres.count;
-         centre += kThreads / job.lanes)
-      nearest.Offer(job.Of(index, centre));
-    nearest = OfWarp(nearest);
+    const Nearest nearest = AmongAll(job, index, Lane(), kWarp);
+    if (Lane() == 0) screen.labels[index] = nearest.centre;
+  }
+  for (uint64_t i = for_warps + gridDim.x - 1 - blockIdx.x; i < counts.unmarked; i += gridDim.x) {
+    const int64_t index = open.rows[open.capacity - 1 - i];
+    Nearest nearest = AmongAll(job, index, threadIdx.x, kThreads);
     if (Lane() == 0)
       squares[threadIdx.x / kWarp] = nearest.squares, centres[threadIdx.x / kWarp] = nearest.centre;
     __syncthreads();

@@ -37,7 +37,8 @@ template <class T>
 void SumPieces(const Cpu& cpu, Condition condition, const Means<T>& means) {
   if (!condition.holds()) return;
   const int64_t chunks = means.chunks();
-  ParallelFor(cpu, means.rows.batch * chunks, GrainFor(means.kChunk * means.rows.points.dims / 4),
+  ParallelFor(cpu, means.rows.batch * chunks,
+              GrainFor(means.chunk_rows * means.rows.points.dims / 4),
               [&](int64_t begin, int64_t end) {
                 WithSimd([&](auto) {
                   for (int64_t i = begin; i < end; ++i) SumChunk(means, i / chunks, i % chunks);

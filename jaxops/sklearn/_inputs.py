@@ -1,5 +1,6 @@
 """Validates and converts ``X`` and ``y``. Data that is already on a device stays there."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from sklearn.utils.validation import check_array, check_non_negative, validate_d
 
 from jaxops._core.batches import replicated, spec_of
 from jaxops._core.checks import Checks
+from jaxops._core.host_memory import require_host_bytes
 from jaxops._core.narrowing import HostArray, in_native_order, magnitude
 from jaxops._core.padding import capacity_for
 from jaxops._ops.distances.metrics import AnyMetric, Metric
@@ -187,6 +189,12 @@ class _RowReader(NamedTuple):
             check_non_negative(np.asarray(smallest), "precomputed distance matrix")
         elif self.fitting:
             check_squares(self.check, "X", self.metric, values)
+
+
+def dense_copy(matrix: Any) -> HostArray:
+    """For an estimator that cannot keep sparse rows sparse."""
+    require_host_bytes(math.prod(matrix.shape) * matrix.dtype.itemsize, "A dense copy of X")
+    return interruptibly(matrix.toarray)
 
 
 def read_labels(check: Checks, y: Any, rows: int) -> np.ndarray[Any, Any]:

@@ -14,19 +14,18 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from jaxops._core.batches import replicated
-from jaxops._core.host_memory import require_host_bytes
 from jaxops._core.integers import INT32_MAX
 from jaxops._core.narrowing import HostArray
 from jaxops._ops.distances.metrics import Metric
 from jaxops._ops.distances.pairwise import pairwise_distances
 from jaxops._ops.distances.points import check_float64_holds, is_64_bit_integer
-from jaxops._ops.kmeans.fit import MAX_CLUSTERS, check_init, check_weights, first_centers
-from jaxops._ops.kmeans.primitives import Fit, Settings, lloyd
+from jaxops._ops.kmeans.fit import MAX_CLUSTERS, check_init, check_weights
+from jaxops._ops.kmeans.primitives import Fit, Settings, first_centers, lloyd
 from jaxops._ops.knn import local
-from jaxops.sklearn._background import interruptibly, to_host
+from jaxops.sklearn._background import to_host
 from jaxops.sklearn._device_rows import DeviceRows, pad_to
-from jaxops.sklearn._estimator import Estimator, ignored, integer_at_least, one_of
-from jaxops.sklearn._inputs import read_rows, to_numpy
+from jaxops.sklearn._estimator import Estimator, ignored, one_of
+from jaxops.sklearn._inputs import dense_copy, read_rows, to_numpy
 from jaxops.sklearn._programs import run
 from jaxops.sklearn._streaming.host_rows import HostRows
 
@@ -122,7 +121,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
                 isinstance(self.init, str) and self.init == "random"
             )
             return _RANDOM_STARTS if is_random else 1
-        starts: int = integer_at_least(1)(self._check, "n_init", self.n_init)
+        starts = self._check.integer("n_init", self.n_init, 1)
         return starts if callable(self.init) or isinstance(self.init, str) else 1
 
     def _start(self, rows: DeviceRows, random: np.random.RandomState) -> Any:
@@ -140,8 +139,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         if not fitting:
             check_is_fitted(self)
         if scipy.sparse.issparse(X):
-            require_host_bytes(int(np.prod(X.shape)) * X.dtype.itemsize, "A dense copy of X")
-            X = interruptibly(X.toarray)
+            X = dense_copy(X)
         x, dtype = read_rows(self, X, _SEARCH, fitting=fitting, fits=lambda _: True)
         if isinstance(x, HostRows):
             raise MemoryError("jaxops: out of memory. KMeans needs a copy of X; pass fewer rows.")

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.batches import replicated
@@ -23,9 +23,8 @@ from jaxops._ops.distances.points import (
     result_dtype,
     x64_for_points,
 )
-from jaxops._ops.kmeans import reference
-from jaxops._ops.kmeans.primitives import Settings, kmeans_plusplus, lloyd
-from jaxops._ops.umap.noise import noise, seed_of
+from jaxops._ops.kmeans.primitives import Settings, first_centers, lloyd
+from jaxops._ops.umap.noise import seed_of
 
 MAX_ROWS = INT32_MAX - 1024
 MAX_CLUSTERS = 1 << 24
@@ -81,10 +80,8 @@ def kmeans(
     max_iter = check.integer("max_iter", max_iter, 0, INT32_MAX)
     settings = Settings(max_iter, check.real("tol", tol), implementation=implementation)
     seed, mask = seed_of(check.random_key("key", key)), check.where(where, rows)
-    start, weights = (
-        check_init(check, init, k, dims),
-        check_weights(check, "weights", weights, rows),
-    )
+    start = check_init(check, init, k, dims)
+    weights = check_weights(check, "weights", weights, rows)
     check_squares(check, "x", Metric.EUCLIDEAN, points)
     check_range(check, Metric.SQEUCLIDEAN, x=points)
     if isinstance(points, np.ndarray) and is_64_bit_integer(points.dtype):
@@ -132,25 +129,3 @@ def check_weights(check: Checks, name: str, weights: Any, rows: int) -> Any:
             )
         check.in_float32_range(name, float(values.max(initial=0)))
     return values
-
-
-def first_centers(
-    init: Any,
-    x: Array,
-    weights: Array | None,
-    where: Array | None,
-    seed: Array,
-    k: int,
-    implementation: Implementation = None,
-) -> Array:
-    if not isinstance(init, str):
-        return replicated(jnp.asarray(init, x.dtype))
-    if init == "k-means++":
-        return kmeans_plusplus(x, weights, where, seed, k, implementation)
-    # The rows with the highest bids are a weighted sample without replacement.
-    x, weights = lax.stop_gradient((x, weights))
-    weights = reference.effective_rows(x, weights, where)[1]
-    bids = weights / (2**-24 - jnp.log(0.5 - noise(seed, (len(x), 1))[:, 0] / 2))
-    bids, chosen = lax.top_k(bids, min(k, len(x)))
-    chosen = jnp.pad(jnp.where(bids > 0, chosen, chosen[0]), (0, k - len(chosen)), mode="edge")
-    return jnp.where(bids[0] > 0, x[chosen], jnp.nan)

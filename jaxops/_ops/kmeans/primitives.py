@@ -1,4 +1,4 @@
-"""The ops of k-means, the loop around its kernel, and its derivatives."""
+"""The two stages of k-means, which take checked arrays: the first centers, and the iterations."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
 
+from jaxops._core.batches import replicated
 from jaxops._core.floats import row_sums
 from jaxops._core.primitive import Implementation, Op, keywords, with_absent_operands
 from jaxops._ops.kmeans import reference
+from jaxops._ops.umap.noise import noise
 
 _COURSE_FIELDS = 4
 """Those of ``Course`` in cuda/ops/kmeans/lloyd.h. The first counts the iterations."""
@@ -30,7 +32,8 @@ class Fit(NamedTuple):
     iterations: Array
 
 
-def kmeans_plusplus(
+def first_centers(
+    init: Any,
     x: Array,
     weights: Array | None,
     where: Array | None,
@@ -38,8 +41,17 @@ def kmeans_plusplus(
     k: int,
     implementation: Implementation = None,
 ) -> Array:
-    operands = *lax.stop_gradient((x, weights)), where, seed
-    return _seeding(*operands, k=k, implementation=implementation)[0]
+    if not isinstance(init, str):
+        return replicated(jnp.asarray(init, x.dtype))
+    x, weights = lax.stop_gradient((x, weights))
+    if init == "k-means++":
+        return _seeding(x, weights, where, seed, k=k, implementation=implementation)[0]
+    # The rows with the highest bids are a weighted sample without replacement.
+    weights = reference.effective_rows(x, weights, where)[1]
+    bids = weights / (2**-24 - jnp.log(0.5 - noise(seed, (len(x), 1))[:, 0] / 2))
+    bids, chosen = lax.top_k(bids, min(k, len(x)))
+    chosen = jnp.pad(jnp.where(bids > 0, chosen, chosen[0]), (0, k - len(chosen)), mode="edge")
+    return jnp.where(bids[0] > 0, x[chosen], jnp.nan)
 
 
 def lloyd(

@@ -11,7 +11,6 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from jaxops._core.checks import Checks
-from jaxops._core.host_memory import require_host_bytes
 from jaxops._core.integers import INT32_MAX
 from jaxops._core.narrowing import HostArray
 from jaxops._ops.distances.metrics import AnyMetric, Metric
@@ -24,7 +23,7 @@ from jaxops.sklearn._csr.rows import SparseRows
 from jaxops.sklearn._device_rows import DeviceRows
 from jaxops.sklearn._estimator import Estimator, check_n_jobs, ignored, integer_at_least, one_of
 from jaxops.sklearn._hdbscan import centers, trees
-from jaxops.sklearn._inputs import read_rows, to_numpy
+from jaxops.sklearn._inputs import dense_copy, read_rows, to_numpy
 from jaxops.sklearn._memory import fits
 from jaxops.sklearn._metrics import describe, metric_of
 from jaxops.sklearn._searching import neighbors_of
@@ -156,9 +155,7 @@ class HDBSCAN(ClusterMixin, Estimator):  # type: ignore[misc]
         if isinstance(rows, HostRows):
             raise MemoryError("jaxops: out of memory. HDBSCAN needs a copy of X; pass fewer rows.")
         if isinstance(rows, SparseRows):
-            dense_bytes = rows.shape[0] * rows.shape[1] * rows.dtype.itemsize
-            require_host_bytes(dense_bytes, "A dense copy of X")
-            return DeviceRows.copy_of(interruptibly(rows.matrix.toarray), search.k)
+            return DeviceRows.copy_of(dense_copy(rows.matrix), search.k)
         return rows
 
     def _require_rows(self, count: int, which: str) -> None:
